@@ -1,0 +1,207 @@
+"""What a backend's author imports. Nothing here loads torch or numpy."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from conformance.errors import InputError, suggest
+
+API_VERSION = 1
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+_WIDE = ("float32", "float16", "bfloat16")
+_FP8 = ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz")
+
+
+class Unavailable(Exception):
+    """Raised by `Backend.setup` when a library, driver or model is missing."""
+
+
+@dataclass(frozen=True)
+class Numerics:
+    """The arithmetic that a kernel uses. Every limit is derived from it; none is stated directly.
+
+    Attributes:
+        intermediates: The narrowest type that a weight, scale or stage result is rounded to.
+        activation_block: Activations are quantized to int8 in blocks this long.
+        operands: 16-bit inputs are first rounded to this FP8 format.
+        probabilities: The type of the softmax weights.
+        accumulator_bits: Significant bits of a truncating accumulator; Hopper's FP8 path has 14.
+        promote_every: After how many products that accumulator is added into float32.
+        min_scale: A floor on dynamic scales.
+        fp8_max: 224 where that stands in for e4m3fnuz's 240.
+        flush_subnormals: Subnormal inputs and results may become zero.
+        deterministic: The same call gives the same bits.
+        split_k: A sum is formed in up to this many parts, each stored as `intermediates`.
+        normalized_probabilities: Softmax weights are divided by their sum before they are rounded.
+        full_range: A symmetric integer scale is amax over 127.5 or 7.5, not over 127 or 7.
+    """
+
+    intermediates: str = "float32"
+    activation_block: int | None = None
+    operands: str | None = None
+    probabilities: str = "float32"
+    accumulator_bits: int = 24
+    promote_every: int | None = None
+    min_scale: float = 0.0
+    fp8_max: float | None = None
+    flush_subnormals: bool = False
+    deterministic: bool = True
+    split_k: int | None = None
+    normalized_probabilities: bool = False
+    full_range: bool = False
+
+    def __post_init__(self) -> None:
+        self._choose("intermediates", _WIDE)
+        self._choose("probabilities", _WIDE + _FP8)
+        if self.operands is not None:
+            self._choose("operands", _FP8)
+        if self.activation_block is not None:
+            self._count("activation_block", 1, 1 << 20)
+        if self.promote_every is not None:
+            self._count("promote_every", 1, 1 << 20)
+        if self.split_k is not None:
+            self._count("split_k", 1, 256)
+        self._count("accumulator_bits", 8, 53)
+        if not (isinstance(self.min_scale, int | float) and 0 <= self.min_scale < math.inf):
+            raise InputError(f"Numerics: min_scale must be a finite number >= 0, not {self.min_scale!r}")
+        if self.fp8_max not in (None, 224, 240):
+            raise InputError(f"Numerics: fp8_max is e4m3fnuz's maximum, 224 or 240, not {self.fp8_max!r}")
+
+    def _choose(self, field: str, choices: Sequence[str]) -> None:
+        name = str(getattr(self, field)).removeprefix("torch.").removeprefix("float8_")
+        if name not in choices:
+            raise InputError(f"Numerics: {field} cannot be {name!r}; {suggest(name, choices)}")
+        object.__setattr__(self, field, name)
+
+    def _count(self, field: str, least: int, most: int) -> None:
+        value = getattr(self, field)
+        if not isinstance(value, int) or not least <= value <= most:
+            raise InputError(f"Numerics: {field} must be a whole number from {least} to {most}, not {value!r}")
+
+    def declared(self) -> dict[str, Any]:
+        """The fields that differ from their defaults."""
+        values = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))
+        return {field.name: value for field, value in values if value != field.default}
+
+    def __repr__(self) -> str:
+        fields = ", ".join(f"{name}={value!r}" for name, value in self.declared().items())
+        return f"Numerics({fields})".replace("'", '"')
+
+
+@dataclass(frozen=True)
+class Declaration:
+    """One use of `implements`, as written. It is checked against the op when the backend is loaded."""
+
+    op: str
+    claims: Mapping[str, Any]
+    numerics: Numerics
+    requires: str | None
+    where: str | None
+    layouts: Sequence[str] | None
+    prepare: Callable[..., Mapping[str, Any]] | str | None
+
+
+def implements(
+    op: str,
+    /,
+    *,
+    numerics: Numerics | None = None,
+    requires: str | None = None,
+    where: str | None = None,
+    layouts: Sequence[str] | None = None,
+    prepare: Callable[..., Mapping[str, Any]] | str | None = None,
+    **claims: Any,
+) -> Callable[[_Method], _Method]:
+    """Mark a method as an implementation of `op`. What is not narrowed here is claimed.
+
+    Args:
+        op: The op's name. Stack the decorator to serve several ops with one method.
+        numerics: The kernel's arithmetic; float32 throughout if left out.
+        requires: Hardware and software that the method needs, such as `"sm>=89"`.
+        where: A condition on the op's dimensions, such as `"k % 128 == 0"`.
+        layouts: Those that it accepts out of `contiguous`, `strided` and `unaligned`.
+        prepare: An untimed function or method that takes the arguments it names and returns a
+            dict of replacements, to repack weights.
+        **claims: For a plain argument or `dtype`, the list of values that it accepts.
+    """
+    if not isinstance(op, str):
+        raise InputError('implements needs the name of an op, as in @implements("fp8_quant")')
+    if not isinstance(numerics, Numerics | None):
+        raise InputError(f"{op}: numerics must be a Numerics, not {type(numerics).__name__}")
+    declaration = Declaration(op, claims, numerics or Numerics(), requires, where, layouts, prepare)
+
+    def mark(method: _Method) -> _Method:
+        earlier = getattr(method, "conformance_declarations", ())
+        method.conformance_declarations = (declaration, *earlier)  # type: ignore[attr-defined]
+        return method
+
+    return mark
+
+
+class Backend:
+    """A set of kernels under test. It lives in a worker process, where all its hooks run.
+
+    Attributes:
+        name: Its name in results; the class's name if left out.
+        device: The torch device that its arguments are put on.
+        arrays: `"numpy"` to be called with host arrays in place of torch tensors.
+        api: The interface version that its claims were written against.
+        env: Environment variables, set before `setup`.
+        max_workers: How many processes may hold this backend at once.
+        staged: It copies to a device of its own, so memory and stride checks observe nothing.
+    """
+
+    name: str = "Backend"
+    device: str = "cpu"
+    arrays: str = "torch"
+    api: int = 1
+    env: Mapping[str, str] = {}
+    max_workers: int | None = None
+    staged: bool = False
+
+    conformance_allocate: Callable[[Sequence[int], Any], Any] | None = None
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "name" not in vars(cls):
+            cls.name = cls.__name__
+
+    def setup(self) -> None:
+        """Load libraries, once per worker. Raise `Unavailable` if one is missing."""
+
+    def teardown(self) -> None:
+        """Release what `setup` took."""
+
+    def before_case(self) -> None:
+        """Called before the first call of each case."""
+
+    def after_case(self) -> None:
+        """Called after the last call of each case."""
+
+    def synchronize(self) -> None:
+        """Wait for work that torch does not know of. Called after each call."""
+
+    def facts(self) -> Mapping[str, Any]:
+        """Hardware facts for `requires`, such as `{"acme.gen": 3}`."""
+        return {}
+
+    def describe(self) -> Mapping[str, Any]:
+        """Device, driver and library versions, for results and certificates."""
+        return {}
+
+    def empty(self, shape: Sequence[int], dtype: Any) -> Any:
+        """An uninitialized buffer on the backend's device: poisoned and guarded when under test."""
+        if self.conformance_allocate is not None:
+            return self.conformance_allocate(shape, dtype)
+        if self.arrays == "numpy":
+            import numpy
+
+            return numpy.empty(shape, dtype)
+        import torch
+
+        return torch.empty(shape, dtype=getattr(torch, dtype) if isinstance(dtype, str) else dtype, device=self.device)

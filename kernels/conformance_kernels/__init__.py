@@ -1,0 +1,1 @@
+"""Compiled quantization kernels for the CPU and CUDA."""
