@@ -1,0 +1,1 @@
+"""The generic checks and their diagnosis. They know no op, and reach a backend through a callback."""

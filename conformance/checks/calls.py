@@ -1,0 +1,55 @@
+"""The callback through which checks reach a backend, and what comes back."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from conformance.formats import Array
+
+Arguments: TypeAlias = Mapping[str, Any]
+Outputs: TypeAlias = tuple[Array, ...]
+
+# What guard bands and fresh buffers are filled with, byte by byte: NaN, then a huge finite number,
+# because `fmax` hides NaN.
+POISONS = {"nan": 0xFF, "huge": 0x7B}
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call of a method.
+
+    Attributes:
+        arguments: The op's arguments: arrays and plain values, with dtypes as strings.
+        poison: A key of `POISONS`.
+        layouts: For each argument that is not to be contiguous and aligned, its layout.
+        driver: A `module:function(host, method key, call)` that makes the reply inside the worker, in place of
+            the plain call.
+    """
+
+    arguments: Arguments
+    poison: str = "nan"
+    layouts: Mapping[str, str] = field(default_factory=dict)
+    driver: str | None = None
+
+
+@dataclass(frozen=True)
+class Reply:
+    """A call's outputs on the host, and the faults that were seen around it, such as a broken guard."""
+
+    outputs: Outputs = ()
+    faults: tuple[str, ...] = ()
+    report: Any = None  # what a driver adds
+
+
+Caller: TypeAlias = Callable[[Call], Reply]
+
+
+class Refuted(Exception):
+    """The backend did something that fails the case at once.
+
+    `cause` is the same for every case that the fault shows in; `detail` is this case's evidence.
+    """
+
+    def __init__(self, check: str, cause: str, detail: str = "") -> None:
+        super().__init__(check, cause, detail)
+        self.check, self.cause, self.detail = check, cause, detail

@@ -1,0 +1,109 @@
+"""A float64 value with the error that legal arithmetic may have put into it so far."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from conformance.api import Numerics
+from conformance.formats import Array, FloatFormat
+from conformance.formats.dtypes import float_format
+from conformance.formats.numbers import FLOAT32
+
+Error = Array | float
+
+# Three float32 roundings: enough for a division done as a product with a reciprocal.
+RECIPROCAL_ERROR = 3 * FLOAT32.unit
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """The exact `value`, a worst-case `bound` on systematic error, and the `variance` of the rest."""
+
+    value: Array
+    bound: Error = 0.0
+    variance: Error = 0.0
+
+    def __getitem__(self, index: Any) -> Estimate:
+        bound, variance = (part[index] if isinstance(part, np.ndarray) else part for part in self.errors)
+        return Estimate(self.value[index], bound, variance)
+
+    def __add__(self, other: Estimate) -> Estimate:
+        return Estimate(self.value + other.value, self.bound + other.bound, self.variance + other.variance)
+
+    def __mul__(self, other: Estimate) -> Estimate:
+        bound = np.abs(self.value) * other.bound + (np.abs(other.value) + other.bound) * self.bound
+        variance = self.value**2 * other.variance + (other.value**2 + other.variance) * self.variance
+        return Estimate(self.value * other.value, bound, variance)
+
+    @property
+    def errors(self) -> tuple[Error, Error]:
+        return self.bound, self.variance
+
+    def widened(self, bound: Error) -> Estimate:
+        """With a further systematic error of at most `bound`."""
+        return replace(self, bound=self.bound + bound)
+
+    def through(self, value: Array, slope: Array) -> Estimate:
+        """After a function that gives `value`, and whose derivative nearby is at most `slope`."""
+        return Estimate(value, np.abs(slope) * self.bound, slope**2 * self.variance)
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """What each step of a kernel may add to an estimate, under its declared `numerics`.
+
+    On `dense` data roundings are independent and their variances add. On a probe they may all go
+    the same way, so their bounds add. An op's error model is its computation, written in these steps.
+    """
+
+    numerics: Numerics
+    dense: bool
+
+    @property
+    def intermediate(self) -> FloatFormat:
+        return float_format(self.numerics.intermediates)
+
+    @property
+    def narrow(self) -> bool:
+        """Whether intermediates are narrower than float32."""
+        return self.intermediate is not FLOAT32
+
+    def perturbed(self, estimate: Estimate, most: Error) -> Estimate:
+        """With one more rounding error, of at most `most`."""
+        if self.dense:
+            return replace(estimate, variance=estimate.variance + most**2 / 3)
+        return estimate.widened(most)
+
+    def rounded(self, estimate: Estimate, fmt: FloatFormat | None = None) -> Estimate:
+        """After a rounding to `fmt` (the intermediates' if left out) that the kernel may also skip.
+
+        A value that the format holds stays exact. Overflow is not excused.
+        """
+        fmt = fmt or self.intermediate
+        value = estimate.value
+        if self.dense and np.any(estimate.variance):
+            result = self.perturbed(estimate, fmt.ulp(np.abs(value) + np.sqrt(estimate.variance)) / 2)
+        elif self.dense:
+            step = fmt.ulp(value)
+            result = self.perturbed(estimate, np.where(value / step == np.rint(value / step), 0.0, step / 2))
+        else:
+            bound = estimate.bound
+            for end in (value - estimate.bound, value + estimate.bound):
+                step = fmt.ulp(end)
+                bound = np.fmax(bound, np.abs(np.rint(end / step) * step - value))
+            result = replace(estimate, bound=bound)
+        return self.flushed(result, fmt)
+
+    def flushed(self, estimate: Estimate, fmt: FloatFormat) -> Estimate:
+        """After a value that is subnormal in `fmt` may have become zero, if the kernel declares so."""
+        if not self.numerics.flush_subnormals:
+            return estimate
+        size = np.abs(estimate.value)
+        return estimate.widened(np.where(size < fmt.min_normal, size, 0.0))
+
+    def last_stage(self, estimate: Estimate, output: FloatFormat) -> Estimate:
+        """Just before the output's own rounding. Rounding twice to one type changes nothing."""
+        return estimate if self.intermediate is output else self.rounded(estimate)

@@ -1,0 +1,175 @@
+"""What an op states about itself. From this it gets cases, all five checks and a diagnosis."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, ClassVar, TypeAlias, TypeVar
+
+import numpy as np
+
+from conformance.api import Numerics
+from conformance.checks.calls import Arguments, Caller, Outputs
+from conformance.checks.estimate import Arithmetic
+from conformance.checks.limits import Expected
+from conformance.checks.relations import Relation
+from conformance.checks.verdict import Verdict
+from conformance.errors import InputError
+from conformance.formats import Array
+from conformance.formats.dtypes import load
+from conformance.ops.params import COMMON, Param, Params
+
+Rng: TypeAlias = np.random.Generator
+Comparison: TypeAlias = tuple[Expected, Array]
+Examiner: TypeAlias = Callable[["Problem", Caller, Numerics], Verdict]
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """A kind of input.
+
+    Attributes:
+        build: Gives the tensor arguments of one call, or a list of them for several calls.
+            Arguments that are named like a parameter are added for it.
+        dense: Rounding errors on this data are independent. A probe's may all go one way.
+        examiner: Takes the place of the five checks, for inputs that are not held as arrays.
+    """
+
+    build: Callable[[Params, Rng], Arguments | Sequence[Arguments]]
+    dense: bool = False
+    examiner: Examiner | None = None
+
+
+@dataclass(frozen=True)
+class Output:
+    """What one returned tensor must be. Only its first `rows` rows are checked, if that is set."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    rows: int | None = None
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A tensor from a user's file. A quantized GGUF tensor has a `qtype`, and its bytes as `array`."""
+
+    name: str
+    array: Array
+    qtype: str | None = None
+
+
+@dataclass
+class Problem:
+    """One call's arguments, with all that has been worked out from them. All backends share it."""
+
+    op: Op
+    params: Params
+    arguments: Arguments
+    dense: bool
+    title: str = ""
+    examiner: Examiner | None = None
+    _known: dict[Hashable, Any] = field(default_factory=dict, repr=False)
+
+    def once(self, key: Hashable, compute: Callable[[], _T]) -> _T:
+        """`compute()`, remembered under `key`. Only the last few are kept, whatever the number of backends."""
+        value: _T = self._known.pop(key) if key in self._known else compute()
+        self._known[key] = value
+        while len(self._known) > 16:
+            del self._known[next(iter(self._known))]
+        return value
+
+    def values(self, name: str) -> Array:
+        """A tensor argument's exact values, as float64."""
+        return self.once(("values", name), lambda: load(self.arguments[name]))
+
+    def arithmetic(self, numerics: Numerics) -> Arithmetic:
+        return Arithmetic(numerics, self.dense)
+
+    def changed(self, **arguments: Any) -> Problem:
+        """The same problem with some arguments replaced."""
+        return replace(self, arguments={**self.arguments, **arguments}, _known={})
+
+
+@dataclass(frozen=True)
+class Hypothesis:
+    """A fault, as the `problem` that a kernel with it solves correctly, or its `outputs` put right."""
+
+    cause: str
+    problem: Problem | None = None
+    outputs: Outputs | None = None
+
+
+class Op:
+    """An operation. A module of `conformance.ops` lists its instances in `OPS`.
+
+    Attributes:
+        params: Its parameters, in the order of a case's id. One added later must default to unset.
+        arguments: What every call has.
+        optional: The other arguments, each with the parameter that sets it.
+        laid_out: The arguments that a case's `layout` applies to.
+        variant: The parameter that names the number format, for reports.
+        looser: Fields of `Numerics` that bear on it, with the values to try when suggesting a declaration.
+    """
+
+    name: str
+    params: tuple[Param, ...]
+    arguments: tuple[str, ...]
+    optional: Mapping[str, str] = {}
+    patterns: Mapping[str, Pattern]
+    laid_out: tuple[str, ...] = ("x",)
+    variant: str = "format"
+    looser: Mapping[str, Sequence[Any]] = {"intermediates": ("float16", "bfloat16"), "flush_subnormals": (True,)}
+    common: ClassVar[tuple[Param, ...]] = COMMON
+
+    @cached_property
+    def parameters(self) -> dict[str, Param]:
+        return {param.name: param for param in (*self.params, *self.common)}
+
+    def objections(self, p: Params, pattern: str) -> Iterator[tuple[str, str]]:
+        """(parameter, what is wrong) for values that do not go together. Those left to a source are None."""
+        return iter(())
+
+    def dimensions(self, p: Params) -> dict[str, int | None]:
+        """The names that `where` may use."""
+        return {param.name: getattr(p, param.name) for param in self.params if param.kind == "count"}
+
+    def elements(self, p: Params) -> int:
+        """About how many elements the largest tensor has."""
+        return int((p.m or 1) * (p.k or 1))
+
+    def from_tensor(self, p: Params, rng: Rng, tensor: Stored) -> Arguments:
+        """A call's tensor arguments around one real tensor. Sets the parameters that it decides in `p`."""
+        raise InputError(f"{self.name} cannot be built around one tensor; give the source's `arguments`")
+
+    def read_dimensions(self, arguments: Arguments) -> Mapping[str, Any]:
+        """The parameters that a user's own arguments decide."""
+        return dict(zip(("m", "k"), arguments[self.laid_out[0]].shape, strict=True))
+
+    def outputs(self, problem: Problem) -> tuple[Output, ...]:
+        raise NotImplementedError
+
+    def compare(self, problem: Problem, outputs: Outputs, numerics: Numerics) -> Sequence[Comparison]:
+        """The error model: what each output may hold, beside what it does hold, as float64."""
+        raise NotImplementedError
+
+    def readings(self, problem: Problem, numerics: Numerics) -> Sequence[Problem]:
+        """The problems that a kernel under `numerics` may solve; passing one of them is enough."""
+        return (problem,)
+
+    def relations(self, problem: Problem, rng: Rng) -> Iterator[Relation]:
+        return iter(())
+
+    def hypotheses(self, problem: Problem, outputs: Outputs) -> Iterator[Hypothesis]:
+        """Known faults. One is named only if the outputs pass every check under it."""
+        return iter(())
+
+    def labels(self, problem: Problem) -> Mapping[str, Array]:
+        """Parts that a fault may keep to, such as experts: a boolean `[part, row]` of the rows that each reaches."""
+        return {}
+
+    def behaviour(self, problem: Problem, outputs: Outputs) -> str:
+        """What the kernel does where no standard fixes the answer."""
+        return ""

@@ -1,0 +1,1 @@
+"""Input patterns and error models that several op families use."""

@@ -1,0 +1,39 @@
+"""The error model of a decoder: the exact value, rounded to the output type as IEEE does."""
+
+import numpy as np
+
+from conformance.api import Numerics
+from conformance.checks.estimate import Arithmetic, Estimate
+from conformance.checks.limits import Expected
+from conformance.checks.sums import Weights
+from conformance.formats.dtypes import float_format
+from conformance.formats.numbers import FLOAT32
+from conformance.ops.common.quantizer_model import MATRIX
+
+
+def expected_weights(
+    weights: Weights, dtype: str, numerics: Numerics, *, exact: bool = True, scale_rounds: bool = True
+) -> Expected:
+    """What a decoder may return.
+
+    Args:
+        exact: float32 holds every step of the decoding.
+        scale_rounds: 16-bit intermediates may round a scale; they cannot round a power of two.
+    """
+    arithmetic, output = Arithmetic(numerics, dense=False), float_format(dtype)
+    estimate = Estimate(weights.value)
+    if not exact:
+        estimate = estimate.widened(_float32_error(weights))
+    if arithmetic.narrow:
+        if scale_rounds:
+            estimate = estimate.widened(weights.decoding_error(arithmetic))
+        estimate = arithmetic.last_stage(estimate, output)
+    least_normal = max(output.min_normal, arithmetic.intermediate.min_normal)
+    flushed = numerics.flush_subnormals and np.abs(weights.value) < least_normal
+    return Expected("output", MATRIX, estimate, output, zero_allowed=flushed)
+
+
+def _float32_error(weights: Weights) -> np.ndarray:
+    """Two roundings, for weights that need nearly all of float32's bits. Shorter ones stay exact, ties too."""
+    step = 4 * FLOAT32.ulp(weights.magnitude)
+    return np.where(np.fmod(weights.value, step) == 0, 0.0, step / 2)

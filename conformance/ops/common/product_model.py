@@ -1,0 +1,38 @@
+"""The error model and the known faults of any `x @ W.T`."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from conformance.checks.estimate import Arithmetic, Estimate
+from conformance.checks.limits import Expected
+from conformance.formats.dtypes import float_format, store
+from conformance.ops.base import Hypothesis, Op, Problem
+from conformance.ops.common.quantizer_model import MATRIX
+
+LOOSER = {
+    **Op.looser,
+    "activation_block": (32, 256),
+    "accumulator_bits": (14,),
+    "promote_every": (None,),
+    "split_k": (64,),
+}
+
+
+def expected_result(
+    arithmetic: Arithmetic, estimate: Estimate, dtype: str, axes: tuple[str, ...] = MATRIX, bias: float = 0.0
+) -> Expected:
+    """A sum that is rounded to `dtype`. `bias` is the error of scales that many elements share."""
+    output = float_format(dtype)
+    estimate = arithmetic.flushed(arithmetic.last_stage(estimate, output), output)
+    return Expected("output", axes, estimate, output, statistical=arithmetic.dense, bias=bias)
+
+
+def dropped_terms(problem: Problem, name: str = "x") -> Iterator[Hypothesis]:
+    """A reduction that stops early."""
+    x, dtype = problem.values(name), problem.arguments[name].dtype.name
+    k = x.shape[-1]
+    tails = {k % tile for tile in (8, 16, 32, 64, 128, 256, 512)} | {1, 32, 256}
+    for tail in sorted(tail for tail in tails if 0 < tail < k):
+        cut = store(np.where(np.arange(k) < k - tail, x, 0.0), dtype)
+        yield Hypothesis(f"leaves the last {tail} of K out of the sum", problem.changed(**{name: cut}))

@@ -1,0 +1,173 @@
+"""`gguf_matvec` and `gguf_matmul`: `x @ W.T` with W in blocks."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from conformance.api import Numerics
+from conformance.checks.calls import Arguments, Outputs
+from conformance.checks.estimate import Estimate
+from conformance.checks.limits import Expected
+from conformance.checks.relations import Relation, permuted
+from conformance.checks.sums import dot
+from conformance.formats import Array
+from conformance.formats.dtypes import load, store
+from conformance.formats.gguf import BLOCK_TYPES
+from conformance.formats.numbers import FLOAT16
+from conformance.ops.base import Comparison, Hypothesis, Op, Output, Pattern, Problem, Rng, Stored
+from conformance.ops.common import data, product_inputs
+from conformance.ops.common.product_model import LOOSER, dropped_terms, expected_result
+from conformance.ops.gguf import blocks
+from conformance.ops.params import DTYPE, Params, dimension
+from conformance.references.gguf import decode
+
+_Operands = tuple[Array, Array]
+
+
+def _normal(p: Params, rng: Rng) -> _Operands:
+    return rng.standard_normal((p.m, p.k)), blocks.generate(p, rng)
+
+
+def _uniform(p: Params, rng: Rng) -> _Operands:
+    return rng.random((p.m, p.k)), blocks.generate(p, rng)
+
+
+def _outliers(p: Params, rng: Rng) -> _Operands:
+    return data.heavy_tailed(rng, (p.m, p.k)), blocks.generate(p, rng, size=1 / 8)
+
+
+def _exact(p: Params, rng: Rng) -> _Operands:
+    return product_inputs.integers(rng, p.m, p.k), blocks.generate(p, rng, exact=True)
+
+
+def _one_hot(p: Params, rng: Rng) -> _Operands:
+    """Each output is one product. Half the rows of W have power-of-two scales, and half do not."""
+    rows = np.where(np.arange(p.n)[:, None] % 2, blocks.generate(p, rng), blocks.generate(p, rng, exact=True))
+    x = product_inputs.one_hot(rng, p.m, p.k, p.dtype)
+    return np.roll(x, rng.integers(p.k) if p.m == 1 else 0, axis=1), rows
+
+
+def _zeros(p: Params, rng: Rng) -> _Operands:
+    """Blocks and whole rows of zeros on both sides, and subnormal scales that large activations bring out."""
+    kind = BLOCK_TYPES[p.qtype]
+    shape = blocks.scale_shape(kind, p.n, p.k)
+    least = FLOAT16.min_subnormal * rng.integers(256, 1024, shape) if kind.scale_type != "ue4m3" else 3 * 2.0**-9
+    ordinary = blocks.unit_scale(kind) / 8 * rng.uniform(0.5, 1, shape) * (rng.random(shape) < 0.7)
+    scales = np.choose(np.arange(p.n)[:, None, None] % 4, [ordinary, least, 0.0, ordinary])
+    x = 64 * product_inputs.integers(rng, p.m, p.k)
+    width = 256 if p.k >= 1024 else 32
+    x *= np.arange(p.k) // width % 3 != 1
+    x[1::3] = 0
+    return x, blocks.with_scales(kind, blocks.random_blocks(kind, rng, p.n, p.k), scales)
+
+
+def _large(p: Params, rng: Rng) -> _Operands:
+    """Same-sign activations over 2048, so that a block's sum passes 65504 while the result does not."""
+    return 32 * np.abs(64 * product_inputs.integers(rng, p.m, p.k)).clip(96), blocks.generate(p, rng, size=2.0**-7)
+
+
+def _one_sided(p: Params, rng: Rng, k: int) -> tuple[Array, Array]:
+    """Blocks whose rows are one row under different scales, and the signs of that row's weights."""
+    kind = BLOCK_TYPES[p.qtype]
+    row = blocks.random_blocks(kind, rng, 1, k)
+    scales = blocks.unit_scale(kind) * data.powers_of_two(rng, (p.n, 1, 1), -1, 0)
+    rows = blocks.with_scales(kind, np.repeat(row, p.n, axis=0), scales)
+    return rows, np.where(decode(blocks.with_scales(kind, row, np.ones(1)), p.qtype) < 0, -1.0, 1.0)
+
+
+def _positive(p: Params, rng: Rng) -> _Operands:
+    """Every product is positive and every activation 127, so integer sums are as large as they can be."""
+    rows, signs = _one_sided(p, rng, p.k)
+    return signs * 127 * data.powers_of_two(rng, (p.m, 1), -9, -7), rows
+
+
+def _cancelling(p: Params, rng: Rng) -> _Operands:
+    """The sum passes 65504 in the first half of K, and comes back in the second."""
+    rows, signs = _one_sided(p, rng, p.k // 2)
+    x = product_inputs.cancelling(rng, p.m, p.k, 1024.0) * np.tile(signs, 2)
+    x[:, -1] = 0
+    return x, np.tile(rows, 2)
+
+
+def _absorbing(p: Params, rng: Rng) -> _Operands:
+    """After the first block, each adds under half a unit of a 16-bit running sum."""
+    rows, signs = _one_sided(p, rng, p.k)
+    return product_inputs.absorbing(p.m, p.k, 2.0**-10 if p.dtype == "bfloat16" else 2.0**-13) * signs * 16, rows
+
+
+def _pattern(operands: Callable[[Params, Rng], _Operands], *, dense: bool, vector_calls: int = 1) -> Pattern:
+    def build(p: Params, rng: Rng) -> list[Arguments]:
+        pairs = (operands(p, rng) for _ in range(vector_calls if p.m == 1 else 1))
+        return [{"x": store(x, p.dtype), "blocks": rows} for x, rows in pairs]
+
+    return Pattern(build, dense)
+
+
+class GgufMatmul(Op):
+    name = "gguf_matmul"
+    params = (blocks.QTYPE, DTYPE, dimension("m", 7, least=0), dimension("n", 64), dimension("k", 256))
+    arguments = ("x", "blocks", "qtype")
+    patterns = {
+        "normal": _pattern(_normal, dense=True),
+        "uniform": _pattern(_uniform, dense=True),
+        "outliers": _pattern(_outliers, dense=True),
+        "exact": _pattern(_exact, dense=True),
+        "zeros": _pattern(_zeros, dense=True),
+        "large": _pattern(_large, dense=True),
+        "one_hot": _pattern(_one_hot, dense=False, vector_calls=2),
+        "positive": _pattern(_positive, dense=False),
+        "cancelling": _pattern(_cancelling, dense=False),
+        "absorbing": _pattern(_absorbing, dense=False),
+    }
+    variant = "qtype"
+    looser = LOOSER
+
+    def objections(self, p: Params, pattern: str) -> Iterator[tuple[str, str]]:
+        yield from blocks.objections(p)
+        if pattern == "cancelling" and p.k % (2 * BLOCK_TYPES[p.qtype].weights):
+            yield "k", f"the input cancelling needs an even number of {p.qtype} blocks, and k = {p.k} is not one"
+
+    def elements(self, p: Params) -> int:
+        m, n, k = (size or 1 for size in (p.m, p.n, p.k))
+        return int(max(m * k, n * k, m * n))
+
+    def from_tensor(self, p: Params, rng: Rng, tensor: Stored) -> Arguments:
+        rows = blocks.from_tensor(p, tensor)
+        p.m = self.parameters["m"].default if p.m is None else p.m
+        return {"x": store(data.heavy_tailed(rng, (p.m, p.k)) / 8, p.dtype), "blocks": rows}
+
+    def read_dimensions(self, arguments: Arguments) -> Mapping[str, Any]:
+        return {"m": len(arguments["x"]), **blocks.dimensions_of(arguments["blocks"], arguments["qtype"])}
+
+    def outputs(self, problem: Problem) -> tuple[Output, ...]:
+        p = problem.params
+        return (Output("output", (p.m, p.n), p.dtype),)
+
+    def compare(self, problem: Problem, outputs: Outputs, numerics: Numerics) -> Sequence[Comparison]:
+        def expect() -> Expected:
+            arithmetic = problem.arithmetic(numerics)
+            x = Estimate(problem.values("x"))
+            x = arithmetic.rounded(x) if arithmetic.narrow else x
+            return expected_result(arithmetic, dot(arithmetic, x, blocks.weights_of(problem)), problem.params.dtype)
+
+        return [(problem.once(numerics, expect), load(outputs[0]))]
+
+    def relations(self, problem: Problem, rng: Rng) -> Iterator[Relation]:
+        if problem.params.m > 1:
+            yield permuted("tokens", problem.arguments, rng, ["x"], [0])
+        yield permuted("rows of W", problem.arguments, rng, ["blocks"], [1])
+
+    def hypotheses(self, problem: Problem, outputs: Outputs) -> Iterator[Hypothesis]:
+        yield from blocks.hypotheses(problem)
+        yield from dropped_terms(problem)
+
+
+class GgufMatvec(GgufMatmul):
+    name = "gguf_matvec"
+    params = (blocks.QTYPE, DTYPE, dimension("m", 1), dimension("n", 64), dimension("k", 256))
+
+    def objections(self, p: Params, pattern: str) -> Iterator[tuple[str, str]]:
+        yield from super().objections(p, pattern)
+        if p.m not in (1, None):
+            yield "m", f"gguf_matvec has one token, not {p.m}; use gguf_matmul"

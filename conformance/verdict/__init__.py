@@ -1,0 +1,1 @@
+"""From a problem and a way to call a backend, to a verdict and its diagnosis."""
