@@ -1,0 +1,1 @@
+"""Whether a case may run here: hardware facts, `requires` and `where`."""

@@ -1,0 +1,107 @@
+"""What a machine is, and the facts that `requires` can ask about it."""
+
+import os
+import platform
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+GIB = 1 << 30
+
+# Each CPU fact, by the name that Linux gives its flag.
+_CPU_FLAGS = {
+    **{flag: flag for flag in ("avx", "avx2", "fma", "f16c", "avx512f", "avx512bw", "avx512vl", "avx_vnni")},
+    **{flag: flag for flag in ("avx512_vnni", "avx512_bf16", "avx512_fp16", "amx_bf16", "amx_int8")},
+    **{flag: flag for flag in ("sve", "sve2", "i8mm", "bf16")},
+    "asimd": "neon",
+    "asimddp": "dotprod",
+}
+_NAMES = {"sm", "gfx", "cuda", "nvidia", "rocm", "amd", "gpu", "gpus", "gpu_memory", "memory", "cores"}
+_NAMES |= {"x86_64", "arm64", "aarch64", "arm", "avx512", *_CPU_FLAGS.values()}
+_ARCHITECTURE = re.compile(r"gfx\d[0-9a-f]{2,3}|sm\d{2,3}")
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """One device. `architecture` is `sm90` on NVIDIA and `gfx942` on AMD."""
+
+    name: str
+    architecture: str
+    memory: int
+
+
+@dataclass(frozen=True)
+class Machine:
+    """A host and its devices. The first device is the one that cases run on."""
+
+    architecture: str
+    cpu: str
+    flags: frozenset[str]
+    cores: int
+    memory: int
+    gpus: tuple[Gpu, ...] = field(default=())
+
+    def facts(self) -> dict[str, Any]:
+        """The facts that hold. One that is left out compares false."""
+        facts: dict[str, Any] = {"cores": self.cores, "memory": self.memory, "gpus": len(self.gpus)}
+        families = ("arm64", "aarch64", "arm") if self.architecture in ("arm64", "aarch64") else (self.architecture,)
+        facts |= dict.fromkeys(families, True)
+        facts |= {name: True for flag, name in _CPU_FLAGS.items() if flag in self.flags}
+        if "avx512f" in facts:
+            facts["avx512"] = True
+        if self.gpus:
+            gpu = self.gpus[0]
+            facts |= {"gpu": True, "gpu_memory": gpu.memory, gpu.architecture: True}
+            if gpu.architecture.startswith("sm"):
+                facts |= {"cuda": True, "nvidia": True, "sm": int(gpu.architecture[2:])}
+            else:
+                facts |= {"rocm": True, "amd": True, "gfx": gpu.architecture}
+        return facts
+
+
+def is_hardware_fact(name: str) -> bool:
+    return name in _NAMES or bool(_ARCHITECTURE.fullmatch(name))
+
+
+def hardware_fact_names() -> list[str]:
+    return sorted({*_NAMES, "gfx942", "gfx950"})
+
+
+def gpu_from_torch(properties: Mapping[str, Any]) -> Gpu:
+    """A device from what torch reports. On ROCm torch gives a capability too, which is no `sm`."""
+    if properties.get("hip"):
+        architecture = properties["gcnArchName"].partition(":")[0]
+    else:
+        architecture = f"sm{properties['major']}{properties['minor']}"
+    return Gpu(properties["name"], architecture, properties["total_memory"])
+
+
+def gpu_driver() -> str | None:
+    """`nvidia` or `amd` if such a driver is loaded and its devices are not hidden. Starts no CUDA."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return None
+    drivers = {"/dev/nvidiactl": "nvidia", "/dev/dxg": "nvidia", "/dev/kfd": "amd"}
+    return next((vendor for node, vendor in drivers.items() if os.path.exists(node)), None)
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def this_host(gpus: tuple[Gpu, ...] = ()) -> Machine:
+    """This machine, with the devices that a worker found."""
+    cpuinfo = Path("/proc/cpuinfo")
+    text = cpuinfo.read_text() if cpuinfo.exists() else ""
+    return host_from_cpuinfo(text, platform.machine().lower(), usable_cores(), psutil.virtual_memory().total, gpus)
+
+
+def host_from_cpuinfo(text: str, architecture: str, cores: int, memory: int, gpus: tuple[Gpu, ...] = ()) -> Machine:
+    fields = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in text.splitlines())}
+    flags = set(fields.get("flags", fields.get("Features", "")).split())
+    if architecture in ("arm64", "aarch64"):
+        flags.add("asimd")
+    return Machine(architecture, fields.get("model name", architecture), frozenset(flags), cores, memory, gpus)

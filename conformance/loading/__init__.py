@@ -1,0 +1,1 @@
+"""Finding a backend, and reading what it claims."""

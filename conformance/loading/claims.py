@@ -1,0 +1,77 @@
+"""What a backend claims, as plain data, and whether that covers a case."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from conformance.api import Numerics
+from conformance.gating import where
+from conformance.ops import get_op
+from conformance.ops.params import LAYOUT_CLAIMS, Params
+
+LAYOUTS = ("contiguous", "strided", "unaligned")
+
+
+@dataclass(frozen=True)
+class Method:
+    """One implementation of one op.
+
+    Attributes:
+        key: Its place among the backend's methods.
+        claims: The allowed values of each parameter that is narrowed.
+        accepts: The op's arguments that it, or its `prepare`, names.
+    """
+
+    key: int
+    name: str
+    op: str
+    claims: Mapping[str, tuple[Any, ...]]
+    accepts: frozenset[str]
+    numerics: Numerics
+    requires: str | None = None
+    where: str | None = None
+    layouts: tuple[str, ...] = LAYOUTS
+
+    def refusal(self, params: Params) -> str | None:
+        """Why these parameters are not claimed, or None if they are. Unset ones are claimed."""
+        op = get_op(self.op)
+        for name, allowed in self.claims.items():
+            value = getattr(params, name)
+            if value is not None and value not in allowed:
+                return f"{name} {value} is not claimed"
+        for argument, name in op.optional.items():
+            if getattr(params, name) is not None and argument not in self.accepts:
+                return f"{self.name} takes no argument {argument}"
+        layout = LAYOUT_CLAIMS.get(getattr(params, "layout", None) or "", "contiguous")
+        if layout not in self.layouts:
+            return f"{layout} input is not claimed"
+        if self.where and not where.holds(self.where, op.dimensions(params)):
+            return f"claimed only where {self.where}"
+        return None
+
+
+@dataclass(frozen=True)
+class BackendInfo:
+    """All that the harness knows of a backend without starting it.
+
+    Attributes:
+        spec: What `--backend` was given.
+        has_facts: It has hardware facts of its own, so its gates need its worker.
+    """
+
+    spec: str
+    name: str
+    methods: tuple[Method, ...]
+    device: str = "cpu"
+    api: int = 1
+    max_workers: int | None = None
+    staged: bool = False
+    has_facts: bool = False
+    env: Mapping[str, str] = field(default_factory=dict)
+
+    def claiming(self, op: str, params: Params) -> tuple[list[Method], str]:
+        """The methods that claim a case, each name once; or else none, and the reason."""
+        refusals = [(method, method.refusal(params)) for method in self.methods if method.op == op]
+        claiming = {method.name: method for method, refusal in reversed(refusals) if refusal is None}
+        reason = "; ".join(dict.fromkeys(refusal for _, refusal in refusals if refusal)) or f"{op} is not implemented"
+        return sorted(claiming.values(), key=lambda method: method.key), "" if claiming else reason

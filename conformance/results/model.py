@@ -1,0 +1,63 @@
+"""The results file, format 1. Fields are only ever added, and a reader keeps those that it does not know."""
+
+from typing import Any, Literal, TypeAlias, get_args
+
+from pydantic import BaseModel, ConfigDict, Field
+
+FORMAT = 1
+
+Status: TypeAlias = Literal[
+    "passed", "failed", "crashed", "timeout", "error", "not_run", "unexpected_pass", "known_failure",
+    "unsupported", "gated", "unavailable",
+]  # fmt: skip
+STATUSES: tuple[Status, ...] = get_args(Status)
+BACKEND_FAULTS: tuple[Status, ...] = ("failed", "crashed", "timeout")
+FAILING: tuple[Status, ...] = (*BACKEND_FAULTS, "error", "not_run", "unexpected_pass")
+SKIPPED: tuple[Status, ...] = ("unsupported", "gated", "unavailable")
+
+
+class _Open(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+
+class CaseResult(_Open):
+    """One case on one method of one backend."""
+
+    id: str
+    backend: str
+    method: str = Field("", description="Empty if no method claims the case.")
+    op: str
+    status: Status
+    message: str = Field("", description="The diagnosis and the evidence, or the reason that it did not run.")
+    suite: str = ""
+    variant: str = Field("", description="The number format or block type.")
+    params: dict[str, Any] = {}
+    seed: int = 0
+    check: str = Field("", description="The check that failed, or came nearest to its limit.")
+    share: float | None = Field(None, description="That check's error over its limit; absent where none is finite.")
+    cause: str = Field("", description="Equal for failures that are reported together.")
+    diagnosis: list[str] = []
+    behaviour: str = Field("", description="What it does where no standard fixes the answer.")
+    not_observed: list[str] = Field([], description="Checks that could see nothing, as for a staged backend.")
+    error_map: dict[str, Any] | None = None
+    replay: str = ""
+    seconds: float = 0.0
+
+    @property
+    def key(self) -> tuple[str, str, str]:
+        return self.id, self.backend, self.method
+
+    def to_json(self) -> dict[str, Any]:
+        """Without the optional fields that have their defaults."""
+        always = {name: getattr(self, name) for name in ("id", "backend", "method", "op", "status", "message")}
+        return always | self.model_dump(mode="json", exclude_defaults=True)
+
+
+class Results(_Open):
+    """One run."""
+
+    format: int = FORMAT
+    complete: bool = Field(description="False if the run was cut short.")
+    environment: dict[str, Any] = Field({}, description="The machine, the versions and the run's options.")
+    backends: dict[str, dict[str, Any]] = Field({}, description="Each backend's claims and description, by name.")
+    cases: list[CaseResult]

@@ -1,0 +1,53 @@
+"""Decide whether a task can run on this machine."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+from conformance.gating import requires
+from conformance.gating.hardware import GIB
+from conformance.gating.requires import Unmet
+from conformance.running.plan import Task
+from conformance.sources import hub
+from conformance.worker.pool import Pool
+
+# The reference, its limits and their temporaries, all in float64.
+_BYTES_PER_ELEMENT = 64
+
+
+class Gate:
+    """Hardware is judged before a backend is started, so that its missing library is not blamed."""
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self._symbols: dict[str, str | None] = {}
+
+    @cached_property
+    def facts(self) -> dict[str, Any]:
+        return self._pool.machine.facts()
+
+    def before_start(self, task: Task) -> Unmet | None:
+        if task.backend.device.startswith("cuda") and not self.facts["gpus"]:
+            return Unmet("gated", f"{task.backend.name} needs a GPU, and torch finds none")
+        needed = task.case.op.elements(task.case.params) * _BYTES_PER_ELEMENT
+        if needed > self.facts["memory"]:
+            have = self.facts["memory"] / GIB
+            return Unmet("gated", f"needs about {needed / GIB:.0f} GiB of memory; here there are {have:.0f}")
+        return None if task.backend.has_facts else self._unmet(task, self.facts)
+
+    def after_start(self, task: Task, backend_facts: Mapping[str, Any]) -> Unmet | None:
+        return self._unmet(task, {**self.facts, **backend_facts}) if task.backend.has_facts else None
+
+    def _unmet(self, task: Task, facts: Mapping[str, Any]) -> Unmet | None:
+        texts = [task.case.requires, task.method.requires if task.method else None]
+        parsed = [requires.parse(text) for text in texts if text]
+        found = (requirement.unmet(facts, software) for software in (None, self) for requirement in parsed)
+        return next(filter(None, found), None)
+
+    def missing_symbol(self, name: str) -> str | None:
+        if name not in self._symbols:
+            self._symbols[name] = self._pool.ask_once("missing_symbol", name)
+        return self._symbols[name]
+
+    def missing_repo(self, repo: str) -> str | None:
+        return hub.missing_repo(repo)

@@ -1,0 +1,52 @@
+"""The suites that come with the package. In a checkout, the checkout's files win."""
+
+from collections.abc import Iterable, Iterator
+from functools import cache
+from importlib import resources
+from pathlib import Path
+
+from conformance.errors import InputError
+from conformance.suite.case import Case
+from conformance.suite.document import Document
+from conformance.suite.loader import load_suite
+
+SUFFIXES = (".yaml", ".yml")
+
+
+@cache
+def data_root() -> Path:
+    """The folder that holds `suites.yaml`, `suites/` and `known_failures/`."""
+    checkout = Path(__file__).resolve().parents[2]
+    if (checkout / "suites.yaml").exists() and (checkout / "pyproject.toml").exists():
+        return checkout
+    return Path(str(resources.files("conformance") / "data"))
+
+
+def shipped_files() -> list[Path]:
+    """The suite files that `suites.yaml` lists."""
+    index = Document.read(data_root() / "suites.yaml").data
+    return [data_root() / file for files in index["suites"].values() for file in files]
+
+
+def suite_files(paths: Iterable[Path]) -> Iterator[Path]:
+    """The files that `paths` name, and the YAML files in the folders that they name."""
+    for path in paths:
+        if path.is_dir():
+            yield from sorted(file for file in path.rglob("*") if file.suffix.lower() in SUFFIXES)
+        else:
+            yield path
+
+
+def load_cases(paths: Iterable[Path] = ()) -> list[Case]:
+    """The cases of all profiles in `paths`, or in the shipped suites if there are none."""
+    cases: dict[str, Case] = {}
+    mistakes = []
+    for file in list(suite_files(paths)) or shipped_files():
+        try:
+            for case in load_suite(file):
+                cases.setdefault(case.id, case)
+        except InputError as error:
+            mistakes.append(str(error))
+    if mistakes:
+        raise InputError("\n".join(mistakes))
+    return list(cases.values())

@@ -1,0 +1,116 @@
+"""The fork server. It imports torch and never uses it, so a worker forked from it starts in milliseconds.
+
+Each request brings three descriptors: the worker's connection, a pipe for its pid and exit status,
+and a file for its output. The server ends, and kills its workers, when the harness's socket closes.
+"""
+
+import contextlib
+import faulthandler
+import gc
+import os
+import select
+import signal
+import socket
+import struct
+import sys
+import traceback
+from multiprocessing.connection import Connection
+from typing import NoReturn
+
+from conformance.api import Unavailable
+from conformance.checks.calls import Refuted
+from conformance.errors import InputError
+from conformance.ops import all_ops
+from conformance.worker.host import Host
+
+
+def serve(control: socket.socket) -> None:
+    all_ops()
+    gc.freeze()  # a collection in a worker would otherwise copy every page that it shares with this process
+    wake, wakeup = socket.socketpair()
+    wakeup.setblocking(False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.set_wakeup_fd(wakeup.fileno())
+    statuses: dict[int, int] = {}
+    try:
+        while True:
+            ready = select.select([control, wake], [], [])[0]
+            if wake in ready:
+                wake.recv(4096)
+                _report_exits(statuses)
+            if control in ready:
+                message, descriptors, _, _ = socket.recv_fds(control, 1, 3)
+                if not message:
+                    return
+                connection, status, log = descriptors
+                if (pid := os.fork()) == 0:
+                    _become_worker(connection, log, [control.detach(), wake.detach(), status, *statuses.values()])
+                statuses[pid] = status
+                _send(status, pid)
+                os.close(connection)
+                os.close(log)
+    finally:
+        for pid in statuses:
+            _kill_group(pid)
+
+
+def _send(descriptor: int, number: int) -> None:
+    with contextlib.suppress(BrokenPipeError):
+        os.write(descriptor, struct.pack("q", number))
+
+
+def _kill_group(pid: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, signal.SIGKILL)
+
+
+def _report_exits(statuses: dict[int, int]) -> None:
+    for pid in list(statuses):
+        ended, status = os.waitpid(pid, os.WNOHANG)
+        if ended:
+            _kill_group(pid)
+            _send(statuses[pid], os.waitstatus_to_exitcode(status))
+            os.close(statuses.pop(pid))
+
+
+def _become_worker(descriptor: int, log: int, others: list[int]) -> NoReturn:
+    try:
+        os.setpgid(0, 0)
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        for other in others:
+            os.close(other)
+        os.dup2(log, 1)
+        os.dup2(log, 2)
+        os.set_inheritable(descriptor, False)
+        faulthandler.enable(all_threads=False)
+        _answer_requests(Connection(descriptor))
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(0)
+
+
+def _answer_requests(connection: Connection) -> None:
+    host = Host()
+    while True:
+        try:
+            name, arguments = connection.recv()
+        except EOFError:
+            return
+        try:
+            answer = (True, getattr(host, name)(*arguments))
+        except (Refuted, Unavailable, InputError) as error:
+            answer = (False, error)
+        except KeyboardInterrupt:
+            answer = (False, Refuted("exception", "raises KeyboardInterrupt"))
+        except Exception:
+            answer = (False, RuntimeError(f"in the worker:\n{traceback.format_exc()}"))
+        del arguments
+        sys.stdout.flush()
+        connection.send(answer)
+
+
+if __name__ == "__main__":
+    serve(socket.socket(fileno=int(sys.argv[1])))
+    os._exit(0)

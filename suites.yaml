@@ -1,0 +1,11 @@
+# The index of the shipped suites. The edition goes up with each release that changes their cases.
+edition: 1
+
+suites:
+  fp8_quant: [suites/fp8_quant.yaml]
+  gguf_types: [suites/gguf_types.yaml]
+
+profiles:
+  quick: The smallest set that catches every planted fault. It needs no network.
+  standard: Also the upstream shapes and real weights. Certificates are issued on it.
+  full: Also exhaustive float32 sweeps, huge tensors and the upstream models.

@@ -1,0 +1,102 @@
+suite: gguf_types
+description: Decoding, matvec and matmul for every GGUF block type.
+define:
+  - &all [Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS, IQ2_S,
+          IQ3_XXS, IQ3_S, IQ4_NL, IQ4_XS, TQ1_0, TQ2_0, MXFP4, NVFP4]
+  - &short_blocks [Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, IQ4_NL, MXFP4]
+  - &common [Q4_0, Q8_0, Q4_K, Q6_K]
+  - &upstream [IQ1_M, IQ1_S, IQ2_S, IQ2_XS, IQ3_S, IQ3_XXS, IQ4_NL, IQ4_XS, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, Q4_0, Q5_0, Q8_0]
+  - &upstream_matmul [Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, Q4_0, Q5_0, Q8_0]
+  - &products [gguf_matvec, gguf_matmul]
+  - &layouts [sliced, transposed, stepped, unaligned]
+
+cases:
+  - op: gguf_dequant
+    grid: {qtype: *all, out_dtype: float16, n: 64, k: 1024}
+  - op: gguf_dequant
+    inputs: every_scale
+    grid: {qtype: *all, out_dtype: [float16, bfloat16, float32], n: 43, k: 768}
+  - op: gguf_dequant
+    inputs: extreme_codes
+    grid: {qtype: *all, n: 8, k: 256}
+  - op: gguf_dequant
+    inputs: exact
+    each:
+      - {qtype: *short_blocks, n: 7, k: 96}
+      - {qtype: *common, out_dtype: [float16, bfloat16], n: [0, 1], k: 256}
+      - {qtype: *common, n: 5, k: 512, layout: [sliced, unaligned]}
+
+  # Every type: an odd number of blocks, partial tiles, and sums that are hard on narrow types.
+  - op: gguf_matvec
+    inputs: exact
+    grid: {qtype: *all, n: 83, k: 768}
+  - op: gguf_matmul
+    inputs: exact
+    grid: {qtype: *all, m: 35, n: 83, k: 768}
+  - op: *products
+    inputs: outliers
+    grid: {qtype: *all, dtype: bfloat16, n: 64, k: 256}
+  - op: *products
+    inputs: [zeros, large]
+    grid: {qtype: *all, n: 32, k: 256}
+  - op: *products
+    inputs: cancelling
+    grid: {qtype: *all, n: 8, k: 1024}
+  - op: gguf_matvec
+    inputs: one_hot
+    grid: {qtype: *all, n: 64, k: 256}
+  - op: gguf_matmul
+    inputs: one_hot
+    grid: {qtype: *all, m: 256, n: 16, k: 256}
+  - op: *products
+    grid: {qtype: *all, dtype: float32, n: 32, k: 256}
+  - op: *products
+    inputs: exact
+    grid: {qtype: *short_blocks, n: 33, k: 96}
+
+  - op: *products
+    inputs: [positive, absorbing, exact]
+    grid: {qtype: *common, dtype: [float16, bfloat16], n: 8, k: 4352}
+  - op: *products
+    inputs: [one_hot, zeros]
+    grid: {qtype: *common, dtype: [bfloat16, float32], n: 64, k: 1024}
+  - op: gguf_matmul
+    inputs: [normal, uniform]
+    grid: {qtype: *common, m: 131, n: 136, k: 512}
+  - op: gguf_matmul
+    grid: {qtype: *common, m: [0, 1, 2], n: 5, k: 256}
+  - op: *products
+    grid: {qtype: [Q4_0, Q8_0, Q4_K], n: 16, k: 256, layout: *layouts}
+
+  # The shapes of vLLM's tests, on generated blocks.
+  - op: gguf_dequant
+    profile: standard
+    inputs: [normal, exact]
+    grid: {qtype: *all, out_dtype: [float16, bfloat16, float32], n: 512, k: [256, 1024]}
+  - op: gguf_matvec
+    profile: standard
+    inputs: uniform
+    grid: {qtype: *all, dtype: [float16, bfloat16, float32], n: 512, k: [256, 1024]}
+  - op: gguf_matmul
+    profile: standard
+    inputs: uniform
+    grid: {qtype: *all, m: [7, 83, 128, 2048], n: 256, k: [256, 1024]}
+
+  - op: *products
+    profile: standard
+    inputs: [exact, one_hot, zeros, large, positive, cancelling, absorbing]
+    grid: {qtype: *all, dtype: [float16, bfloat16, float32], n: 37, k: 2560}
+  - op: gguf_matmul
+    profile: standard
+    inputs: outliers
+    grid: {qtype: *all, dtype: [bfloat16, float32], m: 83, n: 136, k: 1024}
+  - op: *products
+    profile: standard
+    grid: {qtype: *common, n: 256, k: 14336, repeat: 8}
+  - op: [gguf_dequant, gguf_matvec, gguf_matmul]
+    profile: standard
+    source:
+      hub: HuggingFaceTB/SmolLM2-135M-Instruct
+      file: model.safetensors
+      tensors: model.layers.11.mlp.down_proj.weight
+    grid: {qtype: [Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, TQ1_0, TQ2_0, MXFP4]}
