@@ -1,21 +1,18 @@
-"""The FP8 ops."""
+"""FP8 quantization and conversion, and the weight-only product."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from conformance.api import Backend, implements
+from conformance.api import Backend
+from conformance.backends._pending import implements
+from conformance.backends.torch.layout import LEAST_SCALE, dequantized, per_tile, tiles, untiled
 
-_LEAST_SCALE = torch.finfo(torch.float32).tiny
 
-
-def tiles(x: Tensor, granularity: str, group_size: int | None) -> Tensor:
-    """`x` as float32 `[scale rows, rows, scale columns, columns]`, with zeros in partial groups."""
-    m, k = x.shape
-    rows = {"tensor": max(m, 1), "block": group_size or 1}.get(granularity, 1)
-    columns = group_size if group_size and granularity in ("group", "block") else k
-    padded = F.pad(x.float(), (0, -k % columns, 0, rows - m if granularity == "tensor" else -m % rows))
-    return padded.reshape(len(padded) // rows, rows, padded.shape[1] // columns, columns)
+def _encoded(quotient: Tensor, format: str) -> Tensor:
+    # The clamp comes first: torch's cast gives NaN on overflow in some releases.
+    dtype = getattr(torch, f"float8_{format}")
+    return quotient.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max).to(dtype)
 
 
 class Fp8Ops(Backend):
@@ -30,13 +27,41 @@ class Fp8Ops(Backend):
         scale_ub: float | None,
         pad_rows_to: int | None,
     ) -> tuple[Tensor, Tensor]:
-        dtype = getattr(torch, f"float8_{format}")
-        greatest, (m, k) = torch.finfo(dtype).max, x.shape
-        tiled, padding = tiles(x, granularity, group_size), max((pad_rows_to or 0) - m, 0)
+        tiled, padding = tiles(x, granularity, group_size), max((pad_rows_to or 0) - len(x), 0)
         if scale is None:
-            amax = tiled.abs().amax(dim=(1, 3))
-            scale = ((amax.clamp(max=scale_ub) if scale_ub else amax) / greatest).clamp(min=_LEAST_SCALE)
+            amax, greatest = tiled.abs().amax(dim=(1, 3)), torch.finfo(getattr(torch, f"float8_{format}")).max
+            scale = ((amax.clamp(max=scale_ub) if scale_ub else amax) / greatest).clamp(min=LEAST_SCALE)
             scale = F.pad(scale, (0, 0, 0, padding if granularity in ("token", "group") else 0))
-        # The clamp comes first: torch's cast gives NaN on overflow in some releases.
-        quotient = (tiled / scale[: len(tiled), None, :, None]).clamp(-greatest, greatest)
-        return F.pad(quotient.flatten(2).flatten(0, 1)[:m, :k], (0, 0, 0, padding)).to(dtype), scale
+        quotient = untiled(tiled / per_tile(scale[: len(tiled)]), x.shape)
+        return _encoded(F.pad(quotient, (0, 0, 0, padding)) if padding else quotient, format), scale
+
+    @implements("fp8_dequant")
+    def fp8_dequant(
+        self, q: Tensor, scale: Tensor, granularity: str, out_dtype: torch.dtype, group_size: int | None
+    ) -> Tensor:
+        return dequantized(q, scale, granularity, group_size).to(out_dtype)
+
+    @implements("fp8_to_fnuz")
+    def fp8_to_fnuz(self, q: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+        return (q.float() / 2).to(torch.float8_e4m3fnuz), scale * 2
+
+    @implements("kv_cache_quant")
+    def kv_cache_quant(
+        self, k: Tensor, v: Tensor, k_scale: Tensor, v_scale: Tensor, slot_mapping: Tensor, slots: int, format: str
+    ) -> tuple[Tensor, Tensor]:
+        kept = slot_mapping >= 0
+
+        def cache(x: Tensor, scale: Tensor) -> Tensor:
+            codes = _encoded(x[kept].float() / scale[:, None], format)
+            rows = torch.zeros((slots, *x.shape[1:]), dtype=torch.uint8, device=x.device)
+            rows[slot_mapping[kept]] = codes.view(torch.uint8)
+            return rows.view(codes.dtype)
+
+        return cache(k, k_scale), cache(v, v_scale)
+
+    @implements("fp8_weight_matmul")
+    def fp8_weight_matmul(
+        self, x: Tensor, weight: Tensor, scale: Tensor, granularity: str, bias: Tensor | None
+    ) -> Tensor:
+        y = x.float() @ dequantized(weight, scale, granularity, 128).T
+        return (y if bias is None else y + bias).to(x.dtype)

@@ -1,0 +1,119 @@
+"""Causal prefill attention, and the merging of partial results."""
+
+import math
+from collections.abc import Iterator
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from conformance.api import Backend, Numerics
+from conformance.backends._pending import implements
+
+_MOST_LOGITS, _QUERY_ROWS = 1 << 22, 256
+
+
+def _sequences(cu_seqlens: Tensor, cu_seqlens_k: Tensor | None) -> Iterator[tuple[slice, slice]]:
+    """The queries and the keys of each sequence that has a query."""
+    ends = cu_seqlens.tolist()
+    for queries, keys in zip(
+        pairwise(ends), pairwise(ends if cu_seqlens_k is None else cu_seqlens_k.tolist()), strict=True
+    ):
+        if queries[1] > queries[0]:
+            yield slice(*queries), slice(*keys)
+
+
+def _heads_first(x: Tensor) -> Tensor:
+    return x.transpose(0, 1)[None]
+
+
+def _descale(scale: float | None) -> float:
+    return 1.0 if scale is None else scale
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float, out: Tensor, lse: Tensor | None) -> None:
+    """One sequence, as `[1,H,S,D]`, in bands of queries that leave out the keys which none of them sees."""
+    n, earlier = q.shape[2], k.shape[2] - q.shape[2]
+    for start in range(0, n, _QUERY_ROWS):
+        rows = slice(start, min(start + _QUERY_ROWS, n))
+        band, keys, values = q[:, :, rows], k[:, :, : earlier + rows.stop], v[:, :, : earlier + rows.stop]
+        mask = q.new_full((band.shape[2], keys.shape[2]), -math.inf).triu(earlier + start + 1)
+        # SDPA would round q and k, each by the root of the scale; scaling one of them rounds half as much.
+        out[:, :, rows] = F.scaled_dot_product_attention(band * scale, keys, values, mask, scale=1.0)
+        if lse is not None:
+            lse[:, :, rows] = (band @ keys.mT * scale + mask).logsumexp(-1)
+
+
+class AttentionOps(Backend):
+    @implements("mla_prefill")
+    def mla_prefill(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        cu_seqlens: Tensor,
+        softmax_scale: float,
+        out_dtype: torch.dtype,
+        q_scale: float | None,
+        k_scale: float | None,
+        v_scale: float | None,
+        cu_seqlens_k: Tensor | None,
+        return_lse: bool | None,
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        out = q.new_empty((*q.shape[:2], v.shape[2]), dtype=torch.float32)
+        lse = q.new_empty(q.shape[:2], dtype=torch.float32)
+        scale = softmax_scale * _descale(q_scale) * _descale(k_scale)
+        for queries, keys in _sequences(cu_seqlens, cu_seqlens_k):
+            step = max(_MOST_LOGITS // (_QUERY_ROWS * (keys.stop - keys.start)), 1)
+            for heads in (slice(first, first + step) for first in range(0, q.shape[1], step)):
+                _attend(
+                    _heads_first(q[queries, heads].float()),
+                    _heads_first(k[keys, heads].float()),
+                    _heads_first(v[keys, heads].float()),
+                    scale,
+                    _heads_first(out[queries, heads]),
+                    _heads_first(lse[queries, heads]) if return_lse else None,
+                )
+        out = out.mul_(_descale(v_scale)).to(out_dtype)
+        return (out, lse) if return_lse else out
+
+    @implements("attention_merge")
+    def attention_merge(
+        self, out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor, return_lse: bool | None
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        def share(out: Tensor, own: Tensor, other: Tensor) -> Tensor:
+            return torch.where(own[..., None] == -math.inf, 0.0, out.float() * (own - other).sigmoid()[..., None])
+
+        out = (share(out_a, lse_a, lse_b) + share(out_b, lse_b, lse_a)).to(out_a.dtype)
+        return (out, torch.logaddexp(lse_a, lse_b)) if return_lse else out
+
+
+class CudaAttentionKernels(Backend):
+    @implements(
+        "mla_prefill",
+        dtype=["float16"],
+        out_dtype=["float16"],
+        numerics=Numerics(probabilities="float16"),
+        requires="sm>=80",
+    )
+    @implements(
+        "mla_prefill",
+        dtype=["bfloat16"],
+        out_dtype=["bfloat16"],
+        numerics=Numerics(probabilities="bfloat16"),
+        requires="sm>=80",
+    )
+    def fused_attention(
+        self, q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, softmax_scale: float, cu_seqlens_k: Tensor | None
+    ) -> Tensor:
+        out = q.new_empty((*q.shape[:2], v.shape[2]))
+        for queries, keys in _sequences(cu_seqlens, cu_seqlens_k):
+            # The fused kernels want dense, aligned rows.
+            parts = (x.clone(memory_format=torch.contiguous_format) for x in (q[queries], k[keys], v[keys]))
+            query, key, value = map(_heads_first, parts)
+            n, length = query.shape[2], key.shape[2]
+            mask = None if n == length else q.new_ones((n, length), dtype=torch.bool).tril(length - n)
+            y = F.scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None, scale=softmax_scale)
+            out[queries] = y[0].transpose(0, 1)
+        return out
