@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from conformance.api import Numerics
 from conformance.gating import where
@@ -75,3 +75,11 @@ class BackendInfo:
         claiming = {method.name: method for method, refusal in reversed(refusals) if refusal is None}
         reason = "; ".join(dict.fromkeys(refusal for _, refusal in refusals if refusal)) or f"{op} is not implemented"
         return sorted(claiming.values(), key=lambda method: method.key), "" if claiming else reason
+
+
+class Declined(Exception):
+    """A case turned out not to be the backend's to run, once its checkpoint was read."""
+
+    def __init__(self, status: Literal["unsupported", "gated", "unavailable"], reason: str) -> None:
+        super().__init__(status, reason)
+        self.status, self.reason = status, reason
