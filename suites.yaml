@@ -3,7 +3,10 @@ edition: 1
 
 suites:
   fp8_quant: [suites/fp8_quant.yaml]
+  quark_schemes: [suites/quark_schemes.yaml]
   gguf_types: [suites/gguf_types.yaml]
+  awq_moe: [suites/awq_moe.yaml]
+  mla_prefill: [suites/mla_prefill.yaml]
 
 profiles:
   quick: The smallest set that catches every planted fault. It needs no network.

@@ -16,11 +16,15 @@ from conformance.formats.dtypes import load, store
 
 @dataclass(frozen=True)
 class Relation:
-    """Changed `arguments`, and how to `restore` their outputs to those of the original ones."""
+    """Changed `arguments`, and how to `restore` their outputs to those of the original ones.
+
+    `unrelated_rows` of the outputs are expected to change, and are not judged.
+    """
 
     description: str
     arguments: Arguments
     restore: Callable[[Outputs], Outputs] = lambda outputs: outputs
+    unrelated_rows: Array | None = None
 
 
 def permuted(

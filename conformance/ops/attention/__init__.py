@@ -1,0 +1,5 @@
+"""Attention ops."""
+
+from conformance.ops.attention.prefill import MlaPrefill
+
+OPS = [MlaPrefill()]

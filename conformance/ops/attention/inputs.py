@@ -1,0 +1,151 @@
+"""Input patterns for `mla_prefill`. No value passes 224, so that every FP8 format holds it."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from conformance.checks.calls import Arguments
+from conformance.formats import Array
+from conformance.formats.dtypes import store
+from conformance.ops.base import Pattern, Rng
+from conformance.ops.common import data
+from conformance.ops.params import Params
+
+QK_SIZE, V_SIZE = 192, 128
+DEFAULT_SCALE = QK_SIZE**-0.5
+_GREATEST = 224.0
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The shapes of a case, and where each query stands among the keys."""
+
+    p: Params
+
+    @cached_property
+    def cu_q(self) -> Array:
+        return np.cumsum([0, *self.p.lengths], dtype=np.int32)
+
+    @cached_property
+    def cu_k(self) -> Array:
+        return np.cumsum([0, *(self.p.key_lengths or self.p.lengths)], dtype=np.int32)
+
+    @property
+    def q(self) -> tuple[int, int, int]:
+        return int(self.cu_q[-1]), self.p.heads, QK_SIZE
+
+    @property
+    def k(self) -> tuple[int, int, int]:
+        return int(self.cu_k[-1]), self.p.heads, QK_SIZE
+
+    @property
+    def v(self) -> tuple[int, int, int]:
+        return int(self.cu_k[-1]), self.p.heads, V_SIZE
+
+    @property
+    def first_key(self) -> Array:
+        return np.repeat(self.cu_k[:-1], self.p.lengths)
+
+    @property
+    def last_key(self) -> Array:
+        return np.arange(self.cu_q[-1]) + np.repeat(self.cu_k[1:] - self.cu_q[1:], self.p.lengths)
+
+
+# q, k and v, and the factor of `q @ k.T` in the logits if the pattern needs its own.
+_Operands = tuple[Array, Array, Array, float | None]
+
+
+def _normal(batch: Batch, rng: Rng) -> _Operands:
+    return rng.standard_normal(batch.q), rng.standard_normal(batch.k), rng.standard_normal(batch.v), None
+
+
+def _outliers(batch: Batch, rng: Rng) -> _Operands:
+    """Peaked attention, over values with heavy tails and loud channels."""
+    q = rng.standard_normal(batch.q) * rng.uniform(1, 4, (*batch.q[:2], 1))
+    return q, rng.standard_normal(batch.k), data.heavy_tailed(rng, batch.v) / 4, None
+
+
+def _indicator(batch: Batch, rng: Rng) -> _Operands:
+    """Equal weights, and values that mark their key: each output counts the keys that its query sees."""
+    keys, heads = np.arange(batch.v[0])[:, None, None], np.arange(batch.v[1])[:, None]
+    v = (np.arange(V_SIZE) == (keys + 7 * heads) % V_SIZE) * (1.0 + (keys // V_SIZE + heads) % 3)
+    return np.zeros(batch.q), rng.standard_normal(batch.k), v, None
+
+
+def _positive(batch: Batch, rng: Rng) -> _Operands:
+    """Equal weights on large values of one sign, whose sum a narrow accumulator loses or overflows."""
+    return np.zeros(batch.q), rng.standard_normal(batch.k), 200 * rng.random(batch.v), None
+
+
+def _needle(batch: Batch, rng: Rng) -> _Operands:
+    """Each query matches one key that it sees, by a logit over 100, and better still the two just out of its sight."""
+    k, heads = data.signs(rng, batch.k), np.arange(batch.k[1])
+    first, last = batch.first_key[:, None], batch.last_key[:, None]
+    anywhere = first + (rng.random(batch.q[:2]) * (last - first + 1)).astype(int)
+    target = np.choose(rng.integers(0, 4, batch.q[:2]), [last, first, anywhere, anywhere])
+    after = k.take(last[:, 0] + 1, axis=0, mode="wrap") if len(k) else 0.0
+    q = 8 * (k[target, heads] + 2 * np.where(heads[:, None] % 2, k[first[:, 0] - 1], after))
+    return q, k, rng.standard_normal(batch.v), DEFAULT_SCALE
+
+
+def _ladder(batch: Batch, rng: Rng) -> _Operands:
+    """Logits in multiples of ln 2, from one channel of q after another, so that all weights are powers of two."""
+    rows = batch.q[0] * batch.q[1]
+    q = data.one_hot((rows, QK_SIZE), data.signs(rng, rows)).reshape(batch.q)
+    return q, rng.integers(-3, 4, batch.k).astype(np.float64), data.small_integers(rng, batch.v, 8), math.log(2)
+
+
+def _sink(batch: Batch, rng: Rng) -> _Operands:
+    """One logit stands 7 above all the others, which together still outweigh it."""
+    q, k = np.zeros(batch.q), np.zeros(batch.k)
+    q[..., 0] = 1
+    k[np.unique(batch.first_key), :, 0] = 7
+    v = rng.uniform(0.5, 1.5, batch.v)
+    v[np.unique(batch.first_key)] *= -1
+    return q, k, v, 1.0
+
+
+def _shifted(batch: Batch, rng: Rng) -> _Operands:
+    """Ladders around -220 and +220, where the exponential underflows or overflows unless the peak is taken off."""
+    q, k, v, scale = _ladder(batch, rng)
+    q[..., 0], k[..., 0] = 20 * data.signs(rng, batch.q[:2]), 16
+    return q, k, v, scale
+
+
+def _pattern(operands: Callable[[Batch, Rng], _Operands], *, dense: bool = False) -> Pattern:
+    def build(p: Params, rng: Rng) -> Arguments:
+        batch = Batch(p)
+        *tensors, factor = operands(batch, rng)
+        return assemble(batch, rng, tensors, factor)
+
+    return Pattern(build, dense)
+
+
+def assemble(batch: Batch, rng: Rng, tensors: list[Array], factor: float | None) -> Arguments:
+    p = batch.p
+    stored = {
+        name: store(np.clip(part, -_GREATEST, _GREATEST), p.dtype) for name, part in zip("qkv", tensors, strict=True)
+    }
+    ranges = {"q_scale": (0.55, 0.8), "k_scale": (1.3, 1.9), "v_scale": (0.3, 0.45)}
+    scales = {name: float(np.float32(rng.uniform(*ends))) for name, ends in ranges.items()} if p.descale else {}
+    if factor is None:
+        softmax_scale = p.softmax_scale or DEFAULT_SCALE
+    else:
+        softmax_scale = factor / (scales.get("q_scale", 1.0) * scales.get("k_scale", 1.0))
+    ragged = {"cu_seqlens": batch.cu_q, "cu_seqlens_k": batch.cu_k if p.key_lengths else None}
+    return {**stored, **scales, **ragged, "softmax_scale": softmax_scale}
+
+
+PATTERNS = {
+    "normal": _pattern(_normal, dense=True),
+    "outliers": _pattern(_outliers, dense=True),
+    "indicator": _pattern(_indicator),
+    "positive": _pattern(_positive),
+    "needle": _pattern(_needle),
+    "ladder": _pattern(_ladder),
+    "sink": _pattern(_sink),
+    "shifted": _pattern(_shifted),
+}

@@ -1,0 +1,141 @@
+"""The error model of attention, for one tile. docs/verdicts.md has the derivation."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from conformance.checks.estimate import Arithmetic, Estimate
+from conformance.checks.sums import DEFAULT_PARTS, accumulated
+from conformance.formats import Array, FloatFormat
+from conformance.formats.dtypes import float_format
+from conformance.formats.numbers import FLOAT32
+from conformance.references.numpy.attention import Tile
+
+# A fast exponential or logarithm is good to a few float32 units.
+FUNCTION_ERROR = 8 * FLOAT32.unit
+
+
+def probability_format(arithmetic: Arithmetic) -> FloatFormat:
+    declared = float_format(arithmetic.numerics.probabilities)
+    return min(declared, arithmetic.intermediate, key=lambda fmt: fmt.precision)
+
+
+@dataclass(frozen=True)
+class TileModel:
+    """Errors are first found for each softmax weight, then carried into the output and the log-sum-exp."""
+
+    tile: Tile
+    arithmetic: Arithmetic
+
+    @cached_property
+    def weights(self) -> Array:
+        return np.asarray(self.tile.p / self.tile.total)
+
+    @cached_property
+    def output(self) -> Array:
+        return self.tile.output
+
+    @cached_property
+    def keys(self) -> Array:
+        return np.count_nonzero(np.isfinite(self.tile.logits), axis=2)[..., None].astype(np.float64)
+
+    @cached_property
+    def logit_error(self) -> Array:
+        """The most that each weight is off, relatively, before it is rounded."""
+        tile, arithmetic = self.tile, self.arithmetic
+        logits = np.abs(np.where(np.isfinite(tile.logits), tile.logits, 0.0))
+        power = np.square if arithmetic.dense else np.abs
+        size = power(tile.q) @ power(tile.k).swapaxes(1, 2)
+        terms = np.count_nonzero(tile.q, axis=2)[..., None].astype(np.float64)
+        bound, variance = accumulated(arithmetic, terms, logits, size)
+        spread = np.sqrt(size) if arithmetic.dense else size
+        # The scales, the operands under them, the logit and its distance from the peak may each be rounded.
+        roundings = (2 * arithmetic.intermediate.unit + 2 * FLOAT32.unit) * (
+            spread + 1.5 * logits + np.abs(tile.peak) / 2
+        )
+        error = bound + np.sqrt(3 * variance) + roundings + FUNCTION_ERROR
+        return np.asarray(error * np.exp(np.minimum(2 * error, 60)))
+
+    @cached_property
+    def lost(self) -> Array:
+        """The weights that may underflow to zero."""
+        return np.where(self.weights <= self._least_weight, self.weights, 0.0)
+
+    @cached_property
+    def _normalized(self) -> bool:
+        """In 16 bits normalizing first costs no range, so it needs no declaration."""
+        return self.arithmetic.numerics.normalized_probabilities or probability_format(self.arithmetic).bits > 8
+
+    @cached_property
+    def _least_weight(self) -> Array | float:
+        numerics = self.arithmetic.numerics
+        formats = (float_format(numerics.probabilities), self.arithmetic.intermediate)
+        least = max(fmt.min_normal if numerics.flush_subnormals else fmt.min_subnormal / 2 for fmt in formats)
+        least *= 1.001  # a weight on the tie may lie just under it in the kernel
+        return least if self._normalized else least / self.tile.total
+
+    @cached_property
+    def rounding_error(self) -> Array:
+        """The most that rounding changes each weight. Rows of powers of two stay as they are."""
+        weights = self.weights
+        error = np.minimum(np.maximum(probability_format(self.arithmetic).unit * weights, self._least_weight), weights)
+        if self.arithmetic.dense:
+            return np.asarray(error)
+        exponents = np.log2(weights if self._normalized else self.tile.p)
+        whole = (np.abs(exponents - np.rint(exponents)) < 1e-6) | (weights < 1e-12)
+        exact = whole.all(axis=2, keepdims=True) & (self.lost == 0)
+        return np.where(exact, np.minimum(error, self.logit_error * weights), error)
+
+    def estimate(self) -> Estimate:
+        """The output, before it is rounded."""
+        return self._dense() if self.arithmetic.dense else self._probe()
+
+    def _dense(self) -> Estimate:
+        v, r, weights, arithmetic = self.tile.v, self.output, self.weights, self.arithmetic
+        squares = v**2
+        spread = (self.rounding_error**2 + (self.logit_error * weights) ** 2) / 3 + self.lost**2
+        # The sum of the weights may be taken before or after they are rounded.
+        direct = spread @ squares
+        variance = np.maximum(direct, direct - 2 * r * (spread @ v) + r**2 * spread.sum(axis=2, keepdims=True))
+        size = weights**2 @ squares
+        bound, summing = accumulated(arithmetic, self.keys, np.abs(r), size)
+        variance += summing + self._stage_roundings() * arithmetic.intermediate.unit**2 / 3 * (size + r**2)
+        if self.lost.any():
+            bound = bound + np.abs(self.lost @ v) + self.lost.sum(axis=2, keepdims=True) * np.abs(r)
+        unit = probability_format(arithmetic).unit
+        flat = self.tile.total > (1 - 4 * unit) * self.keys  # near-equal weights all round the same way
+        return Estimate(r, bound + (flat * unit + FUNCTION_ERROR) * np.abs(r), variance)
+
+    def _probe(self) -> Estimate:
+        v, r, weights, arithmetic = self.tile.v, self.output, self.weights, self.arithmetic
+        size = weights @ np.abs(v)
+        # An error in a logit moves the output toward that key's value: by Cauchy-Schwarz, or term by term.
+        slip = self.logit_error * weights
+        scatter = np.maximum(weights @ v**2 - r**2, 0.0)
+        moved = np.minimum(
+            np.sqrt((slip * self.logit_error).sum(axis=2, keepdims=True) * scatter),
+            slip @ np.abs(v) + slip.sum(axis=2, keepdims=True) * np.abs(r),
+        )
+        kept = np.maximum(1 - self.lost.sum(axis=2, keepdims=True), weights.max(axis=2, keepdims=True))
+        rounded = (self.rounding_error @ np.abs(v) + self.rounding_error.sum(axis=2, keepdims=True) * np.abs(r)) / kept
+        bound = moved + rounded + accumulated(arithmetic, self.keys, np.abs(r), size)[0] + FUNCTION_ERROR * size
+        if arithmetic.narrow:
+            # With one or two keys of equal weight and values that the type holds, only the result is rounded.
+            exact = (self.keys <= 2) & (self.tile.total == self.keys) & np.all(arithmetic.intermediate.round(v) == v)
+            bound += ~exact * self._stage_roundings() * arithmetic.intermediate.unit * size
+        return Estimate(r, bound)
+
+    def _stage_roundings(self) -> float:
+        """Values under their scale, partial outputs, the weights that merge them, and their running sum."""
+        return 3 + max(self.arithmetic.numerics.split_k or 0, DEFAULT_PARTS) / 2
+
+    def lse(self) -> Estimate:
+        tile, arithmetic = self.tile, self.arithmetic
+        lost = np.minimum(
+            self.rounding_error.sum(axis=2, keepdims=True), 1 - self.weights.max(axis=2, keepdims=True) / 2
+        )
+        bound = (self.logit_error * self.weights).sum(axis=2, keepdims=True) - np.log1p(-lost)
+        bound += 2 * FLOAT32.unit * self.keys + FUNCTION_ERROR
+        bound += (2 * arithmetic.intermediate.unit + FUNCTION_ERROR) * (np.abs(tile.lse) + np.abs(tile.peak))
+        return Estimate(tile.lse, bound)

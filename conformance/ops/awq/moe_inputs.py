@@ -1,0 +1,162 @@
+"""Input patterns for `awq_moe`. In a probe one GEMM only selects, so that the other shows each of its weights."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from conformance.checks.calls import Arguments
+from conformance.formats import Array
+from conformance.formats.dtypes import float_format, store
+from conformance.formats.packing import pack_int32
+from conformance.ops.awq import layers, routing
+from conformance.ops.awq.layers import Layer
+from conformance.ops.base import Pattern, Rng
+from conformance.ops.common import data
+from conformance.ops.params import Params
+
+W13, W2 = ("w13", "w13_scales", "w13_zeros"), ("w2", "w2_scales", "w2_zeros")
+
+# From here up, SiLU is the identity to within float32.
+LINEAR_GATE = 32.0
+
+_Make = Callable[[int], Layer]
+
+
+def assemble(p: Params, rng: Rng, x: Array, w13: _Make, w2: _Make, period: int | None = None) -> dict[str, Array]:
+    """All tensor arguments. Under an expert map, over half of the experts are elsewhere."""
+    arguments = {
+        "x": store(x, p.dtype),
+        **layers.stacked(p.experts, w13).named(W13),
+        **layers.stacked(p.experts, w2).named(W2),
+    }
+    everywhere = 2 * p.experts + 1 if p.expert_map else p.experts
+    arguments["topk_weights"], arguments["topk_ids"] = routing.route(p, rng, everywhere, period)
+    if p.expert_map:
+        arguments["expert_map"] = rng.permutation(np.maximum(np.arange(everywhere) - p.experts - 1, -1)).astype(
+            np.int32
+        )
+    return arguments
+
+
+def _normal(p: Params, rng: Rng) -> Arguments:
+    """As in vLLM's tests: everything is normal / 10."""
+    x = rng.standard_normal((p.m, p.k)) / 10
+    return assemble(
+        p,
+        rng,
+        x,
+        lambda _: layers.normal(p, rng, (p.k, 2 * p.n), 0.1),
+        lambda _: layers.normal(p, rng, (p.n, p.k), 0.1),
+    )
+
+
+def _random(p: Params, rng: Rng, x: Array, gain: float) -> dict[str, Array]:
+    """Any codes and zero points, with gates about `gain` times as large as the activations."""
+    first, second = (2.0 ** -np.round(np.log2(width) / 2) for width in (p.k, p.n))
+    return assemble(
+        p,
+        rng,
+        x,
+        lambda _: layers.random(p, rng, (p.k, 2 * p.n), gain * first),
+        lambda _: layers.random(p, rng, (p.n, p.k), second / max(gain, 1)),
+    )
+
+
+def _wide(p: Params, rng: Rng) -> Arguments:
+    """Gates of a few units, where SiLU bends, and rows of zeros."""
+    x = rng.standard_normal((p.m, p.k))
+    x[4::9] = 0
+    return _random(p, rng, x, 2)
+
+
+def _outliers(p: Params, rng: Rng) -> Arguments:
+    x = data.heavy_tailed(rng, (p.m, p.k))
+    return _random(p, rng, x / np.maximum(np.sqrt(np.square(x).mean(axis=1, keepdims=True)) / 3, 1), 1)
+
+
+def _selection(rows: int, columns: int, shift: int) -> Array:
+    """Row i has a 1 in one column."""
+    return np.arange(columns) == (np.arange(rows)[:, None] + shift) % columns
+
+
+def _first_gemm(p: Params, rng: Rng) -> Arguments:
+    """Each output is one gate and one up weight. In every fourth token the gates pass ±100."""
+    steep = np.arange(p.m) % 4 == 3
+    x = data.one_hot((p.m, p.k), data.signs(rng, p.m) * np.where(steep, 32.0, data.powers_of_two(rng, p.m, -1, 1)))
+    return assemble(
+        p,
+        rng,
+        x,
+        lambda _: layers.random(p, rng, (p.k, 2 * p.n), 1),
+        lambda expert: layers.plain(p, _selection(p.k, p.n, expert * p.k).T, 0.25),
+        period=p.k,
+    )
+
+
+def _linear(p: Params, up: Array) -> Layer:
+    """A first GEMM that gives a one-hot token of 1 the gate `LINEAR_GATE`, and its row of `up` as the activation."""
+    scales = np.repeat([LINEAR_GATE / 8, 1 / LINEAR_GATE], p.n)
+    return layers.plain(p, np.concatenate([np.full((p.k, p.n), 8), up], axis=1), scales)
+
+
+def _second_gemm(p: Params, rng: Rng) -> Arguments:
+    """Each output is a weighted sum of single weights of W2.
+
+    Every other token has one expert alone, whose weight its type holds: all is exact but the last rounding.
+    """
+    arguments = assemble(
+        p,
+        rng,
+        data.one_hot((p.m, p.k), np.ones(p.m)),
+        lambda expert: _linear(p, _selection(p.k, p.n, p.n - p.k - expert // 2 * p.k)),
+        lambda _: layers.random(p, rng, (p.n, p.k), 1),
+        period=p.k,
+    )
+    alone = arguments["topk_weights"][1::2]
+    alone[...] = float_format(p.dtype).round(alone) * (np.arange(p.topk) == rng.integers(p.topk, size=(len(alone), 1)))
+    return arguments
+
+
+def _cancelling(p: Params, rng: Rng) -> list[Arguments]:
+    """In each GEMM in turn, sums pass 65504 in the first half and come back in the second."""
+
+    def repeated(rows: int, columns: int) -> Array:
+        return np.tile(rng.integers(8, 16, (rows // 2, columns)), (2, 1))
+
+    half = np.zeros((p.m, p.k // 2))
+    half[:, np.linspace(0, p.k // 2 - 2, 4).astype(int)] = 2.0**14
+    x = np.concatenate([half, -half], axis=1)
+    x[:, -1] = 2
+    first = assemble(
+        p,
+        rng,
+        x,
+        lambda _: layers.plain(p, repeated(p.k, 2 * p.n), 1 / 8),
+        lambda expert: layers.plain(p, _selection(p.k, p.n, expert).T, 2.0**-12),
+    )
+    activation = np.zeros(p.n // 2)
+    activation[np.linspace(0, p.n // 2 - 1, 4).astype(int)] = 1
+    signs = np.repeat([1.0, -1.0], p.n // 2)
+    scales = np.concatenate([np.full(p.n, LINEAR_GATE / 8), signs * 2.0**14 / LINEAR_GATE])
+    w13 = layers.plain(p, np.tile(np.concatenate([np.full(p.n, 8), activation, activation]), (p.k, 1)), np.abs(scales))
+    # A zero point of 1 turns the second half's codes of 0 and 1 into -1 and 0.
+    w13 = _negated(w13, signs < 0)
+    x = data.one_hot((p.m, p.k), np.ones(p.m))
+    return [first, assemble(p, rng, x, lambda _: w13, lambda _: layers.plain(p, repeated(p.n, p.k), 1 / 8))]
+
+
+def _negated(layer: Layer, last_columns: Array) -> Layer:
+    """`layer`, whose codes are 0 or 1 in the chosen ones of its last columns, with those negated."""
+    chosen = np.concatenate([np.zeros(layer.scales.shape[1] - len(last_columns), bool), last_columns])
+    ones = pack_int32(chosen.astype(np.uint8))
+    return Layer(layer.weight ^ ones, layer.scales, layer.zeros ^ ones)
+
+
+PATTERNS = {
+    "normal": Pattern(_normal, dense=True),
+    "wide": Pattern(_wide, dense=True),
+    "outliers": Pattern(_outliers, dense=True),
+    "first_gemm": Pattern(_first_gemm),
+    "second_gemm": Pattern(_second_gemm),
+    "cancelling": Pattern(_cancelling),
+}

@@ -1,0 +1,84 @@
+suite: mla_prefill
+description: Causal attention with MLA's head sizes, in FP8 and 16 bits.
+define:
+  - &dtypes [bfloat16, float16, float8_e4m3fn, float8_e4m3fnuz]
+  - &main [bfloat16, float8_e4m3fn]
+
+cases:
+  # No optional argument, so that every kernel meets these.
+  - op: mla_prefill
+    inputs: [normal, indicator, needle, ladder]
+    grid: {dtype: *dtypes, heads: 2, lengths: [[133, 0, 1, 66]]}
+  - op: mla_prefill
+    inputs: [shifted, positive]
+    grid: {dtype: *dtypes, heads: 1, lengths: [[2, 2, 2, 2, 17]]}
+  - op: mla_prefill
+    inputs: [indicator, needle, positive, sink]
+    grid: {dtype: *main, heads: 1, lengths: [[520]]}
+  - op: mla_prefill
+    inputs: outliers
+    grid: {dtype: *main, softmax_scale: 0.1147}
+    each:
+      - {heads: 12, lengths: [[33]]}
+      - {heads: 16, lengths: [[20]], out_dtype: float16}
+      - {heads: 1, lengths: [[128, 64, 65]], out_dtype: float16}
+  - op: mla_prefill
+    inputs: needle
+    grid: {dtype: *main}
+    each:
+      - {heads: 128, lengths: [[3]]}
+      - {heads: 16, lengths: [[70, 2]]}
+      - {heads: 1, lengths: [[1, 2, 3, 0, 0, 5, 1, 1, 4, 2, 7, 1, 3, 2, 1, 9, 2, 1, 0]]}
+  - op: mla_prefill
+    grid: {dtype: *main}
+    each:
+      - {lengths: [[0]]}
+      - {lengths: [[17]], layout: [sliced, transposed, unaligned]}
+
+  - op: mla_prefill
+    inputs: [normal, ladder]
+    grid: {dtype: *dtypes, lengths: [[40, 9]]}
+    each: [{descale: true}, {return_lse: true}]
+  - op: mla_prefill
+    inputs: [shifted, indicator]
+    grid: {dtype: *main, heads: 1, lengths: [[140]], descale: true, return_lse: true}
+  - op: mla_prefill
+    inputs: [indicator, needle, normal]
+    grid: {dtype: *main, lengths: [[5, 0, 70, 1]], key_lengths: [[133, 4, 71, 257]]}
+  - op: mla_prefill
+    inputs: [sink, positive, indicator]
+    grid: {dtype: *main, heads: 1, lengths: [[3]], key_lengths: [[2050]]}
+
+  # vLLM's test of AITER's kernel.
+  - op: mla_prefill
+    profile: standard
+    grid: {dtype: *dtypes, heads: 16, lengths: [[128], [512]]}
+
+  - op: mla_prefill
+    profile: standard
+    inputs: [outliers, indicator, needle, ladder]
+    grid: {dtype: *dtypes, descale: [false, true], return_lse: true}
+    each:
+      - {heads: 3, lengths: [[63, 64, 65, 0, 127, 128, 129, 255, 256, 257]]}
+      - {heads: 2, lengths: [[1, 130, 64]], key_lengths: [[1025, 511, 64]], out_dtype: float16}
+  - op: mla_prefill
+    profile: standard
+    inputs: [normal, needle]
+    grid: {dtype: *main}
+    each:
+      - {heads: 128, lengths: [[129]]}
+      - {heads: 1, lengths: [[2049, 1023]], repeat: 3}
+  - op: mla_prefill
+    profile: standard
+    inputs: [sink, positive]
+    grid: {dtype: *dtypes, heads: 1, lengths: [[2048]]}
+  - op: mla_prefill
+    profile: standard
+    grid: {dtype: *main, heads: 1, lengths: [[8192]]}
+  - op: mla_prefill
+    profile: standard
+    source:
+      hub: HuggingFaceTB/SmolLM2-135M-Instruct
+      file: model.safetensors
+      tensors: model.layers.0.self_attn.q_proj.weight
+    grid: {dtype: *main, heads: 4, lengths: [[200, 57]]}
