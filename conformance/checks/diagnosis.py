@@ -28,10 +28,14 @@ _LEAST_EVIDENCE = 4
 
 @dataclass(frozen=True)
 class Finding:
-    """One statement about a failure. Those with the same `kind` are reported together."""
+    """One statement about a failure. Those with the same `kind` are reported together.
+
+    A `cause` names a mechanism; any other finding describes the evidence.
+    """
 
     kind: str
     text: str = ""
+    cause: bool = False
 
     def __str__(self) -> str:
         return self.text or self.kind

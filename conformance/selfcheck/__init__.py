@@ -1,0 +1,1 @@
+"""The harness, tried on kernels whose verdict is known."""

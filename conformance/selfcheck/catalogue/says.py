@@ -1,0 +1,11 @@
+"""Findings that are true of the faults which every op can have."""
+
+LAYOUT = "wrong only on .* input"
+UNWRITTEN = "never written"
+STALE = "reads memory|never written"
+OVERRUN = "wrote past"
+RACE = "differ from call to call"
+TRUNCATES = "truncates"
+TIES_AWAY = "ties away"
+SUBNORMALS = "subnormal"
+OVERFLOW = "overflow"

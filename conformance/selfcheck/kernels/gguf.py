@@ -1,0 +1,81 @@
+"""`gguf_dequant`, `gguf_matvec` and `gguf_matmul`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from conformance.selfcheck.kernels.gguf_blocks import LAYOUTS, Fields
+from conformance.selfcheck.kernels.steps import F32, Stage, Step, Store, cast, same, staged
+from conformance.selfcheck.kernels.sums import Dot, plain
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """`raw` gets the bytes as integers, one row for each block."""
+
+    raw: Step = same
+    fields: Callable[[Fields], Fields] = lambda fields: fields
+    stage: Stage = F32
+    store: Store = cast
+
+    def split(self, blocks: Tensor, qtype: str, own: torch.dtype, fold_zero: bool = False) -> tuple[Tensor, Tensor]:
+        """Two matrices whose difference is the weights. With `fold_zero`, the zero point is in the second."""
+        size, read = LAYOUTS[qtype]
+        f, keep = self.fields(read(self.raw(blocks.reshape(-1, size).int()))), staged(self.stage, own)
+        codes = f.codes.float().unflatten(1, (f.sub.shape[1], -1))
+        scale, offset = keep(f.d * f.sub)[..., None], keep(f.dmin * f.low)[..., None]
+        if fold_zero:
+            scaled, offset = scale * codes, offset + scale * f.zero
+        else:
+            scaled = keep(scale * (codes - f.zero))
+        return scaled.reshape(len(blocks), -1), offset.expand_as(scaled).reshape(len(blocks), -1)
+
+    def weights(self, blocks: Tensor, qtype: str, own: torch.dtype) -> Tensor:
+        return staged(self.stage, own)(torch.sub(*self.split(blocks, qtype, own)))
+
+    def __call__(self, blocks: Tensor, qtype: str, out_dtype: torch.dtype) -> Tensor:
+        return self.store(self.weights(blocks, qtype, out_dtype), out_dtype)
+
+
+@dataclass(frozen=True)
+class Int8Blocks:
+    """Quantizes activations to int8 in blocks, and gives their values again."""
+
+    length: int = 32
+    magnitude: Step = torch.abs
+    levels: float = 127.0
+    rounding: Step = torch.round
+    codes: Step = same
+    stored_scale: Step = same
+    guard: Step = lambda scale: torch.where(scale == 0, 1.0, scale)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        k = x.shape[1]
+        blocks = pad(x, (0, -k % self.length)).unflatten(1, (-(-k // self.length), self.length))
+        scale = self.magnitude(blocks).amax(-1, keepdim=True) / self.levels
+        codes = self.codes(self.rounding(blocks / self.guard(scale))).clamp(-128, 127)
+        return (codes * self.stored_scale(scale)).flatten(1)[:, :k]
+
+
+@dataclass(frozen=True)
+class Product:
+    """With `block_sums`, offsets meet the sums of 32 unquantized activations, stored through that step."""
+
+    decoder: Decoder = field(default_factory=Decoder)
+    activations: Step = same
+    weights: Step = same
+    block_sums: Step | None = None
+    dot: Dot = plain
+    store: Store = cast
+
+    def __call__(self, x: Tensor, blocks: Tensor, qtype: str) -> Tensor:
+        values = x.float()
+        if self.block_sums is None:
+            weights = self.weights(self.decoder.weights(blocks, qtype, x.dtype))
+            return self.store(self.dot(self.activations(values), weights), x.dtype)
+        scaled, offset = self.decoder.split(blocks, qtype, x.dtype, fold_zero=True)
+        sums = self.block_sums(values.unflatten(1, (x.shape[1] // 32, 32)).sum(-1))
+        return self.store(self.dot(self.activations(values), scaled) - plain(sums, offset[:, ::32]), x.dtype)

@@ -1,0 +1,55 @@
+"""The score, as text."""
+
+from collections.abc import Iterator, Sequence
+
+from rich import box
+from rich.table import Table
+
+from conformance.selfcheck.score import Outcome, Tally, tally
+
+_COLUMNS = ("faulty", "caught", "missed", "upstream caught", "diagnosed", "wrong cause", "legal", "falsely refused")
+
+
+def _cells(counts: Tally) -> list[str]:
+    upstream = f"{counts.upstream_caught} of {counts.upstream_tried}" if counts.upstream_tried else "-"
+    cells = (counts.faulty, counts.caught, counts.faulty - counts.caught, upstream, counts.named, counts.misnamed)
+    return [str(cell) for cell in (*cells, counts.legal, counts.refused)]
+
+
+def table(outcomes: Sequence[Outcome]) -> Table:
+    result = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    result.add_column("op", no_wrap=True)
+    for column in _COLUMNS:
+        result.add_column(column.replace(" ", "\n"), justify="right", no_wrap=True)
+    for op in sorted({outcome.op for outcome in outcomes}):
+        result.add_row(op, *_cells(tally(outcome for outcome in outcomes if outcome.op == op)))
+    result.add_row("all", *_cells(tally(outcomes)), style="bold")
+    return result
+
+
+def remarks(outcome: Outcome, verbosity: int) -> Iterator[str]:
+    """Wrong verdicts and wrong causes; then also faults that were not diagnosed; then every kernel."""
+    who = f"{outcome.name} (seed {outcome.seed})"
+    evidence = [f"    {case}: {said}" for case, said in outcome.failures]
+    if not outcome.cases:
+        yield f"NOT TRIED {who}: it claims no case"
+    elif not outcome.right and outcome.kind:
+        yield f"MISSED {who}: passed all {outcome.cases} cases that it claims"
+    elif not outcome.right:
+        yield from (f"FALSELY REFUSED {who}", *evidence)
+    elif outcome.misnamed:
+        yield from (f"wrong cause for {who}", *evidence)
+    elif outcome.kind and verbosity > outcome.named:
+        yield from (f"{'diagnosed' if outcome.named else 'not diagnosed'}: {who}", *evidence)
+    elif not outcome.kind and verbosity > 1:
+        yield f"passed: {who}, {outcome.cases} cases, at most {outcome.share:.0%} of a limit"
+
+
+def summary(outcomes: Sequence[Outcome], seeds: Sequence[int]) -> str:
+    counts = tally(outcomes)
+    diagnosed = f", {counts.named / counts.faulty:.0%} with the right cause or place" if counts.faulty else ""
+    return (
+        f"Caught {counts.caught} of {counts.faulty} faulty kernels{diagnosed}; "
+        f"refused {counts.refused} of {counts.legal} legal ones; "
+        + (f"seed {seeds[0]}." if len(seeds) == 1 else f"seeds {seeds[0]} to {seeds[-1]}.")
+    )
