@@ -63,13 +63,20 @@ QC_GGUF_FN Codes<N> load(const uint8_t* p) {
 #ifdef __CUDA_ARCH__
   if constexpr (ALIGN >= 16 && N == 16) {
     const uint4 v = *reinterpret_cast<const uint4*>(p);
-    out = {{v.x, v.y, v.z, v.w}};
+    out.word[0] = v.x, out.word[1] = v.y, out.word[2] = v.z, out.word[3] = v.w;
   } else if constexpr (ALIGN >= 8) {
     for (int i = 0; i < N / 8; ++i) {
       const uint2 v = reinterpret_cast<const uint2*>(p)[i];
       out.word[2 * i] = v.x;
       out.word[2 * i + 1] = v.y;
     }
+  } else if constexpr (ALIGN < 4) {
+    // Aligned words from the boundary before `p`, then the last bytes on their own, so nothing past the end is read.
+    const uint32_t lead = reinterpret_cast<uintptr_t>(p) & (4 - ALIGN);
+    uint32_t words[N / 4 + 1];
+    for (int i = 0; i < N / 4; ++i) words[i] = load32<4>(p - lead + 4 * i);
+    words[N / 4] = ALIGN == 2 ? load16(p + N - 2) : load32<1>(p + N - 4) >> ((32 - 8 * lead) & 31);
+    for (int i = 0; i < N / 4; ++i) out.word[i] = __funnelshift_r(words[i], words[i + 1], 8 * lead);
   } else
 #endif
   {

@@ -1,0 +1,115 @@
+// Runs of narrow codes: their place in memory, and the conversions of minifloats from and to float32.
+// A run of N codes lies in a uint64_t, the first in the lowest bits.
+#pragma once
+
+#include <cuda_fp8.h>
+
+#include "cuda/vectors.cuh"
+
+namespace qc::cuda {
+
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 890
+constexpr bool kFp8Instructions = false;
+#else
+constexpr bool kFp8Instructions = true;
+#endif
+
+// Run `index` of a stream of runs of BYTES bytes each.
+template <int BYTES>
+__device__ __forceinline__ uint64_t load_run(const uint8_t* data, int64_t index) {
+  if constexpr (BYTES == 8) {
+    return __ldg(reinterpret_cast<const unsigned long long*>(data) + index);
+  } else if constexpr (BYTES == 6) {
+    const uint16_t* p = reinterpret_cast<const uint16_t*>(data) + 3 * index;
+    return __ldg(p) | uint32_t{__ldg(p + 1)} << 16 | uint64_t{__ldg(p + 2)} << 32;
+  } else if constexpr (BYTES == 4) {
+    return __ldg(reinterpret_cast<const uint32_t*>(data) + index);
+  } else {
+    static_assert(BYTES == 1);
+    return __ldg(data + index);
+  }
+}
+
+template <int BYTES>
+__device__ __forceinline__ void store_run(uint8_t* data, int64_t index, uint64_t run) {
+  static_assert(BYTES == 8 || BYTES == 4 || BYTES == 1);
+  using Word = std::conditional_t<BYTES == 8, uint64_t, std::conditional_t<BYTES == 4, uint32_t, uint8_t>>;
+  reinterpret_cast<Word*>(data)[index] = static_cast<Word>(run);
+}
+
+template <class Format>
+__device__ __forceinline__ uint32_t encode_two_fp8(float first, float second) {
+  return __nv_cvt_float2_to_fp8x2({first, second}, __NV_SATFINITE,
+                                  std::is_same_v<Format, E4M3FN> ? __NV_E4M3 : __NV_E5M2);
+}
+
+// With two exponent bits, the code of a magnitude is the least of three lines and the greatest code. In units of the
+// least float32 subnormal, one fused multiply-add evaluates a line, rounds it, and leaves the code as its bits.
+template <class Format>
+__device__ __forceinline__ uint32_t encode_magnitude_by_lines(float x) {
+  constexpr float unit = 0x1p-149f, binade = unit * (1 << Format::mantissa);
+  const float quarter = fabsf(x) * 0.25f;
+  const float low = fminf(quarter * (4 * binade), fmaf(quarter, 2 * binade, binade));
+  const float high = fminf(fmaf(quarter, binade, 2 * binade), unit * Format::max_code);
+  return __float_as_uint(fminf(low, high));
+}
+
+template <class Format>
+__device__ __forceinline__ uint32_t encode_four(const float* x) {
+  uint32_t codes = 0;
+  if constexpr (kFp8Instructions && (std::is_same_v<Format, E4M3FN> || std::is_same_v<Format, E5M2>)) {
+    codes = encode_two_fp8<Format>(x[0], x[1]) | encode_two_fp8<Format>(x[2], x[3]) << 16;
+  } else if constexpr (kFp8Instructions && std::is_same_v<Format, E3M2>) {
+    // E3M2 is the low end of E5M2, 2^12 times as large.
+    Floats<4> y;
+    for (int i = 0; i < 4; ++i) y.at[i] = fminf(fmaxf(x[i], -Format::max), +Format::max) * 0x1p-12f;
+    const uint32_t wide = encode_four<E5M2>(y.at), bytes = (wide & 0x1f1f1f1f) | (wide >> 2 & 0x20202020);
+    const uint32_t pairs = (bytes & 0x003f003f) | (bytes >> 2 & 0x0fc00fc0);
+    codes = (pairs & 0xfff) | (pairs >> 4 & 0xfff000);
+  } else if constexpr (Format::bits - Format::mantissa == 3) {
+    for (int i = 3; i >= 0; --i) {
+      codes = __funnelshift_l(__float_as_uint(x[i]), codes, 1) * Format::sign + encode_magnitude_by_lines<Format>(x[i]);
+    }
+  } else {
+    for (int i = 0; i < 4; ++i) codes |= Format::encode(x[i]) << i * Format::bits;
+  }
+  return codes;
+}
+
+// Saturates, and rounds to nearest, ties to even.
+template <class Format, int N>
+__device__ __forceinline__ uint64_t encode(const Floats<N>& x) {
+  if constexpr (N == 8) {
+    return encode_four<Format>(x.at) | uint64_t{encode_four<Format>(x.at + 4)} << 4 * Format::bits;
+  } else {
+    static_assert(N == 1);
+    return Format::encode(x.at[0]);
+  }
+}
+
+template <class Format, int N>
+__device__ __forceinline__ Floats<N> decode(uint64_t run) {
+  Floats<N> x;
+  if constexpr (N == 8 && kFp8Instructions && (std::is_same_v<Format, E4M3FN> || std::is_same_v<Format, E5M2>)) {
+    for (int i = 0; i < N; i += 2) {
+      const auto kind = std::is_same_v<Format, E4M3FN> ? __NV_E4M3 : __NV_E5M2;
+      const float2 two = widen(__half2(__nv_cvt_fp8x2_to_halfraw2(static_cast<uint16_t>(run >> 8 * i), kind)));
+      x.at[i] = two.x;
+      x.at[i + 1] = two.y;
+    }
+  } else if constexpr (Format::specials == Specials::None) {
+    // The code's fields go to the low end of float32's, where its subnormals are float32's too.
+    constexpr int exponent_bits = Format::bits - 1 - Format::mantissa;
+    constexpr uint32_t fields = 0x80000000u | (Format::sign - 1) << (23 - Format::mantissa);
+    for (int i = 0; i < N; ++i) {
+      const uint32_t four = static_cast<uint32_t>(run >> i / 4 * 4 * Format::bits);
+      const int32_t top = static_cast<int32_t>(four << (32 - (i % 4 + 1) * Format::bits));
+      x.at[i] = __uint_as_float(top >> (8 - exponent_bits) & fields) * power_of_two(127 - Format::bias);
+    }
+  } else {
+    for (int i = 0; i < N; ++i) x.at[i] = Format::decode(run >> 8 * i & 255);
+  }
+  return x;
+}
+
+}  // namespace qc::cuda

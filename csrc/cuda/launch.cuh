@@ -1,0 +1,41 @@
+// Launching a kernel on the caller's stream.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <climits>
+
+#include "common/numbers.h"
+
+namespace qc::cuda {
+
+constexpr int kWarp = 32;
+constexpr unsigned kAllLanes = 0xffffffffu;
+
+inline void check(cudaError_t status) {
+  if (status != cudaSuccess) fail(std::string("CUDA: ") + cudaGetErrorString(status));
+}
+
+inline int attribute(const Context& context, cudaDeviceAttr name) {
+  int value = 0;
+  check(cudaDeviceGetAttribute(&value, name, context.device));
+  return value;
+}
+
+struct Grid {
+  int64_t blocks;
+  int threads;
+  int shared_bytes = 0;
+};
+
+template <class... Params, class... Args>
+void launch(const Context& context, void (*kernel)(Params...), Grid grid, Args... args) {
+  if (grid.blocks > INT_MAX) fail("the tensor is too large for one launch");
+  if (grid.shared_bytes > 32 << 10) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared_bytes));
+  }
+  kernel<<<unsigned(grid.blocks), grid.threads, grid.shared_bytes, static_cast<cudaStream_t>(context.stream)>>>(args...);
+  check(cudaGetLastError());
+}
+
+}  // namespace qc::cuda
