@@ -1,0 +1,32 @@
+"""vLLM's CUDA kernels, called as vLLM 0.22's layers call them. Its Python package is never imported."""
+
+from collections.abc import Mapping
+
+import torch
+
+from conformance.api import Unavailable
+from conformance.backends.vllm import kernels
+from conformance.backends.vllm.attention import AttentionKernels
+from conformance.backends.vllm.awq import AwqKernels
+from conformance.backends.vllm.gguf import GgufKernels
+from conformance.backends.vllm.quantizers import QuantizerKernels
+from conformance.backends.vllm.scaled_mm import ScaledMmKernels
+
+
+class Vllm(QuantizerKernels, ScaledMmKernels, GgufKernels, AwqKernels, AttentionKernels):
+    name = "vllm"
+    device = "cuda"
+
+    def setup(self) -> None:
+        try:
+            kernels.load()
+        except ImportError as error:
+            raise Unavailable(str(error)) from None
+        self._probe = torch.zeros(1, device=self.device)
+
+    def describe(self) -> Mapping[str, str]:
+        return {"library": f"vllm {kernels.version()}", "kernel libraries": " ".join(kernels.load())}
+
+    def synchronize(self) -> None:
+        # vLLM does not check its launches, and torch does: a refused one is raised here, in its own case.
+        self._probe.add_(1)

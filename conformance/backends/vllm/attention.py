@@ -1,0 +1,98 @@
+"""FlashAttention-3, and the merging of partial results."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from conformance.api import Backend, Numerics
+from conformance.backends._pending import implements
+from conformance.backends.vllm import kernels
+
+
+def _described(
+    q: Tensor,
+    cu_seqlens: Tensor,
+    cu_seqlens_k: Tensor | None,
+    softmax_scale: float,
+    q_scale: float | None,
+    k_scale: float | None,
+    v_scale: float | None,
+) -> dict[str, Any]:
+    """The kernel's arguments that describe the batch. It takes descales only for FP8."""
+    cu_seqlens_k = cu_seqlens if cu_seqlens_k is None else cu_seqlens_k
+    scales = [1.0 if scale is None else scale for scale in (q_scale, k_scale, v_scale)]
+    shape, fp8 = (len(cu_seqlens) - 1, q.shape[1]), q.element_size() == 1
+    descales = [q.new_full(shape, scale, dtype=torch.float32) if fp8 else None for scale in scales]
+    batch = {
+        "cu_seqlens_q": cu_seqlens,
+        "cu_seqlens_k": cu_seqlens_k,
+        "max_seqlen_q": int(cu_seqlens.diff().max()),
+        "max_seqlen_k": int(cu_seqlens_k.diff().max()),
+        "softmax_scale": softmax_scale,
+        **dict(zip(("q_descale", "k_descale", "v_descale"), descales, strict=True)),
+    }
+    unset = {argument.name: None for argument in kernels.fwd.default._schema.arguments[3:]}
+    return {"options": unset | _CAUSAL | batch}
+
+
+def _described_wide(q: Tensor, cu_seqlens: Tensor, cu_seqlens_k: Tensor | None, softmax_scale: float) -> dict[str, Any]:
+    return _described(q, cu_seqlens, cu_seqlens_k, softmax_scale, None, None, None)
+
+
+def _heads_first(lse_a: Tensor, lse_b: Tensor) -> dict[str, Tensor]:
+    return {"lse_a": lse_a.T.contiguous(), "lse_b": lse_b.T.contiguous()}
+
+
+_CAUSAL = {
+    "is_causal": True,
+    "window_size_left": -1,
+    "window_size_right": -1,
+    "softcap": 0.0,
+    "is_rotary_interleaved": True,
+    "num_splits": 0,
+    "sm_margin": 0,
+    "cp_world_size": 1,
+    "cp_rank": 0,
+}
+_FLASH: dict[str, Any] = {
+    "where": "s > 0",
+    "layouts": ["contiguous"],
+    "requires": kernels.needs("fwd", hardware="sm==90"),
+}
+
+
+def _wide(dtype: str) -> dict[str, Any]:
+    return {"dtype": [dtype], "out_dtype": [dtype], "numerics": Numerics(probabilities=dtype), **_FLASH}
+
+
+class AttentionKernels(Backend):
+    @implements("mla_prefill", prepare=_described_wide, **_wide("float16"))
+    @implements("mla_prefill", prepare=_described_wide, **_wide("bfloat16"))
+    @implements(
+        "mla_prefill",
+        dtype=["float8_e4m3fn"],
+        out_dtype=["bfloat16"],
+        numerics=Numerics(probabilities="e4m3fn", accumulator_bits=14),
+        prepare=_described,
+        **_FLASH,
+    )
+    def flash_attention_3(
+        self, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], return_lse: bool | None
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        out, lse, *_ = kernels.fwd(q, k, v, **options)
+        return (out, lse.T) if return_lse else out
+
+    @implements(
+        "attention_merge",
+        where="s > 0 and head_size % 8 == 0",
+        layouts=["contiguous"],
+        requires=kernels.needs("merge_attn_states"),
+        prepare=_heads_first,
+    )
+    def merge_attn_states(
+        self, out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor, return_lse: bool | None
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        out, lse = torch.empty_like(out_a), torch.empty_like(lse_a)
+        kernels.merge_attn_states(out, lse if return_lse else None, out_a, lse_a, out_b, lse_b, None)
+        return (out, lse.T) if return_lse else out
