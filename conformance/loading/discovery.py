@@ -5,6 +5,7 @@ import importlib
 import importlib.util
 import os
 import sys
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from types import ModuleType
@@ -79,6 +80,7 @@ def _import_file(path: Path) -> ModuleType:
     return sys.modules[name]
 
 
+@cache
 def _reference_as_backend(name: str) -> type[Backend]:
     """A library reference, dressed so that a worker can call it."""
     module = importlib.import_module(LIBRARIES[name])
