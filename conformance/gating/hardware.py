@@ -1,16 +1,19 @@
 """What a machine is, and the facts that `requires` can ask about it."""
 
+import contextlib
 import os
 import platform
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import psutil
 
 GIB = 1 << 30
+
+_T = TypeVar("_T")
 
 # Each CPU fact, by the name that Linux gives its flag.
 _CPU_FLAGS = {
@@ -82,10 +85,33 @@ def gpu_from_torch(properties: Mapping[str, Any]) -> Gpu:
 
 def gpu_driver() -> str | None:
     """`nvidia` or `amd` if such a driver is loaded and its devices are not hidden. Starts no CUDA."""
-    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+    if any(os.environ.get(f"{name}_VISIBLE_DEVICES") in ("", "-1") for name in ("CUDA", "HIP")):
         return None
     drivers = {"/dev/nvidiactl": "nvidia", "/dev/dxg": "nvidia", "/dev/kfd": "amd"}
     return next((vendor for node, vendor in drivers.items() if os.path.exists(node)), None)
+
+
+def rotated(devices: Sequence[_T], rank: int) -> list[_T]:
+    """The devices as the process of that rank sees them: its own comes first."""
+    first = rank % len(devices) if devices else 0
+    return [*devices[first:], *devices[:first]]
+
+
+def own_gpu_first(environ: Mapping[str, str], count: int, rank: int) -> dict[str, str]:
+    """The variable that gives each rank its own device. The others stay visible, for cases that need several."""
+    name = "HIP_VISIBLE_DEVICES" if "HIP_VISIBLE_DEVICES" in environ else "CUDA_VISIBLE_DEVICES"
+    devices = environ[name].split(",") if name in environ else [str(index) for index in range(count)]
+    devices = devices[:count] if count else devices
+    return {name: ",".join(rotated(devices, rank))} if len(devices) > 1 else {}
+
+
+def usable_memory() -> int:
+    """The machine's memory, or its container's limit if that is lower."""
+    sizes = [psutil.virtual_memory().total]
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):
+            sizes.append(int(Path("/sys/fs/cgroup", name).read_text()))
+    return min(sizes)
 
 
 def usable_cores() -> int:
@@ -96,7 +122,7 @@ def this_host(gpus: tuple[Gpu, ...] = ()) -> Machine:
     """This machine, with the devices that a worker found."""
     cpuinfo = Path("/proc/cpuinfo")
     text = cpuinfo.read_text() if cpuinfo.exists() else ""
-    return host_from_cpuinfo(text, platform.machine().lower(), usable_cores(), psutil.virtual_memory().total, gpus)
+    return host_from_cpuinfo(text, platform.machine().lower(), usable_cores(), usable_memory(), gpus)
 
 
 def host_from_cpuinfo(text: str, architecture: str, cores: int, memory: int, gpus: tuple[Gpu, ...] = ()) -> Machine:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from importlib import metadata
@@ -132,6 +132,13 @@ def package_version(name: str) -> Version | None:
         return Version(Version(metadata.version(name)).public)
     except (metadata.PackageNotFoundError, InvalidVersion, ValueError):
         return None
+
+
+def joined(word: Literal["and", "or"], texts: Sequence[str] | None) -> str | None:
+    """A list of expressions as one."""
+    if not texts:
+        return None
+    return texts[0] if len(texts) == 1 else f" {word} ".join(f"({text})" for text in texts)
 
 
 @lru_cache(maxsize=1024)

@@ -3,15 +3,17 @@
 Name it in a `conftest.py` (`pytest_plugins = ["conformance.plugin"]`) or with `-p`.
 """
 
-from collections.abc import Generator
 from pathlib import Path
 
 import pytest
 
-from conformance.plugin.collection import CaseItem, SuiteFile, is_suite_file
+from conformance.errors import InputError
+from conformance.plugin.collection import SuiteFile, is_suite_file
+from conformance.plugin.distribution import Distributor, join_as_worker
 from conformance.plugin.options import add_options
 from conformance.plugin.reporting import Reporter
 from conformance.plugin.session import RUN, Run
+from conformance.suite.shipped import data_root
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -19,21 +21,23 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.stash[RUN] = run = Run(config)
+    if config.getoption("shipped_suites") and not config.getoption("file_or_dir"):
+        config.args[:] = [str(data_root() / "suites")]
+    if hasattr(config, "workerinput"):
+        run = Run(config, *join_as_worker(config))
+    else:
+        try:
+            reporter = Reporter(config)
+        except InputError as error:
+            raise pytest.UsageError(str(error)) from None
+        config.pluginmanager.register(reporter, "conformance-reporter")
+        config.pluginmanager.register(Distributor(config, reporter), "conformance-distributor")
+        run = Run(config, reporter.briefing, reporter.accept)
+    config.stash[RUN] = run
     config.pluginmanager.register(run, "conformance-run")
-    if not hasattr(config, "workerinput"):
-        config.pluginmanager.register(Reporter(run), "conformance-reporter")
 
 
 def pytest_collect_file(parent: pytest.Collector, file_path: Path) -> pytest.Collector | None:
     if is_suite_file(file_path, named=parent.session.isinitpath(file_path)):
-        return SuiteFile.from_parent(parent, path=file_path)
+        return SuiteFile.of(parent, file_path)
     return None
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-    report = yield
-    if isinstance(item, CaseItem) and report.when == "call":
-        item.complete(report)
-    return report

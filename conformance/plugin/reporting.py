@@ -1,95 +1,211 @@
-"""The reporting process: gathers results, prints the summary, writes the file and sets the exit status."""
+"""The reporting process: gathers results, keeps the results file, prints the summary and sets the exit status."""
 
-from collections.abc import Generator
+import json
+import signal
+import sys
+import threading
+from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any
 
 import pytest
 
 from conformance.errors import InputError
-from conformance.plugin.session import Run
-from conformance.reports.terminal import render, skip_reasons, summary_table
-from conformance.results import CaseResult, Results
-from conformance.results.files import write_results
-from conformance.results.outcome import objections
-from conformance.running.environment import describe_environment
+from conformance.known_failures.files import Entry, read_known_failures
+from conformance.plugin.messages import Briefing, Earlier, Plan
+from conformance.plugin.outcomes import one_for_each_cause, progress_words
+from conformance.results.files import check_writable
+from conformance.results.journal import Journal, read_to_resume
+from conformance.results.model import FAILING, Brief, CaseResult, Results
+from conformance.results.outcome import is_required_skip, objections
+from conformance.running.plan import default_backends
+from conformance.suite.shipped import edition
 
-_LETTERS = {
-    "passed": ".", "failed": "F", "crashed": "C", "timeout": "T", "error": "E", "not_run": "N",
-    "unexpected_pass": "X", "known_failure": "x", "unsupported": "-", "gated": "g", "unavailable": "u",
-}  # fmt: skip
+_MOST_NOTES = 20
 
 
 class Reporter:
-    def __init__(self, run: Run) -> None:
-        self.run, self.config = run, run.config
-        self.cases: list[CaseResult] = []
-        self.backends: dict[str, dict[str, Any]] = {}
-        self.objections: list[str] = []
+    """Raises `InputError` for what can be refused before anything is collected.
 
+    Attributes:
+        mistakes: Bad input, or a results file that cannot be written. They end the run as a usage error.
+    """
+
+    def __init__(self, config: pytest.Config) -> None:
+        self.config, self.option = config, config.getoption
+        self.mistakes: dict[str, None] = {}
+        self._notes: dict[str, None] = {}
+        self._objections: list[str] = []
+        self._plan: Plan | None = None
+        self._head = Results(complete=False, cases=[])
+        self._session: pytest.Session | None = None
+        self._runs_nothing = any(self.option(name, False) for name in ("collectonly", "setuponly", "setupplan", "help"))
+        self._path = Path(self.option("results")).expanduser() if self.option("results") is not None else None
+        if self._path and not self._runs_nothing:
+            check_writable(self._path)
+        earlier = self._earlier_run() if self.option("resume") else None
+        finished = [case for case in earlier.cases if case.status not in ("error", "not_run")] if earlier else []
+        self._cases = [Brief.of(case) for case in finished]
+        self._resumed = len(finished)
+        self._journal = Journal(self._path, finished) if self._path and not self._runs_nothing else None
+        self.briefing = Briefing(default_backends=default_backends(), known_failures=self._known_failures())
+        if earlier:
+            self._head.backends = earlier.backends
+            digest = earlier.environment.get("selection", {}).get("digest")
+            keys = [case.key for case in finished]
+            self.briefing.earlier = Earlier(finished=keys, digest=digest, backends=earlier.backends)
+
+    def _known_failures(self) -> list[Entry]:
+        entries, mistakes = [], []
+        for name in self.option("known_failures"):
+            try:
+                entries += read_known_failures(Path(name).expanduser())
+            except InputError as error:
+                mistakes.append(str(error))
+        if mistakes:
+            raise InputError("\n".join(mistakes))
+        return entries
+
+    def _earlier_run(self) -> Results | None:
+        if self._path is None:
+            raise InputError("--resume needs --results FILE, the file of the run that it is to finish")
+        if not self._path.exists():
+            return None
+        earlier, options = read_to_resume(self._path), self._options()
+        for name in ("seed", "profile", "shard"):
+            then, now = earlier.environment.get(name), options.get(name)
+            if then != now:
+                raise InputError(f"--resume: {self._path} was run with {_flag(name, then)}, not {_flag(name, now)}")
+        return earlier
+
+    def _options(self) -> dict[str, Any]:
+        """What the results record of the command line."""
+        filters = {name: self.option(name, None) for name in ("op", "keyword", "deselect", "lf")}
+        options = {name: self.option(name) for name in ("profile", "seed", "require", "known_failures")}
+        options["filters"] = {name: value for name, value in filters.items() if value}
+        if shard := self.option("shard"):
+            options["shard"] = {"index": shard[0], "count": shard[1]}
+        return options
+
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        self._session = session
+
+    def accept(self, plan: Plan) -> None:
+        """Take in what a process has collected, and put the run on disk as incomplete."""
+        self._notes |= dict.fromkeys(plan.notes)
+        self.refuse(*plan.mistakes)
+        if self.mistakes:
+            return
+        head = self._head
+        if self._plan is None:
+            self._plan = plan
+            head.backends = {name: head.backends.get(name, {}) | claims for name, claims in plan.backends.items()}
+            head.environment = plan.environment | self._options()
+            head.environment |= {"edition": edition(), "selection": {"total": plan.total, "digest": plan.digest}}
+            head.environment["asked_backends"] = list(plan.backends) if self.option("backend") else []
+            self._end_gracefully_on_sigterm()
+        if plan.machine:
+            head.environment.setdefault("machines", {}).setdefault(plan.machine, plan.environment)
+        if not plan.total:
+            self._journal = None
+        self._write("rewrite", head)
+
+    def refuse(self, *mistakes: str) -> None:
+        self.mistakes |= dict.fromkeys(mistakes)
+
+    def _end_gracefully_on_sigterm(self) -> None:
+        def interrupt(*_: object) -> None:
+            raise KeyboardInterrupt("terminated")
+
+        if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            signal.signal(signal.SIGTERM, interrupt)
+            self.config.add_cleanup(lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL) and None)
+
+    def _write(self, action: str, what: Results | CaseResult) -> None:
+        try:
+            if self._journal is not None:
+                getattr(self._journal, action)(what)
+        except InputError as error:
+            self.refuse(str(error))
+            self._stop("the results cannot be written")
+
+    def _stop(self, reason: str) -> None:
+        for owner in (self._session, self.config.pluginmanager.get_plugin("dsession")):
+            if owner is not None:
+                owner.shouldstop = reason
+
+    @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if result := getattr(report, "conformance", None):
-            self.cases.append(CaseResult.model_validate(result))
-            self.backends.setdefault(result["backend"], {}).update(getattr(report, "conformance_backend", {}))
+        if line := vars(report).pop("conformance", None):  # pytest keeps every report until the run ends
+            result = CaseResult.model_validate(json.loads(line))
+            self._write("add", result)
+            self._cases.append(Brief.of(result))
+            known = self._head.backends.setdefault(result.backend, {})
+            if (described := vars(report).pop("conformance_backend", None)) and "description" not in known:
+                known.update(described)
+                self._write("rewrite", self._head)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_report_teststatus(self, report: pytest.TestReport) -> tuple[str, str, str] | None:
-        if result := getattr(report, "conformance", None):
-            status = result["status"]
-            return report.outcome, _LETTERS[status], status.upper()
-        return None
+        return progress_words(report)
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
-        if not self.cases:
-            return
-        option = self.config.getoption
-        complete = exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED) and len(
-            self.cases
-        ) >= self._planned(session)
-        if complete:
-            self.objections += objections(self.cases, self.backends if option("backend") else (), option("require"))
-        if option("results"):
-            environment = describe_environment(self.run.pool.machine) | {
-                name: option(name) for name in ("profile", "seed")
-            }
-            results = Results(complete=complete, environment=environment, backends=self.backends, cases=self.cases)
-            try:
-                write_results(Path(option("results")), results)
-            except InputError as error:
-                self.objections.append(str(error))
-        if self.objections and exitstatus == pytest.ExitCode.OK:
-            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+        if self._plan is not None and not self._runs_nothing:
+            plan = self._plan
+            missing = plan.planned + self._resumed - len(self._cases)
+            self._head.complete = missing <= 0 and not self.mistakes and exitstatus != pytest.ExitCode.USAGE_ERROR
+            self._write("finish", self._head)
+            self._objections = [] if self.mistakes else list(self._judge(plan, missing))
+            if exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED and plan.total and not self.option("lf", False):
+                session.exitstatus = pytest.ExitCode.OK  # an empty shard, or nothing was left to resume
+            if self._objections and session.exitstatus == pytest.ExitCode.OK:
+                session.exitstatus = pytest.ExitCode.TESTS_FAILED
+        if self.mistakes:
+            session.exitstatus = pytest.ExitCode.USAGE_ERROR
 
-    def _planned(self, session: pytest.Session) -> int:
-        return session.testscollected if session.shouldfail or session.shouldstop else 0
+    def _judge(self, plan: Plan, missing: int) -> Iterator[str]:
+        """Why the run is not green, beyond the failures that pytest has seen."""
+        required, earlier = self.option("require"), self._cases[: self._resumed]
+        if failed := [case for case in earlier if case.status in FAILING or is_required_skip(case, required)]:
+            first = f"{failed[0].id}[{failed[0].backend}]"
+            yield f"{len(failed)} cases had failed before the run was resumed, such as {first}; see {self._path}"
+        if missing > 0:
+            advice = "; add --resume to finish it" if self._journal else ""
+            yield f"the run is incomplete: {missing} of {plan.planned + self._resumed} cases did not finish{advice}"
+        elif not (self.option("shard") or self.option("lf", False)) and (plan.total or self.option("backend")):
+            yield from objections(self._cases, self._head.environment["asked_backends"], required)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> Generator[None, None, None]:
         """Have pytest show one failure for each cause, then close with the table."""
         failed = terminalreporter.stats.get("failed", [])
         if failed and self.config.get_verbosity() < 1:
-            terminalreporter.stats["failed"] = _one_for_each_cause(failed)
+            terminalreporter.stats["failed"] = one_for_each_cause(failed)
         yield
         if failed:
             terminalreporter.stats["failed"] = failed
-        if self.cases:
+        if self._cases and self._plan is not None and not self._runs_nothing:
+            from conformance.reports.terminal import render, skip_reasons, summary_table
+
             terminalreporter.section("conformance")
-            terminalreporter.write(render(summary_table(self.cases), colour=terminalreporter.hasmarkup))
-            for line in skip_reasons(self.cases):
+            terminalreporter.write(render(summary_table(self._cases), colour=terminalreporter.hasmarkup))
+            for line in skip_reasons(self._cases):
                 terminalreporter.line(line)
-        for objection in self.objections:
+        notes = list(self._notes)
+        if len(notes) > _MOST_NOTES and self.config.get_verbosity() < 1:
+            notes[_MOST_NOTES:] = [f"and {len(notes) - _MOST_NOTES} more (-v shows each)"]
+        for note in notes:
+            terminalreporter.line(f"warning: {note}", yellow=True)
+        for objection in self._objections:
             terminalreporter.line(f"FAILED: {objection}", red=True, bold=True)
 
+    def pytest_unconfigure(self) -> None:
+        """Mistakes come last and on stderr, as pytest's own usage errors do, even with `--no-summary`."""
+        for mistake in self.mistakes:
+            print(f"ERROR: {mistake}", file=sys.stderr)
 
-def _one_for_each_cause(reports: list[pytest.TestReport]) -> list[pytest.TestReport]:
-    groups: dict[object, list[pytest.TestReport]] = {}
-    for report in reports:
-        result = getattr(report, "conformance", None)
-        key = (
-            [result.get(name) for name in ("backend", "method", "op", "status", "cause")] if result else [report.nodeid]
-        )
-        groups.setdefault(tuple(key), []).append(report)
-    for first, *others in groups.values():
-        if others:
-            first.longrepr = f"{first.longrepr}\nand {len(others)} more with this cause (-v shows each)"
-    return [group[0] for group in groups.values()]
+
+def _flag(name: str, value: Any) -> str:
+    if value is None:
+        return f"no --{name}"
+    return f"--{name} " + ("/".join(map(str, value.values())) if isinstance(value, dict) else str(value))

@@ -1,86 +1,222 @@
 """What one pytest process holds while it collects and runs cases."""
 
 import contextlib
-from collections.abc import Generator
+import os
+from collections.abc import Callable, Generator, Iterator
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import pytest
 from threadpoolctl import threadpool_limits
 
+from conformance import __version__
 from conformance.errors import InputError
 from conformance.gating.hardware import usable_cores
+from conformance.known_failures.files import built_in_entries
+from conformance.known_failures.matching import KnownFailures
 from conformance.loading.claims import BackendInfo
 from conformance.ops import get_op
-from conformance.running.plan import BATCH_CASES, Task, default_backends, in_turns
+from conformance.plugin.messages import Briefing, Plan
+from conformance.plugin.outcomes import set_outcome
+from conformance.results import CaseResult
+from conformance.running.environment import describe_backend, describe_environment
+from conformance.running.plan import BATCH_CASES, Task, in_batches, tasks_of
 from conformance.running.runner import Runner
+from conformance.running.selection import digest, shard_of
+from conformance.suite.case import Case
+from conformance.suite.loader import add_case, load_suite
+from conformance.suite.shipped import is_shipped, load_cases, shipped_files
 from conformance.worker.pool import Pool
 
 RUN = pytest.StashKey["Run"]()
-TASK = pytest.StashKey[Task]()
+
+
+class TaskItem(pytest.Item):
+    """One case on one method. Its result travels on its report, as `report.conformance`."""
+
+    result: CaseResult | None = None
+    batch: int | None = None
+
+    def __init__(self, *, task: Task, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.task = task
+
+    def runtest(self) -> None:
+        self.result = self.config.stash[RUN].run(self.task)
+
+    def reportinfo(self) -> tuple[Path, int, str]:
+        return self.path, max(self.task.case.line - 1, 0), self.name
 
 
 class Run:
-    """Nothing is started until a suite file is met, so the plugin costs other tests nothing.
+    """Nothing is started until a suite file is met, so the plugin costs other tests nothing."""
 
-    Attributes:
-        mistakes: What is wrong with the backends, until it has been shown.
-        reported: What has been sent to the reporting process about each backend.
-        seen: The ids collected so far; a case that two files declare runs once.
-    """
-
-    def __init__(self, config: pytest.Config) -> None:
-        self.config = config
-        self.mistakes: list[str] = []
-        self.seen: set[str] = set()
-        self.reported: dict[str, dict[str, Any]] = {}
+    def __init__(self, config: pytest.Config, briefing: Briefing, announce: Callable[[Plan], None]) -> None:
+        self.config, self.briefing, self._announce = config, briefing, announce
+        self._plan = Plan(machine=briefing.machine)
+        self._files: dict[Path, list[Task]] = {}
+        self._cases: dict[str, Case] = {}
+        self._taken: set[str] = set()
+        self._described: set[str] = set()
         try:
-            self.ops = {get_op(name).name for name in config.getoption("op")}
+            self._ops = {get_op(name.lower()).name for name in config.getoption("op")}
         except InputError as error:
             raise pytest.UsageError(f"--op: {error}") from None
+        if briefing.version != __version__:
+            self._plan.mistakes.append(
+                f"{briefing.machine} has quant-conformance {__version__}, not {briefing.version}"
+            )
 
     @cached_property
     def pool(self) -> Pool:
-        processes = getattr(self.config, "workerinput", {}).get("workercount", 1)
-        threads = max(usable_cores() // processes, 1)
-        threadpool_limits(threads)
-        pool = Pool(threads)
+        threads = max(usable_cores() // self.briefing.neighbours, 1)
+        threadpool_limits(1 if os.environ.get("OMP_NUM_THREADS") == "1" else threads)
+        pool = Pool(threads, rank=self.briefing.rank)
         self.config.add_cleanup(pool.close)
         return pool
 
     @cached_property
     def backends(self) -> list[BackendInfo]:
+        specs = self.config.getoption("backend") or self.briefing.default_backends
         try:
-            return self.pool.inspect(self.config.getoption("backend") or default_backends())
+            return self.pool.inspect(map(self._from_users_folder, specs))
         except InputError as error:
-            self.mistakes.append(str(error))
+            self._plan.mistakes.append(str(error))
             return []
+
+    def _from_users_folder(self, spec: str) -> str:
+        """A remote worker stands in another folder, so a backend's file is also looked for in the user's."""
+        file = spec.partition(".py")[0] + ".py"
+        elsewhere = not os.path.exists(file) and os.path.exists(os.path.join(self.briefing.folder, file))
+        return os.path.join(self.briefing.folder, spec) if ".py" in spec and elsewhere else spec
+
+    @cached_property
+    def known_failures(self) -> KnownFailures:
+        entries = list(self.briefing.known_failures)
+        try:
+            entries += [] if self.config.getoption("no_known_failures") else built_in_entries(self.backends)
+        except InputError as error:
+            self._plan.mistakes.append(str(error))
+        return KnownFailures(entries)
+
+    @property
+    def _is_crowded(self) -> bool:
+        """Whether the backends, and a library reference beside them, do not fit the pool."""
+        return len(self.backends) >= self.pool.max_alive
 
     @cached_property
     def runner(self) -> Runner:
-        keep = BATCH_CASES if len(self.backends) >= self.pool.max_alive else 1
-        return Runner(self.pool, self.config.getoption("seed"), self.config.getoption("case_timeout"), keep)
+        option = self.config.getoption
+        return Runner(self.pool, option("seed"), option("case_timeout"), BATCH_CASES if self._is_crowded else 1)
+
+    def tasks(self, path: Path) -> list[Task]:
+        """A suite file's tasks. A case that two files declare runs once. Mistakes are kept for the plan."""
+        if path not in self._files:
+            self.pool  # noqa: B018 - torch is imported in the background while the file is read
+            self._files[path] = []
+            try:
+                self._files[path] = [task for case in self._chosen(path) for task in tasks_of(case, self.backends)]
+            except InputError as error:
+                self._plan.mistakes.append(str(error))
+        return self._files[path]
+
+    def _chosen(self, path: Path) -> Iterator[Case]:
+        profile, folder = self.config.getoption("profile"), self.config.invocation_params.dir
+        for case in load_suite(path.relative_to(folder) if path.is_relative_to(folder) else path):
+            add_case(self._cases, case)
+            if case.in_profile(profile) and (not self._ops or case.op_name in self._ops) and case.id not in self._taken:
+                self._taken.add(case.id)
+                yield case
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
-        ours = [item for item in items if TASK in item.stash]
-        if ours and len(self.backends) >= self.pool.max_alive:
-            others = [item for item in items if TASK not in item.stash]
-            # One place in the pool is left for a library reference.
-            items[:] = others + in_turns(ours, lambda item: item.stash[TASK], self.pool.max_alive - 1)
+        if not self._files:
+            return
+        ours = [item for item in items if isinstance(item, TaskItem)]
+        plan, shard, earlier = self._plan, self.config.getoption("shard"), self.briefing.earlier
+        plan.backends = {backend.name: describe_backend(backend) for backend in self.backends}
+        plan.total, plan.digest = len(ours), digest(item.task.key for item in ours)
+        plan.notes = self._known_failure_notes()
+        if earlier and not plan.mistakes:
+            plan.mistakes += earlier.differences(plan, self.config.getoption("results"))
+        if plan.mistakes:
+            items.clear()
+            return
+        finished = set(earlier.finished if earlier else ())
+        kept, dropped = list[TaskItem](), list[TaskItem]()
+        for item in ours:
+            elsewhere = shard and shard_of(item.task.case.id, shard[1]) != shard[0]
+            (dropped if elsewhere or item.task.key in finished else kept).append(item)
+        if dropped:
+            self.config.hook.pytest_deselected(items=dropped)
+        if self._is_crowded:
+            batches = list(in_batches(kept, lambda item: item.task, self.pool.max_alive - 1))
+            for number, batch in enumerate(batches):
+                for item in batch:
+                    item.batch = number
+            kept = [item for batch in batches for item in batch]
+        items[:] = [*(item for item in items if not isinstance(item, TaskItem)), *kept]
+
+    def _known_failure_notes(self) -> list[str]:
+        """A pattern is held against all profiles of the collected and the shipped suites, whatever the filters."""
+        known, ids = self.known_failures, set(self._cases)
+        if self._plan.mistakes or self.briefing.rank:
+            return []
+        if known.unmatched(ids):
+            read = {path.resolve() for path in self._files if is_shipped(path)}
+            if others := [file for file in shipped_files() if file not in read]:
+                with contextlib.suppress(InputError):
+                    ids |= {case.id for case in load_cases(others)}
+        methods = {backend.name: [method.name for method in backend.methods] for backend in self.backends}
+        return list(known.notes(ids, methods))
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        if not self._files:
+            return
+        plan, units = self._plan, dict[object, int]()
+        for position, item in enumerate(session.items):
+            unit: object = item
+            if isinstance(item, TaskItem):
+                plan.planned += 1
+                unit, backend = item.task.case.id if item.batch is None else item.batch, item.task.backend
+                if backend.max_workers and backend.max_workers < self.briefing.neighbours and item.task.method:
+                    plan.limited[position] = backend.name, backend.max_workers
+            plan.units.append(units.setdefault(unit, len(units)))
+        if not (plan.mistakes or self.config.getoption("collectonly")):
+            plan.environment = describe_environment(self.pool.machine)
+        self._announce(plan)
+
+    def run(self, task: Task) -> CaseResult:
+        listed = self.known_failures.listing(*task.key)
+        result = self.runner.run(task, patient=bool(listed))
+        if listed:
+            facts = self.runner.backend_facts.get(task.backend.name, {})
+            result = self.known_failures.apply(result, lambda condition: self.runner.gate.holds(condition, facts))
+        result.machine = self.briefing.machine
+        return result
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:
-        """Under `--forked`, start the worker here, so that it outlives the child that uses it."""
-        task = item.stash.get(TASK, None)
-        if task and task.method and self.config.getoption("forked", False):
-            with contextlib.suppress(Exception):  # the child meets the same obstacle, and reports it
-                if self.runner.gate.before_start(task) is None:
-                    self.pool.start(task.backend.spec)
-        return (yield)
+        """`--forked` gives each case a fresh worker. This process runs no backend, so it is not forked itself."""
+        if not (isinstance(item, TaskItem) and self.config.getoption("forked", False)):
+            return (yield)
+        self.config.option.forked = False
+        try:
+            outcome = yield
+            self.pool.stop(item.task.backend.spec)
+            return outcome
+        finally:
+            self.config.option.forked = True
 
-    @pytest.hookimpl(optionalhook=True)
-    def pytest_xdist_make_scheduler(self, config: pytest.Config, log: Any) -> Any:
-        from conformance.plugin.scheduling import CaseScheduling
-
-        return CaseScheduling(config, log) if config.getoption("dist") == "load" else None
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        if isinstance(item, TaskItem) and item.result is not None:
+            result, item.result = item.result, None
+            set_outcome(report, result, self.config.getoption("require"))
+            if result.backend not in self._described and result.backend in self.runner.descriptions:
+                self._described.add(result.backend)
+                vars(report)["conformance_backend"] = self.runner.descriptions[result.backend]
+        return report

@@ -10,8 +10,7 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from conformance.results import CaseResult
-from conformance.results.model import FAILING, STATUSES
+from conformance.results.model import FAILING, STATUSES, Brief, CaseResult
 
 _MOST_REASONS = 8
 
@@ -27,9 +26,9 @@ def plain_table(*headers: str) -> Table:
     return Table(*headers, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
 
 
-def summary_table(results: Sequence[CaseResult]) -> Table:
+def summary_table(results: Sequence[CaseResult | Brief]) -> Table:
     """Backend × suite, with a column for each status that occurs and the worst error as a share of its limit."""
-    cells: dict[tuple[str, str], list[CaseResult]] = defaultdict(list)
+    cells: dict[tuple[str, str], list[CaseResult | Brief]] = defaultdict(list)
     for result in results:
         cells[result.backend, result.suite].append(result)
     present = {"passed", "failed", *(result.status for result in results)}
@@ -47,7 +46,7 @@ def summary_table(results: Sequence[CaseResult]) -> Table:
     return table
 
 
-def _worst_share(results: Sequence[CaseResult]) -> str:
+def _worst_share(results: Sequence[CaseResult | Brief]) -> str:
     shares = [result.share for result in results if result.status in ("passed", "failed")]
     if not shares:
         return "·"
@@ -57,9 +56,10 @@ def _worst_share(results: Sequence[CaseResult]) -> str:
     return f"{worst:.0%}" if worst < 10 else f"{worst:.3g}×"
 
 
-def skip_reasons(results: Sequence[CaseResult]) -> Iterator[str]:
-    """Why cases were gated or unavailable, most frequent first."""
-    reasons = Counter((r.backend, r.status, r.message) for r in results if r.status in ("gated", "unavailable"))
+def skip_reasons(results: Sequence[CaseResult | Brief]) -> Iterator[str]:
+    """Why cases were gated, unavailable or given up on, most frequent first."""
+    idle = (result for result in results if result.status in ("gated", "unavailable", "not_run"))
+    reasons = Counter((result.backend, result.status, result.message) for result in idle)
     for (backend, status, message), count in reasons.most_common(_MOST_REASONS):
         yield f"{backend}: {count} {status}: {message}"
     if len(reasons) > _MOST_REASONS:

@@ -1,10 +1,13 @@
 """The results file, format 1. Fields are only ever added, and a reader keeps those that it does not know."""
 
-from typing import Any, Literal, TypeAlias, get_args
+import sys
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 from pydantic import BaseModel, ConfigDict, Field
 
 FORMAT = 1
+
+Key: TypeAlias = tuple[str, str, str]  # a case's id, the backend and the method
 
 Status: TypeAlias = Literal[
     "passed", "failed", "crashed", "timeout", "error", "not_run", "unexpected_pass", "known_failure",
@@ -40,17 +43,37 @@ class CaseResult(_Open):
     behaviour: str = Field("", description="What it does where no standard fixes the answer.")
     not_observed: list[str] = Field([], description="Checks that could see nothing, as for a staged backend.")
     error_map: dict[str, Any] | None = None
-    replay: str = ""
+    replay: str = Field("", description="The command that repeats a failure.")
+    observed: Status | None = Field(None, description="The status that a listed case would have had without the list.")
+    known_reason: str = Field("", description="The reason that the list gives.")
+    machine: str = Field("", description="With remote workers, its key in the environment's `machines`.")
     seconds: float = 0.0
 
     @property
-    def key(self) -> tuple[str, str, str]:
+    def key(self) -> Key:
         return self.id, self.backend, self.method
 
     def to_json(self) -> dict[str, Any]:
         """Without the optional fields that have their defaults."""
         always = {name: getattr(self, name) for name in ("id", "backend", "method", "op", "status", "message")}
         return always | self.model_dump(mode="json", exclude_defaults=True)
+
+
+class Brief(NamedTuple):
+    """As much of a result as the closing table and the exit status need."""
+
+    id: str
+    backend: str
+    suite: str
+    status: Status
+    share: float | None
+    message: str
+
+    @classmethod
+    def of(cls, result: CaseResult) -> "Brief":
+        message = result.message if result.status in (*SKIPPED, "not_run") else ""
+        backend, suite, message = map(sys.intern, (result.backend, result.suite, message))
+        return cls(result.id, backend, suite, result.status, result.share, message)
 
 
 class Results(_Open):

@@ -38,6 +38,10 @@ class Gate:
     def after_start(self, task: Task, backend_facts: Mapping[str, Any]) -> Unmet | None:
         return self._unmet(task, {**self.facts, **backend_facts}) if task.backend.has_facts else None
 
+    def holds(self, text: str, backend_facts: Mapping[str, Any]) -> bool:
+        """Whether a `requires` expression is true here."""
+        return requires.parse(text).unmet({**self.facts, **backend_facts}, self) is None
+
     def _unmet(self, task: Task, facts: Mapping[str, Any]) -> Unmet | None:
         texts = [task.case.requires, task.method.requires if task.method else None]
         parsed = [requires.parse(text) for text in texts if text]

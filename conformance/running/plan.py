@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from conformance.gating.hardware import gpu_driver
 from conformance.loading.claims import BackendInfo, Method
+from conformance.results.model import Key
 from conformance.suite.case import Case
 
 _T = TypeVar("_T")
@@ -23,6 +24,11 @@ class Task:
     backend: BackendInfo
     method: Method | None
     unsupported: str = ""
+
+    @property
+    def key(self) -> Key:
+        """The key of its result."""
+        return self.case.id, self.backend.name, self.method.name if self.method else ""
 
 
 def default_backends() -> list[str]:
@@ -44,22 +50,19 @@ def weight(case: Case) -> int:
     return BATCH_ELEMENTS if case.source else case.op.elements(case.params)
 
 
-def in_turns(items: Sequence[_T], task: Callable[[_T], Task], max_alive: int) -> list[_T]:
-    """Order tasks that come case by case so that at most `max_alive` backends are in use at a time.
-
-    With more backends than that, cases go in batches, and a few backends at a time run each batch.
-    """
+def in_batches(items: Sequence[_T], task: Callable[[_T], Task], max_alive: int) -> Iterator[list[_T]]:
+    """Batch tasks that come case by case, ordered so that at most `max_alive` backends are in use at a time."""
     turns: dict[str, int] = {}
     for item in items:
         if task(item).method is not None:
             turns.setdefault(task(item).backend.name, len(turns) // max_alive)
-    ordered, batch = list[_T](), list[_T]()
+    batch = list[_T]()
     cases = elements = 0
     for _, group in itertools.groupby(items, lambda item: task(item).case.id):
         of_case = list(group)
         size = weight(task(of_case[0]).case)
-        if cases == BATCH_CASES or elements + size > BATCH_ELEMENTS:
-            ordered += sorted(batch, key=lambda item: turns.get(task(item).backend.name, 0))
+        if batch and (cases == BATCH_CASES or elements + size > BATCH_ELEMENTS):
+            yield sorted(batch, key=lambda item: turns.get(task(item).backend.name, 0))
             batch, cases, elements = [], 0, 0
         batch, cases, elements = batch + of_case, cases + 1, elements + size
-    return ordered + sorted(batch, key=lambda item: turns.get(task(item).backend.name, 0))
+    yield sorted(batch, key=lambda item: turns.get(task(item).backend.name, 0))

@@ -5,22 +5,24 @@ import shlex
 import time
 import traceback
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from conformance.api import Unavailable
 from conformance.checks.calls import Call, Outputs, Refuted, Reply
 from conformance.checks.verdict import Verdict
 from conformance.errors import InputError
-from conformance.loading.claims import Method
+from conformance.loading.claims import Declined, Method
 from conformance.loading.discovery import REFERENCE_PREFIX
 from conformance.ops.base import Problem
 from conformance.references import JUDGE
 from conformance.results import CaseResult, Status
 from conformance.running.gate import Gate
+from conformance.running.patience import Patience
 from conformance.running.plan import BATCH_CASES, BATCH_ELEMENTS, Task, weight
 from conformance.suite.case import Case
 from conformance.suite.problems import build_problems
-from conformance.suite.shipped import data_root
+from conformance.suite.shipped import is_shipped
 from conformance.verdict.examine import examine
 from conformance.verdict.judge import Standard, checked_outputs
 from conformance.worker.pool import START_SECONDS, Pool
@@ -34,21 +36,29 @@ class Runner:
 
     Attributes:
         descriptions: What each backend that was started says of itself, and the hardware that it ran on.
+        backend_facts: The hardware facts that each of those gave.
     """
 
     def __init__(self, pool: Pool, seed: int = 0, case_timeout: float = CASE_TIMEOUT, keep: int = BATCH_CASES) -> None:
         self.pool, self.seed, self.case_timeout, self.keep = pool, seed, case_timeout, keep
         self.gate = Gate(pool)
         self.descriptions: dict[str, dict[str, Any]] = {}
+        self.backend_facts: dict[str, dict[str, Any]] = {}
+        self._patience = Patience()
         self._recent: dict[str, tuple[int, list[Problem]]] = {}
 
-    def run(self, task: Task) -> CaseResult:
-        """Never raises: the harness's own faults are results too."""
+    def run(self, task: Task, *, patient: bool = False) -> CaseResult:
+        """Never raises: the harness's own faults are results too.
+
+        If `patient`, the case runs even on a backend that was given up on, and its crash is not held against it.
+        """
         started = time.perf_counter()
         try:
-            result = self._run(task)
+            result = self._run(task, patient)
         except Unavailable as reason:
             result = self.result(task, "unavailable", str(reason))
+        except Declined as declined:
+            result = self.result(task, declined.status, declined.reason)
         except Refuted as refuted:
             result = self._failure(task, "failed", refuted.cause, refuted.detail, check=refuted.check)
         except WorkerLost as lost:
@@ -61,16 +71,21 @@ class Runner:
             self.pool.stop(task.backend.spec, gently=False)
             cause = f"the harness raised {type(error).__name__}"
             result = self.result(task, "error", f"{cause}; please report this\n{traceback.format_exc()}", cause=cause)
+        if not patient:
+            self._patience.note(task, result.status)
         result.seconds = round(time.perf_counter() - started, 4)
         return result
 
-    def _run(self, task: Task) -> CaseResult:
+    def _run(self, task: Task, patient: bool) -> CaseResult:
         backend, method = task.backend, task.method
         if method is None:
             return self.result(task, "unsupported", task.unsupported)
         if unmet := self.gate.before_start(task):
             return self.result(task, unmet.status, unmet.reason)
+        if not patient and (reason := self._patience.exhausted(task)):
+            return self.result(task, "not_run", reason, cause=reason)
         started = self.pool.start(backend.spec)
+        self.backend_facts[backend.name] = started.facts
         if backend.name not in self.descriptions:
             machine = self.pool.machine
             hardware = machine.gpus[0].name if backend.device.startswith("cuda") else machine.cpu
@@ -92,7 +107,9 @@ class Runner:
     def _examine(
         self, task: Task, method: Method, problems: Sequence[Problem], libraries: Sequence[Outputs | None]
     ) -> CaseResult:
-        clock = _Clock(self.pool.start(task.backend.spec).worker, method, self.case_timeout)
+        worker = self.pool.start(task.backend.spec).worker
+        worker.forget_output()
+        clock = _Clock(worker, method, self.case_timeout)
         clock.request("hook", "before_case")
         verdicts: list[Verdict] = []
         for problem, library in zip(problems, libraries, strict=True):
@@ -114,6 +131,8 @@ class Runner:
         title = problems[len(verdicts) - 1].title
         findings = [str(finding) for finding in verdict.findings]
         cause = verdict.findings[0].kind if verdict.findings else f"fails the check of {measure.check}"
+        if cause.startswith("wrote "):  # it may have reached more than the guard, so later cases get a new worker
+            self.pool.stop(task.backend.spec, gently=False)
         evidence = f"{title}: {measure.message}" if title and measure.message else measure.message
         return self._failure(task, "failed", cause, evidence, findings, **details)
 
@@ -182,7 +201,7 @@ class Runner:
         words = ["conformance", "replay", task.case.id, "--backend", task.backend.spec]
         if task.method and sum(method.op == task.method.op for method in task.backend.methods) > 1:
             words += ["--method", task.method.name]
-        if task.case.file and not task.case.file.startswith(str(data_root() / "suites")):
+        if task.case.file and not is_shipped(Path(task.case.file)):
             words += ["--suite", task.case.file]
         return shlex.join(words + (["--seed", str(self.seed)] if self.seed else []))
 

@@ -2,43 +2,47 @@
 
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BeforeValidator, Field
 
 from conformance.references import JUDGE
-
-# A single value stands for a list of one.
-Listed = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
-
-
-class Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
+from conformance.suite.document import Strict, Text, Texts, listed
 
 
 class SourceModel(Strict):
-    file: str = Field(description="A safetensors, GGUF or npz file: relative to the suite, or inside `hub`.")
-    hub: str | None = Field(None, description="A Hugging Face repo.")
-    revision: str | None = None
-    tensors: Annotated[list[str], Listed] = Field(["*"], description="Names or patterns; a case for each.")
-    arguments: dict[str, str] = Field({}, description="Or else the tensor for each of the op's arguments.")
+    """Real tensors, in place of generated inputs."""
+
+    file: Text = Field(min_length=1, description="A safetensors, GGUF or npz file: beside the suite, or in `hub`.")
+    hub: Text | None = Field(None, description="A Hugging Face repo.")
+    revision: Text | None = Field(None, description="A branch, tag or commit of that repo.")
+    tensors: Texts = Field(["*"], min_length=1, description="Names or patterns; a case for each.")
+    arguments: dict[str, Text] = Field({}, description="Or else the tensor for each of the op's arguments.")
 
 
 class EntryModel(Strict):
-    op: Annotated[list[str], Listed] = Field(min_length=1)
-    profile: str = "quick"
-    inputs: Annotated[list[str], Listed] | None = Field(None, min_length=1, description="Patterns; normal if left out.")
+    """A case for each op, input and combination of parameters."""
+
+    op: Texts = Field(min_length=1)
+    profile: Text = Field("quick", description="The smallest profile that holds these cases.")
+    inputs: Texts | None = Field(None, min_length=1, description="Kinds of input; the op's first if left out.")
     grid: dict[str, Any] = Field({}, description="Parameter values; a case for each combination.")
-    each: list[dict[str, Any]] = Field([{}], min_length=1, description="Further grids, each crossed with `grid`.")
+    each: Annotated[list[dict[str, Any]], BeforeValidator(listed)] = Field(
+        [{}], min_length=1, description="Further grids, each crossed with `grid`."
+    )
     source: SourceModel | None = None
-    reference: str = JUDGE
-    requires: str | None = None
-    atol: float | None = Field(None, ge=0)
-    rtol: float | None = Field(None, ge=0)
-    nmse: float | None = Field(None, gt=0)
+    reference: Text = Field(JUDGE, description="The library to agree with.")
+    requires: Texts | None = Field(None, min_length=1, description="Hardware and software, such as `sm>=89`.")
+    atol: float | None = Field(None, ge=0, description="A tolerance, checked on top of the derived limits.")
+    rtol: float | None = Field(None, ge=0, description="A tolerance, checked on top of the derived limits.")
+    nmse: float | None = Field(None, gt=0, description="A limit on Σe²/Σr², checked on top of the derived limits.")
 
 
 class SuiteModel(Strict):
-    format: int = Field(1, le=1)
-    suite: str
-    description: str = ""
+    """A suite of quant-conformance."""
+
+    format: int = Field(1, ge=1, le=1)
+    suite: Text = Field(min_length=1, description="Its name in results.")
+    description: Text = ""
     define: Any = Field(None, description="A place for YAML anchors.")
-    cases: list[Any] = Field(min_length=1)
+    cases: Annotated[list[Any], BeforeValidator(lambda value: [] if value is None else listed(value))] = Field(
+        min_length=1
+    )

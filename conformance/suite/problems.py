@@ -26,6 +26,8 @@ def build_problems(case: Case, seed: int) -> list[Problem]:
         if case.source is not None:
             return list(_from_source(case, case.source, rng))
         pattern, params = op.patterns[case.pattern], case.params
+        if "path" in op.parameters:  # a checkpoint's path is relative to its suite
+            params.folder = Path(case.file).parent
         built = pattern.build(params, rng)
     calls = [built] if isinstance(built, Mapping) else built
     titles = [f"call {index + 1} of {len(calls)}" if len(calls) > 1 else "" for index in range(len(calls))]

@@ -8,7 +8,7 @@ from pathlib import Path
 from conformance.errors import InputError
 from conformance.suite.case import Case
 from conformance.suite.document import Document
-from conformance.suite.loader import load_suite
+from conformance.suite.loader import add_case, load_suite
 
 SUFFIXES = (".yaml", ".yml")
 
@@ -22,17 +22,28 @@ def data_root() -> Path:
     return Path(str(resources.files("conformance") / "data"))
 
 
+def edition() -> int:
+    """The edition of the shipped suites."""
+    return int(Document.read(data_root() / "suites.yaml").data["edition"])
+
+
 def shipped_files() -> list[Path]:
     """The suite files that `suites.yaml` lists."""
     index = Document.read(data_root() / "suites.yaml").data
     return [data_root() / file for files in index["suites"].values() for file in files]
 
 
+def is_shipped(path: Path) -> bool:
+    return path.resolve().is_relative_to(data_root() / "suites")
+
+
 def suite_files(paths: Iterable[Path]) -> Iterator[Path]:
     """The files that `paths` name, and the YAML files in the folders that they name."""
     for path in paths:
         if path.is_dir():
-            yield from sorted(file for file in path.rglob("*") if file.suffix.lower() in SUFFIXES)
+            if not (files := sorted(file for file in path.rglob("*") if file.suffix.lower() in SUFFIXES)):
+                raise InputError(f"{path}: there is no suite file in this folder")
+            yield from files
         else:
             yield path
 
@@ -44,7 +55,7 @@ def load_cases(paths: Iterable[Path] = ()) -> list[Case]:
     for file in list(suite_files(paths)) or shipped_files():
         try:
             for case in load_suite(file):
-                cases.setdefault(case.id, case)
+                add_case(cases, case)
         except InputError as error:
             mistakes.append(str(error))
     if mistakes:

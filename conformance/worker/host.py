@@ -44,17 +44,20 @@ class Host:
         except BaseException as error:
             raise InputError(f"cannot be imported: {_summary(error)}\n{_frames(error)}") from None
 
-    def start(self, spec: str, threads: int | None = None) -> tuple[dict[str, Any], dict[str, str]]:
-        """Set the backend up. Gives its facts and its description."""
+    def start(
+        self, spec: str, threads: int | None = None, env: Mapping[str, str] | None = None
+    ) -> tuple[dict[str, Any], dict[str, str]]:
+        """Set the backend up, with `env` set before it is imported. Gives its facts and its description."""
+        os.environ.update(env or {})
         info = self.inspect(spec)
         os.environ.update(info.env)
-        if threads:
+        if threads and not os.environ.keys() & {"OMP_NUM_THREADS", "MKL_NUM_THREADS"}:
             torch.set_num_threads(threads)
         self.methods = list(declarations(self._class))
         self.device = torch.device("cpu" if self._class.arrays == "numpy" else info.device)
         self.backend = self.guarded("__init__", self._class)
         self.guarded("setup", self.backend.setup)
-        facts = dict(self.guarded("facts", self.backend.facts) or {})
+        facts = self.guarded("facts", lambda: {str(k): _plain(v) for k, v in dict(self.backend.facts() or {}).items()})
         facts |= {f"{info.name}.{name}": value for name, value in facts.items() if "." not in name}
         description = self.guarded("describe", self.backend.describe) or {}
         described = description if isinstance(description, Mapping) else {"library": description}
@@ -116,6 +119,8 @@ class Host:
 
     def _output(self, item: Any) -> Array:
         if isinstance(item, np.ndarray):
+            if item.dtype.hasobject:
+                raise Refuted("contract", "returns something that is no tensor", "got an array of Python objects")
             return np.array(item, order="C")
         if isinstance(item, torch.Tensor):
             if item.device.type != self.device.type and not (self.backend.staged or self.backend.arrays == "numpy"):
@@ -170,8 +175,19 @@ def _bound(function: Callable[..., Any], arguments: Arguments) -> Callable[[], A
     return functools.partial(function, **{key: value for key, value in arguments.items() if takes_all or key in named})
 
 
+def _plain(value: Any) -> Any:
+    """A fact as a built-in type, which the harness can take in without importing the backend's."""
+    value = value.item() if isinstance(value, np.generic) else value
+    kind = next((kind for kind in (bool, int, float) if isinstance(value, kind)), str)
+    return None if value is None else kind(value)
+
+
 def _summary(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}"[:1000].removesuffix(": ")
+    try:
+        text = f"{type(error).__name__}: {error}"
+    except Exception:
+        text = type(error).__name__
+    return text[:1000].removesuffix(": ").encode(errors="replace").decode()
 
 
 def _frames(error: BaseException) -> str:

@@ -1,7 +1,9 @@
 """Long-lived workers, one for each backend, with a bound on how many are alive."""
 
 import contextlib
-from collections.abc import Iterable
+import os
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -11,11 +13,19 @@ from conformance.checks.calls import Refuted
 from conformance.errors import InputError
 from conformance.gating import hardware
 from conformance.loading.claims import BackendInfo
+from conformance.loading.discovery import REFERENCE_PREFIX
 from conformance.worker.process import ForkServer, Worker, WorkerLost
 
 MAX_ALIVE = 6
 START_SECONDS = 600.0
 _STOP_SECONDS = 10.0
+_START_ATTEMPTS = 3
+# What the loader, Python, numpy and torch read as they load. A backend that sets one gets its own fork server.
+_READ_AT_IMPORT = (
+    "LD_", "DYLD_", "GLIBC_", "MALLOC_", "PYTHON", "OMP_", "KMP_", "GOMP_", "MKL_", "OPENBLAS_", "NPY_", "NUMPY_",
+    "TORCH", "PYTORCH", "ATEN_", "DNNL_", "ONEDNN_", "FBGEMM_", "CUDA_", "CUBLAS", "CUDNN_", "NVIDIA_", "NCCL_",
+    "HIP", "ROC", "HSA_", "AMD_",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -28,11 +38,17 @@ class Started:
 
 
 class Pool:
-    """When it is full, the worker that was used longest ago is stopped."""
+    """When it is full, the worker that was used longest ago is stopped.
 
-    def __init__(self, threads: int | None = None, max_alive: int = MAX_ALIVE) -> None:
-        self.threads, self.max_alive = threads, max_alive
+    `rank` is its place among the pools of one machine, and chooses its GPU.
+    """
+
+    def __init__(self, threads: int | None = None, max_alive: int = MAX_ALIVE, rank: int = 0) -> None:
+        self.threads, self.max_alive, self.rank = threads, max_alive, rank
         self._server = ForkServer()
+        self._own_servers: dict[str, ForkServer] = {}
+        self._infos: dict[str, BackendInfo] = {}
+        self._failed_starts: Counter[str] = Counter()
         self._started: dict[str, Started] = {}
         self._refused: dict[str, Exception] = {}
 
@@ -53,7 +69,7 @@ class Pool:
         mistakes = []
         for spec in dict.fromkeys(specs):
             try:
-                info = self.ask_once("inspect", spec)
+                info = self._infos[spec] = self.ask_once("inspect", spec)
             except InputError as error:
                 mistakes.append(f"backend {spec}: {error}")
             except WorkerLost as lost:
@@ -69,38 +85,65 @@ class Pool:
     def machine(self) -> hardware.Machine:
         """This machine. Its GPUs are asked about in a worker, so that CUDA never starts here."""
         reported = self.ask_once("gpus") if hardware.gpu_driver() else []
-        return hardware.this_host(tuple(map(hardware.gpu_from_torch, reported)))
+        return hardware.this_host(tuple(hardware.rotated(list(map(hardware.gpu_from_torch, reported)), self.rank)))
 
     def start(self, spec: str) -> Started:
-        """The backend's worker, started if need be. A `setup` that raised is not tried again."""
+        """The backend's worker, started if need be. A `setup` that raised, or keeps dying, is not tried again."""
         if spec in self._refused:
             raise self._refused[spec].with_traceback(None)
-        if spec in self._started and not self._started[spec].worker.alive:
-            self.stop(spec)
+        if spec in self._started and (self._started[spec].worker.busy or not self._started[spec].worker.alive):
+            self.stop(spec, gently=False)
         if spec not in self._started:
             while len(self._started) >= self.max_alive:
                 self.stop(next(iter(self._started)))
-            worker = self._server.fork()
-            try:
-                self._started[spec] = Started(
-                    worker, *worker.request("start", spec, self.threads, timeout=START_SECONDS)
-                )
-            except BaseException as error:
-                worker.close()
-                if isinstance(error, Unavailable | Refuted):
-                    self._refused[spec] = error
-                raise
+            self._started[spec] = self._start(spec)
         self._started[spec] = self._started.pop(spec)
         return self._started[spec]
+
+    def _start(self, spec: str) -> Started:
+        if spec not in self._infos and not spec.startswith(REFERENCE_PREFIX):
+            self._infos[spec] = self.ask_once("inspect", spec)
+        own = self._infos[spec].env if spec in self._infos else {}
+        env = {**(hardware.own_gpu_first(os.environ, len(self.machine.gpus), self.rank) if self.rank else {}), **own}
+        worker = self._server_for(spec, own).fork()
+        try:
+            started = Started(worker, *worker.request("start", spec, self.threads, env, timeout=START_SECONDS))
+        except WorkerLost as lost:
+            worker.close()
+            how = f"gave no answer within {START_SECONDS:g} s" if lost.status == "timeout" else lost.cause
+            error = WorkerLost("crashed", f"{how} while the backend was set up", lost.output)
+            self._failed_starts[spec] += _START_ATTEMPTS if lost.status == "timeout" else 1
+            if self._failed_starts[spec] >= _START_ATTEMPTS:
+                self._refused[spec] = error
+            raise error from None
+        except BaseException as error:
+            worker.close()
+            if isinstance(error, Unavailable | Refuted | InputError):
+                self._refused[spec] = error
+            raise
+        del self._failed_starts[spec]
+        return started
+
+    def _server_for(self, spec: str, env: Mapping[str, str]) -> ForkServer:
+        """Own servers outlive their worker's crash, and are closed when others need the room."""
+        if not any(name.startswith(_READ_AT_IMPORT) and os.environ.get(name) != env[name] for name in env):
+            return self._server
+        if spec not in self._own_servers:
+            for idle in self._own_servers.keys() - self._started.keys():
+                self._own_servers.pop(idle).close()
+            self._own_servers[spec] = ForkServer(env)
+        return self._own_servers[spec]
 
     def stop(self, spec: str, *, gently: bool = True) -> None:
         """End a backend's worker; after its `teardown`, if `gently`."""
         if (started := self._started.pop(spec, None)) is not None:
-            with contextlib.closing(started.worker), contextlib.suppress(Refuted, WorkerLost):
-                if gently and started.worker.alive:
+            with contextlib.closing(started.worker), contextlib.suppress(Refuted, WorkerLost, RuntimeError):
+                if gently and started.worker.alive and not started.worker.busy:
                     started.worker.request("hook", "teardown", timeout=_STOP_SECONDS)
 
     def close(self) -> None:
-        for spec in list(self._started):
-            self.stop(spec)
-        self._server.close()
+        with contextlib.ExitStack() as servers:
+            for server in (self._server, *self._own_servers.values()):
+                servers.callback(server.close)
+            for spec in list(self._started):
+                self.stop(spec)

@@ -14,14 +14,18 @@ import socket
 import struct
 import sys
 import traceback
-from multiprocessing.connection import Connection
-from typing import NoReturn
+from pathlib import Path
+from typing import Any, NoReturn
 
 from conformance.api import Unavailable
 from conformance.checks.calls import Refuted
 from conformance.errors import InputError
 from conformance.ops import all_ops
+from conformance.worker import channel
+from conformance.worker.devices import sticky_error
 from conformance.worker.host import Host
+from conformance.worker.lifetime import die_with_parent
+from conformance.worker.process import WorkerLost
 
 
 def serve(control: socket.socket) -> None:
@@ -44,7 +48,8 @@ def serve(control: socket.socket) -> None:
                     return
                 connection, status, log = descriptors
                 if (pid := os.fork()) == 0:
-                    _become_worker(connection, log, [control.detach(), wake.detach(), status, *statuses.values()])
+                    inherited = [control.detach(), wake.detach(), wakeup.detach(), status, *statuses.values()]
+                    _become_worker(connection, log, inherited)
                 statuses[pid] = status
                 _send(status, pid)
                 os.close(connection)
@@ -76,6 +81,9 @@ def _report_exits(statuses: dict[int, int]) -> None:
 def _become_worker(descriptor: int, log: int, others: list[int]) -> NoReturn:
     try:
         os.setpgid(0, 0)
+        die_with_parent()
+        with contextlib.suppress(OSError):  # when memory runs out, Linux is to kill a worker and not the harness
+            Path("/proc/self/oom_score_adj").write_text("1000")
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         for other in others:
@@ -84,31 +92,39 @@ def _become_worker(descriptor: int, log: int, others: list[int]) -> NoReturn:
         os.dup2(log, 2)
         os.set_inheritable(descriptor, False)
         faulthandler.enable(all_threads=False)
-        _answer_requests(Connection(descriptor))
+        faulthandler.register(signal.SIGALRM, all_threads=False, chain=True)
+        _answer_requests(socket.socket(fileno=descriptor))
     except BaseException:
         traceback.print_exc()
     finally:
         os._exit(0)
 
 
-def _answer_requests(connection: Connection) -> None:
-    host = Host()
-    while True:
-        try:
-            name, arguments = connection.recv()
-        except EOFError:
-            return
-        try:
-            answer = (True, getattr(host, name)(*arguments))
-        except (Refuted, Unavailable, InputError) as error:
-            answer = (False, error)
-        except KeyboardInterrupt:
-            answer = (False, Refuted("exception", "raises KeyboardInterrupt"))
-        except Exception:
-            answer = (False, RuntimeError(f"in the worker:\n{traceback.format_exc()}"))
-        del arguments
-        sys.stdout.flush()
-        connection.send(answer)
+def _answer_requests(connection: socket.socket) -> None:
+    host, pid = Host(), os.getpid()
+    with contextlib.suppress(EOFError):
+        while True:
+            answer = _answer(host, *channel.receive(connection))
+            if os.getpid() != pid:  # the backend forked, and its child came back here
+                return
+            channel.send(connection, answer)
+
+
+def _answer(host: Host, name: str, arguments: tuple[Any, ...]) -> tuple[bool, Any]:
+    error: Exception
+    try:
+        return True, getattr(host, name)(*arguments)
+    except (Unavailable, InputError) as refusal:
+        return False, refusal
+    except Refuted as refuted:
+        error, evidence = refuted, refuted.detail
+    except KeyboardInterrupt:
+        error, evidence = Refuted("exception", "raises KeyboardInterrupt"), ""
+    except Exception as fault:
+        error, evidence = RuntimeError(f"in the worker:\n{traceback.format_exc()}"), f"{type(fault).__name__}: {fault}"
+    if lost := sticky_error(evidence):
+        return False, WorkerLost("crashed", f"lost its device: {lost}", evidence)
+    return False, error
 
 
 if __name__ == "__main__":

@@ -1,0 +1,55 @@
+"""Messages between the harness and a worker. No part of sending or receiving can wait for ever."""
+
+import pickle
+import socket
+import struct
+from collections.abc import Callable
+from typing import Any
+
+_HEADER = struct.Struct("Q")
+# Larger arrays go straight from their own memory to the socket, and from it into their new memory.
+_MOST_BYTES_INLINE = 1 << 16
+
+Wait = Callable[[bool], None]
+
+
+def send(connection: socket.socket, message: Any, wait: Wait | None = None) -> None:
+    """On a socket that does not block, `wait(True)` returns once it can be written to, or raises."""
+    buffers: list[memoryview] = []
+
+    def is_inline(buffer: pickle.PickleBuffer) -> bool:
+        if buffer.raw().nbytes > _MOST_BYTES_INLINE:
+            buffers.append(buffer.raw())
+        return buffer.raw().nbytes <= _MOST_BYTES_INLINE
+
+    body = pickle.dumps(message, 5, buffer_callback=is_inline)
+    sizes = pickle.dumps([len(body), *map(len, buffers)])
+    head = _HEADER.pack(len(sizes)) + sizes
+    for part in (head + body, *buffers) if len(body) <= _MOST_BYTES_INLINE else (head, body, *buffers):
+        view = memoryview(part)
+        while view:
+            try:
+                view = view[connection.send(view) :]
+            except BlockingIOError:
+                assert wait is not None
+                wait(True)
+
+
+def receive(connection: socket.socket, wait: Wait | None = None) -> Any:
+    """Raises `EOFError` if the other end is closed. `wait(False)` returns once the socket can be read, or raises."""
+
+    def read(size: int) -> bytearray:
+        content = bytearray(size)
+        view = memoryview(content)
+        while view:
+            try:
+                if not (count := connection.recv_into(view)):
+                    raise EOFError
+                view = view[count:]
+            except BlockingIOError:
+                assert wait is not None
+                wait(False)
+        return content
+
+    body, *buffers = map(read, pickle.loads(read(*_HEADER.unpack(read(_HEADER.size)))))
+    return pickle.loads(body, buffers=buffers)
