@@ -2,11 +2,11 @@
 edition: 1
 
 suites:
-  fp8_quant: [suites/fp8_quant.yaml]
-  quark_schemes: [suites/quark_schemes.yaml]
+  fp8_quant: [suites/fp8_quant.yaml, suites/fp8_ops.yaml]
+  quark_schemes: [suites/quark_schemes.yaml, suites/quark_ops.yaml]
   gguf_types: [suites/gguf_types.yaml]
-  awq_moe: [suites/awq_moe.yaml]
-  mla_prefill: [suites/mla_prefill.yaml]
+  awq_moe: [suites/awq_moe.yaml, suites/awq_ops.yaml]
+  mla_prefill: [suites/mla_prefill.yaml, suites/mla_ops.yaml]
 
 profiles:
   quick: The smallest set that catches every planted fault. It needs no network.

@@ -3,8 +3,8 @@
 import gguf
 import numpy as np
 
-from conformance.errors import InputError
 from conformance.formats import Array
+from conformance.references.ggml import quantize
 
 
 def decode(blocks: Array, qtype: str) -> Array:
@@ -17,8 +17,8 @@ def decode(blocks: Array, qtype: str) -> Array:
 
 
 def encode(weights: Array, qtype: str) -> Array:
-    """Real weights as blocks."""
+    """Real weights as blocks. The K and IQ types need ggml, and raise `Unavailable` without it."""
     try:
         return np.asarray(gguf.quantize(weights.astype(np.float32), gguf.GGMLQuantizationType[qtype]))
     except NotImplementedError:
-        raise InputError(f"the gguf package cannot quantize to {qtype}; name a GGUF file that holds it") from None
+        return quantize(weights, qtype)

@@ -1,5 +1,6 @@
 """Attention ops."""
 
+from conformance.ops.attention.merge import AttentionMerge
 from conformance.ops.attention.prefill import MlaPrefill
 
-OPS = [MlaPrefill()]
+OPS = [MlaPrefill(), AttentionMerge()]

@@ -66,3 +66,10 @@ def attention(q: Array, k: Array, v: Array, cu_q: Array, cu_k: Array, scale: flo
     for tile in tiles(q, k, v, cu_q, cu_k, scale):
         output[tile.place], lse[tile.place] = tile.output.swapaxes(0, 1), tile.lse[..., 0].T
     return output, lse
+
+
+def merge_weights(lse_a: Array, lse_b: Array) -> tuple[Array, Array, Array]:
+    """Each part's share of the whole, and the whole's log-sum-exp. Two empty parts have no share."""
+    lse = np.logaddexp(lse_a, lse_b)
+    whole = np.where(np.isfinite(lse), lse, 0.0)
+    return np.exp(lse_a - whole), np.exp(lse_b - whole), lse

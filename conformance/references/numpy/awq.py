@@ -49,3 +49,8 @@ def awq_moe(x: Array, w13: tuple[Array, ...], w2: tuple[Array, ...], topk_weight
         y = (gate * sigmoid(gate) * up) @ dequantize(*(part[expert] for part in w2))
         np.add.at(result, tokens, topk_weights[tokens, places, None] * y)
     return result
+
+
+def softmax(logits: Array) -> Array:
+    p = np.exp(logits - logits.max(axis=1, keepdims=True))
+    return np.asarray(p / p.sum(axis=1, keepdims=True))

@@ -23,3 +23,14 @@ def fp8_quant(
     if scale is None:
         scale = FLOAT32.round(dynamic_scale(groups.amax(x), fmt.max, scale_ub))
     return fmt.round(x / groups.spread(np.where(scale > 0, scale, 1.0)), saturate=True), scale
+
+
+def dequantize(q: Array, scale: Array, granularity: str, group_size: int | None = None) -> Array:
+    return np.asarray(q * Groups.of(q.shape, granularity, group_size).spread(scale))
+
+
+def scatter(x: Array, slot_mapping: Array, slots: int) -> Array:
+    """The rows of `x` at their slots in a cache of zeros; a slot of -1 is skipped."""
+    cache, kept = np.zeros((slots, *x.shape[1:])), slot_mapping >= 0
+    cache[slot_mapping[kept]] = x[kept]
+    return cache
