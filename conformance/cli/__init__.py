@@ -1,6 +1,7 @@
 """The `conformance` command. Each module here that has `register(app)` adds its commands."""
 
 import importlib
+import io
 import pkgutil
 import sys
 from typing import Annotated
@@ -36,6 +37,8 @@ def build_app() -> typer.Typer:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal that lacks a character must not end the command
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         build_app()(prog_name="conformance")
     except InputError as error:

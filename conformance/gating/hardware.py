@@ -14,6 +14,8 @@ import psutil
 GIB = 1 << 30
 
 _T = TypeVar("_T")
+# The reference, its limits and their temporaries, all in float64.
+_BYTES_PER_ELEMENT = 64
 
 # Each CPU fact, by the name that Linux gives its flag.
 _CPU_FLAGS = {
@@ -112,6 +114,14 @@ def usable_memory() -> int:
         with contextlib.suppress(OSError, ValueError):
             sizes.append(int(Path("/sys/fs/cgroup", name).read_text()))
     return min(sizes)
+
+
+def lacking_memory(elements: int, memory: int) -> str | None:
+    """Why a case of this many elements cannot be judged in so much memory, or None if it can."""
+    needed = elements * _BYTES_PER_ELEMENT
+    if needed <= memory:
+        return None
+    return f"needs about {needed / GIB:.0f} GiB of memory; here there are {memory / GIB:.0f}"
 
 
 def usable_cores() -> int:

@@ -28,7 +28,7 @@ class EntryModel(Strict):
     status: Texts = Field(list(BACKEND_FAULTS), min_length=1, description="How they fail: failed, crashed or timeout.")
     cause: Text = Field("*", description="A pattern over the failure's cause. Another cause still fails the run.")
     may_pass: bool = Field(False, description="The fault comes and goes, so a pass is not unexpected.")
-    link: Text = Field("", description="Where the fault is tracked.")
+    link: Text | None = Field(None, description="Where the fault is tracked.")
 
 
 class FileModel(Strict):
@@ -36,7 +36,7 @@ class FileModel(Strict):
 
     format: int = Field(1, ge=1, le=1)
     backend: Texts | None = Field(None, min_length=1, description="Names or patterns; every backend if left out.")
-    description: Text = ""
+    description: Text | None = None
     define: Any = Field(None, description="A place for YAML anchors.")
     known_failures: Annotated[list[Any], BeforeValidator(lambda value: [] if value is None else listed(value))]
 

@@ -5,14 +5,14 @@ from functools import cached_property
 from typing import Any
 
 from conformance.gating import requires
-from conformance.gating.hardware import GIB
+from conformance.gating.hardware import GIB, lacking_memory
 from conformance.gating.requires import Unmet
 from conformance.running.plan import Task
 from conformance.sources import hub
 from conformance.worker.pool import Pool
 
-# The reference, its limits and their temporaries, all in float64.
-_BYTES_PER_ELEMENT = 64
+# An input, the copy that shows whether it was changed, and an output.
+_DEVICE_BYTES_PER_ELEMENT = 8
 
 
 class Gate:
@@ -29,10 +29,14 @@ class Gate:
     def before_start(self, task: Task) -> Unmet | None:
         if task.backend.device.startswith("cuda") and not self.facts["gpus"]:
             return Unmet("gated", f"{task.backend.name} needs a GPU, and torch finds none")
-        needed = task.case.op.elements(task.case.params) * _BYTES_PER_ELEMENT
-        if needed > self.facts["memory"]:
-            have = self.facts["memory"] / GIB
-            return Unmet("gated", f"needs about {needed / GIB:.0f} GiB of memory; here there are {have:.0f}")
+        case = task.case
+        examines_itself = not case.source and case.op.patterns[case.pattern].examiner  # and so gates itself
+        elements = 0 if examines_itself else case.op.elements(case.params)
+        if reason := lacking_memory(elements, self.facts["memory"]):
+            return Unmet("gated", reason)
+        needed, have = elements * _DEVICE_BYTES_PER_ELEMENT, self.facts.get("gpu_memory", 0)
+        if task.backend.device.startswith("cuda") and needed > have:
+            return Unmet("gated", f"needs about {needed / GIB:.0f} GiB on the GPU; here there are {have / GIB:.0f}")
         return None if task.backend.has_facts else self._unmet(task, self.facts)
 
     def after_start(self, task: Task, backend_facts: Mapping[str, Any]) -> Unmet | None:
@@ -54,4 +58,4 @@ class Gate:
         return self._symbols[name]
 
     def missing_repo(self, repo: str) -> str | None:
-        return hub.missing_repo(repo)
+        return None if hub.is_cached(repo) else hub.missing_repo(repo)

@@ -1,54 +1,57 @@
 """Read single tensors out of safetensors, GGUF and npz files. Nothing here unpickles."""
 
 import fnmatch
-import zipfile
-from collections.abc import Iterator
+import math
+import os
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 
-import gguf
 import numpy as np
-import safetensors
 
 from conformance.errors import InputError, suggest
 from conformance.formats.dtypes import numpy_dtype
 from conformance.ops.base import Stored
+from conformance.sources.headers import Header, gguf_headers, npz_headers, safetensors_headers
 
-_SUFFIXES = (".safetensors", ".gguf", ".npz")
+_READERS = {".safetensors": safetensors_headers, ".gguf": gguf_headers, ".npz": npz_headers}
+
+
+class Damaged(InputError):
+    """A file is truncated, or not what its own header says."""
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[str]:
-    """Gives the file's kind, and turns a library's complaint about it into an error that names it."""
-    if path.suffix.lower() not in _SUFFIXES:
-        raise InputError(f"{path}: tensors are read from {', '.join(_SUFFIXES)} files")
-    if not path.is_file():
-        raise InputError(f"{path}: there is no such file")
+def _reading(path: Path) -> Iterator[None]:
+    """Turn a complaint about the file into an error that names it. zipfile and numpy raise a dozen kinds."""
     try:
-        yield path.suffix.lower()
-    except InputError:
+        yield
+    except PermissionError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    except MemoryError:
         raise
-    except (
-        OSError,
-        ValueError,
-        IndexError,
-        KeyError,
-        EOFError,
-        zipfile.BadZipFile,
-        safetensors.SafetensorError,
-    ) as error:
-        raise InputError(f"{path}: damaged or truncated ({error})") from None
+    except Exception as error:
+        raise Damaged(f"{path}: damaged or truncated: {error}"[:600]) from None
+
+
+def tensor_headers(path: Path) -> Mapping[str, Header]:
+    if path.suffix.lower() not in _READERS:
+        raise InputError(f"{path}: tensors are read from {', '.join(_READERS)} files")
+    if not os.path.isfile(path):
+        raise InputError(f"{path}: there is no such file")
+    stat = path.stat()
+    return _headers(path, (stat.st_ino, stat.st_size, stat.st_mtime_ns))
+
+
+@lru_cache(maxsize=8)
+def _headers(path: Path, version: object) -> Mapping[str, Header]:
+    with _reading(path):
+        return _READERS[path.suffix.lower()](path)
 
 
 def tensor_names(path: Path) -> list[str]:
-    with _reading(path) as kind:
-        if kind == ".gguf":
-            return [tensor.name for tensor in gguf.GGUFReader(path).tensors]
-        if kind == ".npz":
-            with np.load(path, allow_pickle=False) as archive:
-                return list(archive.files)
-        with safetensors.safe_open(path, "numpy") as file:
-            return list(file.keys())
+    return list(tensor_headers(path))
 
 
 def matching_names(path: Path, pattern: str) -> list[str]:
@@ -60,15 +63,13 @@ def matching_names(path: Path, pattern: str) -> list[str]:
 
 
 def read_tensor(path: Path, name: str) -> Stored:
-    with _reading(path) as kind:
-        if kind == ".gguf":
-            tensor = next(tensor for tensor in gguf.GGUFReader(path).tensors if tensor.name == name)
-            array, qtype = np.array(tensor.data), tensor.tensor_type.name
-            if qtype == "BF16":
-                return Stored(name, array.view(numpy_dtype("bfloat16")))
-            return Stored(name, array, qtype if array.dtype == np.uint8 else None)
-        if kind == ".npz":
+    header = tensor_headers(path)[name]
+    if header.dtype is None:
+        raise InputError(f"{path}: {name} is not of a type of numbers that can be read; pickled objects never are")
+    with _reading(path):
+        if path.suffix.lower() == ".npz":
             with np.load(path, allow_pickle=False) as archive:
-                return Stored(name, archive[name])
-        with safetensors.safe_open(path, "numpy") as file:
-            return Stored(name, file.get_tensor(name))
+                return Stored(name, np.asarray(archive[name], header.dtype, order="C"))
+        dtype = numpy_dtype(header.dtype)
+        content = np.fromfile(path, np.uint8, math.prod(header.shape) * dtype.itemsize, offset=header.offset)
+        return Stored(name, content.view(dtype).reshape(header.shape), header.qtype)

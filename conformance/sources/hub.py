@@ -1,39 +1,126 @@
-"""Files from the Hugging Face Hub. Whatever stands in the way makes a case `unavailable`."""
+"""Files from the Hugging Face Hub. Whatever stands in the way makes a case `unavailable`, and soon.
 
-from functools import cache
+The library's own timeouts can be raised without bound by the environment, and it retries for minutes. So each
+request runs in a thread that is left behind if it takes too long, and no request that failed is made again.
+"""
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future, wait
 from pathlib import Path
+from typing import Any, TypeVar
 
 from conformance.api import Unavailable
 
-_TIMEOUT_SECONDS = 10
+ANSWER_SECONDS, STALL_SECONDS = 10.0, 30.0
+
+_T = TypeVar("_T")
+_MEANINGS = {
+    401: "it is private, gated or absent, and no token opens it",
+    403: "access is refused",
+    404: "there is no such repo, revision or file",
+    429: "this address is rate-limited",
+}
+_EVERYTHING = "the Hub"
+_refusals: dict[Hashable, str] = {}
+_repos_found: set[str] = set()
 
 
-def download(repo: str, file: str, revision: str | None = None) -> Path:
-    """The local copy of one file. A cached one is used without asking the network."""
-    import huggingface_hub
+def download(repo: str, file: str, revision: str | None = None, *, afresh: bool = False) -> Path:
+    """The local copy of one file. A cached one is used without asking the network, unless `afresh`."""
+    import huggingface_hub as hf
 
-    cached = huggingface_hub.try_to_load_from_cache(repo, file, revision=revision)
-    if isinstance(cached, str):
-        return Path(cached)
-    if reason := missing_repo(repo):
-        raise Unavailable(reason)
-    try:
-        return Path(huggingface_hub.hf_hub_download(repo, file, revision=revision))
-    except Exception as error:
-        raise Unavailable(f"cannot download {file} from {repo}: {_first_line(error)}") from None
+    with contextlib.suppress(ValueError, OSError):  # a malformed name is explained below
+        if not afresh and isinstance(cached := hf.try_to_load_from_cache(repo, file, revision=revision), str):
+            return Path(cached)
+    key, what = (repo, file, revision), f"{file} of {repo}"
+    _ask(key, what, lambda: hf.get_hf_file_metadata(hf.hf_hub_url(repo, file, revision=revision)))
+    path = _ask(
+        key,
+        what,
+        lambda: hf.hf_hub_download(repo, file, revision=revision, force_download=afresh),
+        lambda: _bytes_cached(repo),
+    )
+    return Path(str(path))
 
 
-@cache
 def missing_repo(repo: str) -> str | None:
-    """Why the repo cannot be read, or None if it can."""
-    import huggingface_hub
+    """Why the Hub does not give the repo, or None if it does."""
+    import huggingface_hub as hf
 
     try:
-        huggingface_hub.model_info(repo, timeout=_TIMEOUT_SECONDS)
-    except Exception as error:
-        return f"the Hub does not give {repo}: {_first_line(error)}"
+        if repo not in _repos_found:
+            _ask(repo, repo, lambda: hf.model_info(repo))
+            _repos_found.add(repo)
+    except Unavailable as reason:
+        return str(reason)
     return None
 
 
-def _first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"[:200]
+def is_cached(repo: str) -> bool:
+    """Whether any file of the repo is on this machine."""
+    return any(_cache_folder(repo).glob("snapshots/*/*"))
+
+
+def _cache_folder(repo: str) -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE, "models--" + repo.replace("/", "--"))
+
+
+def _bytes_cached(repo: str) -> int:
+    """It grows while this process, or another that holds the file's lock, is downloading."""
+    total = 0
+    for blob in _cache_folder(repo).glob("blobs/*"):
+        with contextlib.suppress(OSError):
+            total += os.stat(blob).st_size
+    return total
+
+
+def _ask(key: Hashable, what: str, request: Callable[[], _T], progress: Callable[[], int] | None = None) -> _T:
+    if not (reason := _refusals.get(key) or _refusals.get(_EVERYTHING)):
+        try:
+            return _patiently(request, progress)
+        except Exception as error:
+            reason, is_general = _explain(error)
+            _refusals[_EVERYTHING if is_general and progress is None else key] = reason
+    raise Unavailable(f"the Hub does not give {what}: {reason}")
+
+
+def _patiently(request: Callable[[], _T], progress: Callable[[], int] | None) -> _T:
+    future: Future[_T] = Future()
+
+    def work() -> None:
+        try:
+            future.set_result(request())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    seconds, before = (STALL_SECONDS, progress()) if progress else (ANSWER_SECONDS, 0)
+    while not wait([future], seconds).done:
+        if progress is None:
+            raise TimeoutError(f"it gave no answer within {seconds:g} s")
+        if before == (before := progress()):
+            raise TimeoutError(f"the download made no progress for {seconds:g} s")
+    return future.result()
+
+
+def _explain(error: BaseException) -> tuple[str, bool]:
+    """The reason, and whether it would hold for any other repo too."""
+    causes: list[Any] = [error]
+    while causes[-1].__cause__ is not None and len(causes) < 10:
+        causes.append(causes[-1].__cause__)
+    for cause in causes:
+        if (status := getattr(getattr(cause, "response", None), "status_code", 0)) >= 400:
+            meaning = _MEANINGS.get(status, "the server has a fault" if status >= 500 else "the request is refused")
+            return f"HTTP {status}, {meaning}", status == 429
+    if type(error) is TimeoutError:
+        return str(error), True
+    if type(error).__name__ == "OfflineModeIsEnabled":
+        return "offline mode is on (HF_HUB_OFFLINE), and it is not in the cache", True
+    text = f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"[:200]
+    is_network = any(kind.__name__ == "TransportError" for kind in type(error).__mro__)
+    return f"it cannot be reached ({text})" if is_network else text, is_network

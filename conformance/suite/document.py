@@ -118,6 +118,8 @@ class Document:
 def _explain(detail: Any, model: type[BaseModel]) -> str:
     key = next((part for part in reversed(detail["loc"]) if isinstance(part, str)), "this")
     given = "nothing" if detail["input"] is None else reprlib.repr(detail["input"])
+    if detail["input"] is None and detail["type"] != "extra_forbidden" and detail["loc"][-1:] == (key,):
+        return f"{key} is empty"
     match detail["type"]:
         case "extra_forbidden":
             return f"there is no key {key!r}; {suggest(key, _owner(model, detail['loc'][:-1]).model_fields)}"

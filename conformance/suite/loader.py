@@ -14,7 +14,7 @@ from conformance.ops import get_op
 from conformance.ops.base import Op
 from conformance.ops.params import Params
 from conformance.references import JUDGE, LIBRARIES
-from conformance.sources.files import matching_names
+from conformance.sources.files import matching_names, tensor_headers
 from conformance.suite.case import PROFILES, Case, Source
 from conformance.suite.document import Document, Location, listed
 from conformance.suite.models import EntryModel, SuiteModel
@@ -93,6 +93,18 @@ def _named(what: str, name: str, valid: Sequence[str]) -> str:
     return name.lower()
 
 
+def _stored_dtype(op: Op, source: Source | None) -> _Axes:
+    """Where a local file gives all the arguments, `dtype` defaults to that of the tensor that it stands for."""
+    if source is None or source.hub or "dtype" not in op.parameters or op.laid_out[0] not in source.arguments:
+        return {}
+    path = Path(source.file)
+    dtype = tensor_headers(path)[matching_names(path, source.arguments[op.laid_out[0]])[0]].dtype
+    try:
+        return {"dtype": [op.parameters["dtype"].parse("float32" if dtype == "float64" else dtype)]}
+    except InputError:
+        return {}
+
+
 @dataclass(frozen=True)
 class _Block:
     """One op's grid, read and counted but not yet expanded."""
@@ -162,6 +174,8 @@ class _Entry:
                 name: [None if param.from_source and entry.source else param.default]
                 for name, param in op.parameters.items()
             }
+            for _, source in inputs[:1]:
+                defaults |= _stored_dtype(op, source)
             grid = self.axes(op, entry.grid, ("grid",))
             for index, further in enumerate(entry.each):
                 axes = defaults | grid | self.axes(op, further, ("each", index))

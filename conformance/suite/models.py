@@ -41,7 +41,7 @@ class SuiteModel(Strict):
 
     format: int = Field(1, ge=1, le=1)
     suite: Text = Field(min_length=1, description="Its name in results.")
-    description: Text = ""
+    description: Text | None = None
     define: Any = Field(None, description="A place for YAML anchors.")
     cases: Annotated[list[Any], BeforeValidator(lambda value: [] if value is None else listed(value))] = Field(
         min_length=1

@@ -1,16 +1,21 @@
 """Build a case's inputs."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from conformance.checks.calls import Arguments
 from conformance.errors import InputError
+from conformance.formats import Array
+from conformance.formats.dtypes import FLOAT_DTYPES, FP8_DTYPES, load, store
+from conformance.gating.hardware import lacking_memory, usable_memory
+from conformance.loading.claims import Declined
 from conformance.ops.base import Op, Problem, Rng
 from conformance.ops.params import Params
 from conformance.sources import hub
-from conformance.sources.files import matching_names, read_tensor
+from conformance.sources.files import Damaged, matching_names, read_tensor, tensor_headers
 from conformance.suite.case import Case, Source
 
 
@@ -18,7 +23,8 @@ def build_problems(case: Case, seed: int) -> list[Problem]:
     """The calls that make up a case.
 
     Raises:
-        Unavailable: Its tensors cannot be downloaded.
+        Unavailable: The Hub does not give its file.
+        Declined: Its tensors are too large for this machine.
         InputError: Its tensors do not fit the op.
     """
     op, rng = case.op, case.rng(seed)
@@ -43,28 +49,85 @@ def _complete(op: Op, params: Params, tensors: Arguments) -> Arguments:
 
 
 def _from_source(case: Case, source: Source, rng: Rng) -> Iterator[Problem]:
-    op = case.op
-    path = hub.download(source.hub, source.file, source.revision) if source.hub else Path(source.file)
-    dense = next(iter(op.patterns.values())).dense
-    if source.tensor is not None:
-        for name in matching_names(path, source.tensor):
-            params = case.params
-            tensors = op.from_tensor(params, rng, read_tensor(path, name))
-            yield Problem(op, params, _complete(op, params, tensors), dense, name)
+    op, path = case.op, _locate(source)
+    if source.tensor is None:
+        names = {argument: matching_names(path, name)[0] for argument, name in source.arguments.items()}
+        _check_memory(path, list(names.values()))
+        try:
+            problem = _from_arguments(case, path, names, rng)
+        except InputError as error:
+            raise InputError(f"{case.file}:{case.line}: {error}") from None
+        yield problem
         return
-    params = case.params
-    stored = {argument: read_tensor(path, matching_names(path, name)[0]) for argument, name in source.arguments.items()}
-    if qtype := next((tensor.qtype for tensor in stored.values() if tensor.qtype), None):
-        params.qtype = qtype
-    arguments = _complete(op, params, {argument: tensor.array for argument, tensor in stored.items()})
-    if missing := [name for name in op.arguments if arguments[name] is None]:
-        raise InputError(f"{path}: {op.name} also needs {', '.join(missing)}")
-    if "dtype" in op.parameters:
-        params.dtype = op.parameters["dtype"].parse(arguments[op.laid_out[0]].dtype.name)
+    matches = matching_names(path, source.tensor)
+    _check_memory(path, matches)
+    for name in matches:
+        params = case.params
+        tensors = op.from_tensor(params, rng, read_tensor(path, name))
+        yield Problem(op, params, _complete(op, params, tensors), next(iter(op.patterns.values())).dense, name)
+
+
+def _locate(source: Source) -> Path:
+    """The source's file. A damaged copy in the Hub's cache is fetched again."""
+    if source.hub is None:
+        return Path(source.file)
+    path = hub.download(source.hub, source.file, source.revision)
     try:
-        vars(params).update(op.read_dimensions(arguments))
-    except (ValueError, IndexError):
-        shapes = ", ".join(f"{name} {list(tensor.array.shape)}" for name, tensor in stored.items())
-        raise InputError(f"{path}: these shapes do not fit {op.name}: {shapes}") from None
+        tensor_headers(path)
+    except Damaged:
+        return hub.download(source.hub, source.file, source.revision, afresh=True)
+    return path
+
+
+def _check_memory(path: Path, names: Sequence[str]) -> None:
+    if reason := lacking_memory(sum(tensor_headers(path)[name].elements for name in names), usable_memory()):
+        raise Declined("gated", reason)
+
+
+def _from_arguments(case: Case, path: Path, names: Mapping[str, str], rng: Rng) -> Problem:
+    """A call on a user's own tensors. They must have the shapes that generated ones of their dimensions would."""
+    op, params = case.op, case.params
+    stored = {argument: read_tensor(path, name) for argument, name in names.items()}
+    given = {argument: tensor.array for argument, tensor in stored.items()}
+    qtype = next((tensor.qtype for tensor in stored.values() if tensor.qtype), None)
+    decided: dict[str, Any] = {"qtype": qtype} if qtype and "qtype" in op.parameters else {}
+    switches = (op.optional[argument] for argument in given if argument in op.optional)
+    vars(params).update(decided, **{name: True for name in switches if op.parameters[name].kind == "flag"})
+    shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in given.items())
+    arguments = _complete(op, params, given)
+    if missing := [name for name in op.arguments if arguments[name] is None]:
+        raise InputError(f"{op.name} also needs {', '.join(missing)}")
+    try:
+        decided |= {name: op.parameters[name].parse(value) for name, value in op.read_dimensions(arguments).items()}
+    except (ValueError, IndexError, TypeError, KeyError, ZeroDivisionError):
+        raise InputError(f"these shapes do not fit {op.name}: {shapes}") from None
+    for name, value in decided.items():
+        if case.values[name] not in (None, value) and op.parameters[name].from_source:
+            raise InputError(f"the grid gives {name} {case.values[name]}, and the tensors {value}: {shapes}")
+    vars(params).update(decided)
+    pattern = next(iter(op.patterns))
+    for _, objection in op.objections(params, pattern):
+        raise InputError(f"{objection}; the tensors are {shapes}")
+    built = op.patterns[pattern].build(params, rng)
+    example = _complete(op, params, built if isinstance(built, Mapping) else built[0])
+    for name, like in example.items():
+        if isinstance(like, np.ndarray) != (name in given):
+            fault = "is no tensor with this grid" if name in given else "is missing from the source's arguments"
+            raise InputError(f"{name} {fault}")
+    fitted = {name: _fitted(name, array, example[name], shapes) for name, array in given.items()}
     # Nothing is known of this data, so its rounding errors are not taken to be independent.
-    yield Problem(op, params, arguments, dense=False)
+    return Problem(op, params, {**example, **fitted}, dense=False)
+
+
+def _fitted(name: str, array: Array, like: Array, shapes: str) -> Array:
+    """`array` in the dtype of `like`: floats are rounded to it, integers must fit it, and bytes are FP8 codes."""
+    if array.shape != like.shape and not array.size == like.size == 1:
+        raise InputError(f"{name} must have the shape {list(like.shape)}; the tensors are {shapes}")
+    array, have, want = array.reshape(like.shape), array.dtype.name, like.dtype.name
+    if have == want or (have == "uint8" and want in FP8_DTYPES):
+        return array.view(like.dtype)
+    if have in (*FLOAT_DTYPES, "float64") and want in FLOAT_DTYPES:
+        return store(load(array), want, saturate=bool(np.isfinite(load(array)).all()))
+    if array.dtype.kind in "iu" and like.dtype.kind in "iu" and np.array_equal(array.astype(like.dtype), array):
+        return array.astype(like.dtype)
+    raise InputError(f"{name} must be {want}, not {have}")

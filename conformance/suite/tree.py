@@ -100,7 +100,9 @@ def _syntax_mistakes(error: yaml.MarkedYAMLError, lines: list[str]) -> list[tupl
     if line in tabs or re.match(r" *\t", lines[line - 1]):
         return [(number, "a tab is used to indent; YAML needs spaces") for number in tabs or [line]]
     message = str(error.problem)
-    if "alias" in str(error.context):
+    if lines[line - 1].startswith("```"):
+        message = "this is the fence of a Markdown code block; delete the line"
+    elif "alias" in str(error.context):
         message = "a value that starts with * must be in quotes"
     elif "mapping values are not allowed" in message:
         message += "; check the indentation, and put text that holds ': ' in quotes"
