@@ -8,8 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from conformance.api import Backend, Numerics
-from conformance.backends._pending import implements
+from conformance.api import Backend, Numerics, implements
 
 _MOST_LOGITS, _QUERY_ROWS = 1 << 22, 256
 

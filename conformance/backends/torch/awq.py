@@ -6,8 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from conformance.api import Backend
-from conformance.backends._pending import implements
+from conformance.api import Backend, implements
 from conformance.backends.torch.layout import fields
 
 

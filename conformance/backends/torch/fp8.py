@@ -4,8 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from conformance.api import Backend
-from conformance.backends._pending import implements
+from conformance.api import Backend, implements
 from conformance.backends.torch.layout import LEAST_SCALE, dequantized, per_tile, tiles, untiled
 
 

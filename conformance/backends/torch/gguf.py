@@ -5,8 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from conformance.api import Backend
-from conformance.backends._pending import implements
+from conformance.api import Backend, implements
 from conformance.backends.torch.gguf_blocks import decode
 
 _SLAB_BYTES = 1 << 20

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from conformance.api import Backend
-from conformance.backends._pending import implements
+from conformance.api import Backend, implements
 from conformance.backends.torch.layout import LEAST_SCALE, pack, per_tile, tiles, unpack, untiled
 
 

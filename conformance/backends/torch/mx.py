@@ -7,8 +7,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from conformance.api import Backend
-from conformance.backends._pending import implements
+from conformance.api import Backend, implements
 from conformance.backends.torch.layout import pack, unpack
 
 

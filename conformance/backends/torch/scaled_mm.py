@@ -4,8 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from conformance.api import Backend, Numerics
-from conformance.backends._pending import implements
+from conformance.api import Backend, Numerics, implements
 from conformance.backends.torch.layout import dequantized
 
 _FP8 = ["e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz"]

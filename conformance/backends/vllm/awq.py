@@ -5,8 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from conformance.api import Backend, Numerics
-from conformance.backends._pending import implements
+from conformance.api import Backend, Numerics, implements
 from conformance.backends.vllm import kernels, marlin
 from conformance.backends.vllm.marlin import Layer, Routing
 

@@ -5,8 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from conformance.api import Backend, Numerics
-from conformance.backends._pending import implements
+from conformance.api import Backend, Numerics, implements
 from conformance.backends.vllm import kernels
 
 _TILED = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"]

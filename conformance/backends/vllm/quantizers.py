@@ -5,8 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from conformance.api import Backend, Numerics
-from conformance.backends._pending import implements
+from conformance.api import Backend, Numerics, implements
 from conformance.backends.vllm import kernels
 
 _FP8, _FP8_MAX = torch.float8_e4m3fn, 448.0
