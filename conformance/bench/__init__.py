@@ -1,0 +1,1 @@
+"""`conformance bench`: check backends on a shape, then time those that passed."""
