@@ -7,9 +7,12 @@ from typing import Any, Literal
 from conformance.api import Numerics
 from conformance.gating import where
 from conformance.ops import get_op
+from conformance.ops.models import LAYER_KERNELS, ModelOp
 from conformance.ops.params import LAYOUT_CLAIMS, Params
 
 LAYOUTS = ("contiguous", "strided", "unaligned")
+# The key of the method that stands for the harness's runner over a backend's kernels.
+KERNELS_KEY = -1
 
 
 @dataclass(frozen=True)
@@ -71,10 +74,24 @@ class BackendInfo:
 
     def claiming(self, op: str, params: Params) -> tuple[list[Method], str]:
         """The methods that claim a case, each name once; or else none, and the reason."""
-        refusals = [(method, method.refusal(params)) for method in self.methods if method.op == op]
+        methods = [method for method in self.methods if method.op == op]
+        if not methods and isinstance(get_op(op), ModelOp):
+            return self._through_kernels(op, params)
+        refusals = [(method, method.refusal(params)) for method in methods]
         claiming = {method.name: method for method, refusal in reversed(refusals) if refusal is None}
         reason = "; ".join(dict.fromkeys(refusal for _, refusal in refusals if refusal)) or f"{op} is not implemented"
         return sorted(claiming.values(), key=lambda method: method.key), "" if claiming else reason
+
+    def _through_kernels(self, op: str, params: Params) -> tuple[list[Method], str]:
+        """Whether its kernels serve the checkpoint's schemes shows only when the case runs."""
+        if not any(method.op in LAYER_KERNELS for method in self.methods):
+            needed = "scaled_mm, mx_matmul, awq_matmul or gguf_matmul"
+            return [], f"{op} is not implemented, nor a kernel for a model's layers, such as {needed}"
+        if (getattr(params, "tensor_parallel_size", None) or 1) > 1:
+            return [], "the runner over a backend's kernels uses one device"
+        if getattr(params, "model", None) not in (None, "hf"):
+            return [], f"the runner over a backend's kernels is no lm_eval model of the type {params.model}"
+        return [Method(KERNELS_KEY, "kernels", op, {}, frozenset(get_op(op).optional), Numerics())], ""
 
 
 class Declined(Exception):

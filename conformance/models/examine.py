@@ -1,0 +1,152 @@
+"""Judge a backend on a model op. This runs in the harness, which leaves torch to the workers."""
+
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from conformance.api import Numerics
+from conformance.checks.calls import Call, Caller, Refuted
+from conformance.checks.diagnosis import Finding
+from conformance.checks.limits import Measure
+from conformance.checks.verdict import Verdict
+from conformance.errors import InputError
+from conformance.loading.claims import Declined
+from conformance.models import limits, side_worker
+from conformance.models.cache import cached_folder, fingerprint, source_digest, versions
+from conformance.models.evaluation import Evaluation, Score
+from conformance.models.plan import Plan
+from conformance.models.prompts import prompt_tokens, vocabulary_size
+from conformance.models.results import Run
+from conformance.ops.base import Problem
+
+NEW_TOKENS = 6
+# Each position or document is a sample of a twin's error, so few twins are needed.
+GENERATION_TWINS, SCORE_TWINS = 4, 2
+_CAUSES = {
+    "logits": "the logits differ from the reference run's",
+    "tokens": "the tokens are not the greedy ones",
+    "score": "the score differs from the reference run's",
+    "documents": "documents score differently than in the reference run",
+    "expected": "the score is not the expected one",
+}
+
+
+def load_checkpoint(problem: Problem, caller: Caller, numerics: Numerics) -> Verdict:
+    p = problem.params
+    run = _run(problem, caller, _same_as=p.other_path, _expect=p.expect)
+    return _with_audit(run.outcome, run)
+
+
+def generate(problem: Problem, caller: Caller, numerics: Numerics) -> Verdict:
+    side_worker.require("transformers", "accelerate")
+    checkpoint, count = Plan.of(problem.arguments).checkpoint, problem.params.max_new_tokens or NEW_TOKENS
+    prompts = prompt_tokens(checkpoint, problem.params.prompt)
+    run = _run(problem, caller, prompts=prompts, max_new_tokens=count)
+    tokens, logits = run.outcome
+    size = vocabulary_size(checkpoint)
+    if tokens.min() < 0 or tokens.max() >= size or (logits is not None and logits.shape[2] < size):
+        raise Refuted("contract", "generate's tokens or logits do not fit the vocabulary", f"it has {size} tokens")
+    texts = [prompt + row for prompt, row in zip(prompts, tokens.tolist(), strict=True)]
+    runs = np.load(_reference("reference:save_logits", run, GENERATION_TWINS, texts, count) / "logits.npy")
+    if not np.isfinite(runs).all():
+        raise InputError(f"{checkpoint.path}: the reference run gives NaN; `conformance check-model` may show why")
+    logits = None if logits is None else logits[..., : runs.shape[2]]  # an engine may pad its vocabulary
+    measures = list(limits.check_generation(tokens, logits, runs, routed=bool(problem.params.experts)))
+    equal = int((runs[0].argmax(axis=1) == tokens.reshape(-1)).sum())
+    details = {"greedy_tokens": {"equal": equal, "of": tokens.size}, "not_observed": ["logits"] * (logits is None)}
+    return _with_audit(_verdict(measures, details), run)
+
+
+def lm_eval(problem: Problem, caller: Caller, numerics: Numerics) -> Verdict:
+    side_worker.require("transformers", "accelerate", "lm_eval")
+    p = problem.params
+    include_path = (getattr(p, "folder", Path()) / p.include_path).absolute() if p.include_path else None
+    if include_path and not include_path.is_dir():
+        raise InputError(f"include_path: there is no folder {include_path}")
+    tasks = tuple(name.strip() for name in p.task.split(","))
+    evaluation = Evaluation(tasks, include_path, p.metric, p.num_fewshot, p.limit, p.model_args)
+    run = _run(problem, caller, _evaluation=evaluation)
+    scores: dict[str, Score] = run.outcome
+    shown: dict[str, Any] = {
+        task: {"metric": score.metric, "value": _plain(score.value)} for task, score in scores.items()
+    }
+    measures = [_check_expected(task, score, p.expected, p.tolerance) for task, score in scores.items() if p.expected]
+    if not p.expected_only:
+        extra = fingerprint(include_path) if include_path else None
+        folder = _reference("evaluation:save_scores", run, SCORE_TWINS, evaluation, key=(extra, versions(["lm_eval"])))
+        runs = json.loads((folder / "scores.json").read_text())
+        for task in runs[0]:
+            reference, *twins = (Score(**each[task]) for each in runs)
+            if not reference.parts or not math.isclose(
+                reference.of_sum(sum(reference.parts)), reference.value, rel_tol=1e-4
+            ):
+                raise InputError(f"{task}: {reference.metric} is no sum over documents, so it needs expected_only")
+            if task not in scores:
+                raise Refuted("contract", "lm_eval leaves out a task", task)
+            measures += limits.check_score(task, scores[task], reference, twins)
+            shown[task] |= {
+                "reference": _plain(reference.value),
+                "legal": [_plain(end) for end in limits.score_range(reference, twins)],
+            }
+    return _with_audit(_verdict(measures, {"scores": shown}), run)
+
+
+def _plain(value: float) -> float | None:
+    return float(f"{value:.6g}") if math.isfinite(value) else None
+
+
+def _check_expected(task: str, score: Score, expected: float, tolerance: float) -> Measure:
+    share = abs(score.value - expected) / tolerance if math.isfinite(score.value) else math.inf
+    return Measure("expected", share, f"{task}: {score.metric} is {score.value:.4g}, not {expected:g} ± {tolerance:g}")
+
+
+def _run(problem: Problem, caller: Caller, **arguments: Any) -> Run:
+    """Arguments that start with an underscore are for the driver alone."""
+    call = Call({**problem.arguments, **arguments}, driver=f"conformance.models.drivers:{problem.op.name}")
+    report: Run | Declined = caller(call).report
+    if isinstance(report, Declined):
+        raise report
+    return report
+
+
+def _reference(function: str, run: Run, *arguments: Any, key: object = None) -> Path:
+    """The folder that `function` fills for the run's plan. It is kept for all backends of the same arithmetic."""
+    plan = replace(run.plan, route=run.plan.route if run.plan.route == "weight_only" else None)
+    ours = source_digest(
+        "models/*.py", "models/tasks/*", "references/checkpoint/*.py", "references/numpy/mx.py", "formats/*.py"
+    )
+    key = (
+        function,
+        plan,
+        fingerprint(plan.checkpoint.path),
+        run.noise,
+        arguments,
+        ours,
+        versions(["torch", "transformers"]),
+        key,
+    )
+    name = f"conformance.models.{function}"
+    return cached_folder("references", key, lambda folder: side_worker.ask(name, folder, plan, run.noise, *arguments))
+
+
+def _verdict(measures: Sequence[Measure], details: dict[str, Any]) -> Verdict:
+    failed = [measure for measure in measures if not measure.passed]
+    if not failed:
+        return Verdict(max(measures, key=lambda measure: measure.share), details=details)
+    return Verdict(failed[0], [Finding(_CAUSES[failed[0].check])], details)
+
+
+def _with_audit(verdict: Verdict, run: Run) -> Verdict:
+    """A kernel that failed its audit fails the case, and explains a failure of the whole."""
+    details, audit = {**verdict.details, **run.details}, run.audit
+    if audit is None or audit.measure.passed:
+        return replace(verdict, details=details)
+    if verdict.measure.passed:
+        return replace(audit, details=details)
+    measure = replace(verdict.measure, message=f"{verdict.measure.message}\n{audit.measure.message}")
+    return Verdict(measure, [*verdict.findings, *audit.findings], details)

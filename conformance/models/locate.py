@@ -1,0 +1,52 @@
+"""From a case's `path` to files on this machine."""
+
+import re
+from pathlib import Path
+
+from conformance.api import Unavailable
+from conformance.errors import InputError
+from conformance.models import tiny
+from conformance.sources import hub
+
+_REPO = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>[^:]+))?(?::(?P<file>.+\.gguf))?")
+# Data only: no pickle and no code is ever fetched.
+_WANTED = ["*.safetensors", "*.json", "*.txt", "*.model", "*.jinja"]
+_UNWANTED = ["*/*", "consolidated*"]
+
+
+def locate(path: str, base: Path = Path()) -> Path:
+    """A folder or file, relative to `base`; `tiny:NAME`; or a Hub repo, `owner/name[@revision][:file.gguf]`."""
+    if path.startswith(tiny.PREFIX):
+        return tiny.checkpoint(path.removeprefix(tiny.PREFIX))
+    local = base / Path(path).expanduser()
+    repo = _REPO.fullmatch(path)
+    if local.exists():
+        return local.absolute()
+    if not repo or local.parent.is_dir():
+        raise InputError(f"{local}: there is no such file or folder")
+    if repo["file"]:
+        return _gguf(repo["repo"], repo["file"], repo["revision"])
+    return _snapshot(repo["repo"], repo["revision"])
+
+
+def _gguf(repo: str, file: str, revision: str | None) -> Path:
+    files = [file]
+    if split := re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.gguf", file):
+        files = [f"{split[1]}-{index + 1:05}-of-{split[2]}.gguf" for index in range(int(split[2]))] or files
+    return [hub.download(repo, name, revision) for name in files][0]  # noqa: RUF015 - every part is needed
+
+
+def _snapshot(repo: str, revision: str | None) -> Path:
+    import huggingface_hub
+
+    reason = hub.missing_repo(repo)
+    try:
+        folder = huggingface_hub.snapshot_download(
+            repo, revision=revision, allow_patterns=_WANTED, ignore_patterns=_UNWANTED, local_files_only=bool(reason)
+        )
+    except Exception as error:
+        raise Unavailable(reason or f"cannot download {repo}: {type(error).__name__}: {error}"[:300]) from None
+    if not any(Path(folder).glob("*.safetensors")):
+        advice = f"pickled weights are not read, and a GGUF file is named as in {repo}:FILE.gguf"
+        raise Unavailable(reason or f"{repo} has no safetensors file; {advice}")
+    return Path(folder)

@@ -1,0 +1,26 @@
+"""What a model op brings back from a backend's worker."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from conformance.checks.verdict import Verdict
+from conformance.models.noise import Noise
+from conformance.models.plan import Plan
+
+
+@dataclass(frozen=True)
+class Run:
+    """One backend's run of one case.
+
+    Attributes:
+        plan: What it ran, and so what the reference must.
+        audit: The worst verdict on the kernel calls that were held to their own ops' limits.
+        details: Further fields of the result.
+    """
+
+    outcome: Any
+    plan: Plan
+    noise: Noise
+    audit: Verdict | None = None
+    details: Mapping[str, Any] = field(default_factory=dict)

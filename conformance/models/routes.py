@@ -1,0 +1,215 @@
+"""The ways through a backend's kernels for one layer, and the choice among them."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from conformance.formats.dtypes import FLOAT_DTYPES
+from conformance.loading.claims import Declined
+from conformance.models.architecture import Mixture, Product, floats
+from conformance.models.kernels import Kernels
+from conformance.models.operands import Operand, Toolkit
+from conformance.models.plan import Plan
+from conformance.references.checkpoint.layers import Layer
+from conformance.references.checkpoint.schemes import Scheme
+
+_T = TypeVar("_T")
+
+
+@dataclass
+class Route:
+    """One layer on one way.
+
+    Attributes:
+        way: `native` has a kernel form the product; `emulated` has kernels quantize and dequantize around torch's.
+    """
+
+    tools: Toolkit
+    way: str
+    name: str
+    scheme: Scheme
+    operand: Operand
+    input_scale: float | None
+    input_zero: int
+    order: np.ndarray | None
+
+    @classmethod
+    def of(cls, tools: Toolkit, way: str, layer: Layer, scheme: Scheme) -> "Route":
+        assert scheme.weight is not None
+        tools.kernels.layer, weights = layer.name, layer.read()
+        if weights.spec is None:
+            operand = tools.quantize(floats(weights.data).to(tools.kernels.host.device), scheme.weight)
+        else:
+            operand = tools.stored(weights, layer.shape)
+        return cls(tools, way, layer.name, scheme, operand, weights.input_scale, weights.input_zero, weights.order)
+
+    @cached_property
+    def _dequantized(self) -> Tensor:
+        return self.tools.dequantize(self.operand)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        tools, spec = self.tools, self.scheme.activation
+        tools.kernels.layer, x = self.name, x if self.order is None else x[:, self.order]
+        if self.way == "emulated":
+            weight = self._dequantized
+            return (tools.round_trip(x, spec, self.input_scale, self.input_zero) if spec else x) @ weight.T
+        if spec is None:
+            return tools.apply(x, self.operand)
+        return tools.multiply(tools.quantize(x, spec, self.input_scale, self.input_zero), self.operand)
+
+    def weight(self) -> Tensor:
+        """`W[N,K]` as the kernels see it: dequantized, or else multiplied by an identity matrix."""
+        tools, spec = self.tools, self.scheme.activation
+        tools.kernels.layer, k = self.name, self.operand.shape[1]
+        if self.way == "emulated":
+            values = self._dequantized
+        else:
+            identity = torch.eye(k, device=self.operand.data.device)
+            if spec is None:
+                values = tools.apply(identity, self.operand).T
+            else:
+                values = tools.multiply(tools.quantize(identity, spec, 1.0 if spec.static else None), self.operand).T
+        return values if self.order is None else values[:, np.argsort(self.order)]
+
+
+class KernelExecutor:
+    """Runs a plan's quantized parts on a backend's kernels. Raises `Declined` with what they lack.
+
+    Attributes:
+        ways: How many layers go each way.
+        weight_only: The FP8 layers that fell back to 16-bit activations.
+    """
+
+    def __init__(self, plan: Plan, kernels: Kernels) -> None:
+        self.plan, self.kernels, self.device = plan, kernels, kernels.host.device
+        self.ways, self.dtypes, self.weight_only = Counter[str](), set[str](), list[str]()
+        self._kv_scales = plan.checkpoint.kv_scales()
+        self._found: dict[Hashable, int] = {}
+
+    def _toolkits(self, *, fp8: bool = False) -> Iterator[Toolkit]:
+        for dtype in dict.fromkeys([self.plan.checkpoint.dtype, *FLOAT_DTYPES]):
+            yield from (Toolkit(self.kernels, dtype, fnuz) for fnuz in (False, True)[: 1 + fp8])
+
+    def _first(
+        self, kind: Hashable, what: str, makers: Sequence[Callable[[], _T]], trial: Callable[[_T], object]
+    ) -> _T:
+        """What the first maker gives whose `trial` the backend claims. The choice is kept for all of its `kind`."""
+        if kind not in self._found:
+            reasons: list[Declined] = []
+            self.kernels.trying = True
+            try:
+                for index, make in enumerate(makers):
+                    try:
+                        trial(make())
+                    except Declined as declined:
+                        reasons.append(declined)
+                    else:
+                        self._found[kind] = index
+                        break
+                else:
+                    raise _joined(what, reasons)
+            finally:
+                self.kernels.trying = False
+        return makers[self._found[kind]]()
+
+    def route(self, layer: Layer, *, weight_alone: bool = False) -> Route:
+        """The layer's route: to compute with, or with `weight_alone` only to see its weight through."""
+        scheme, asked = self.plan.scheme(layer), self.plan.route
+        assert scheme.weight is not None
+        fp8 = scheme.weight.family == "fp8"
+        # Only an identity matrix that quantizes exactly shows the weights, so a dequantizer comes first for that.
+        order = ("emulated", "native") if weight_alone and not asked else ("native", "emulated")
+        ways = [(way, scheme) for way in order if asked in (None, way) or (asked == "weight_only" and way == "native")]
+        if asked == "weight_only" and not fp8:
+            ways.append(("emulated", scheme))
+        if asked is None and fp8 and scheme.activation:
+            ways.append(("native", replace(scheme, activation=None)))
+        tools = list(self._toolkits(fp8=scheme.weight.format == "e4m3fn"))
+        makers = [partial(Route.of, toolkit, way, layer, its_scheme) for way, its_scheme in ways for toolkit in tools]
+        trial = Route.weight if weight_alone else lambda route: route(self.sample(layer, 2))
+        route = self._first((scheme, layer.shape, weight_alone), str(scheme), makers, trial)
+        fell_back = route.scheme != scheme
+        self.weight_only += [layer.name] * fell_back
+        self.ways["weight_only" if fell_back or asked == "weight_only" else route.way] += 1
+        self.dtypes.add(route.tools.dtype)
+        return route
+
+    def sample(self, layer: Layer, rows: int) -> Tensor:
+        """Made-up activations. Under a static scale they fill its range, and a few pass it."""
+        x = np.random.default_rng(rows).standard_normal((rows, layer.shape[1]))
+        spec = layer.scheme.activation
+        if spec and spec.static and spec.family != "nvfp4":
+            x *= min(self.plan.greatest_fused(layer, "input_scale") * spec.element.max / 3, 1e3)
+        return torch.from_numpy(x).float().to(self.device)
+
+    def product(self, layer: Layer) -> Product:
+        if self.plan.scheme(layer).weight is not None:
+            return self.route(layer)
+        weight = floats(layer.read().data).to(self.device)
+        return lambda x: x @ weight.T
+
+    def weight(self, layer: Layer) -> Tensor:
+        return self.route(layer, weight_alone=True).weight()
+
+    def mixture(self, experts: Sequence[Sequence[Layer]]) -> Mixture | None:
+        """`awq_moe`, where the experts fit it and the backend claims it."""
+        layers = [layer for expert in experts for layer in expert]
+        scheme = self.plan.scheme(layers[0])
+        fits = (
+            scheme.weight and scheme.weight.family == "int4" and not scheme.activation and self.plan.route != "emulated"
+        )
+        if not fits or any(layer.scheme != scheme or "group_index" in layer.tensors for layer in layers):
+            return None
+        ids = torch.arange(min(len(experts), 2), device=self.device).expand(2, -1)
+        makers = [partial(_AwqMixture, toolkit, experts) for toolkit in self._toolkits()]
+        try:
+            kind = (scheme, layers[0].shape, len(experts))
+            mixture = self._first(
+                kind, "", makers, lambda run: run(self.sample(layers[0], 2), ids, torch.ones_like(ids) / 2)
+            )
+        except Declined:
+            return None
+        self.ways["native"] += len(layers)
+        self.dtypes.add(mixture.tools.dtype)
+        return mixture
+
+    def cached(self, owner: str, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        self.kernels.layer, scales = owner, self._kv_scales.get(owner, (1.0, 1.0))
+        makers = [partial(replace, toolkit) for toolkit in self._toolkits(fp8=True)]
+        tools = self._first(k.shape[1:], "an FP8 KV cache", makers, lambda tools: tools.through_cache(k, v, scales))
+        self.dtypes.add(tools.dtype)
+        return tools.through_cache(k, v, scales)
+
+
+class _AwqMixture:
+    def __init__(self, tools: Toolkit, experts: Sequence[Sequence[Layer]]) -> None:
+        self.tools, self.name = tools, experts[0][0].name.rsplit(".", 2)[0]
+        operands = [[tools.stored(layer.read(), layer.shape) for layer in expert] for expert in experts]
+        n, k = experts[0][0].shape
+        self.sizes = {"n": n, "k": k, "experts": len(experts), "dtype": tools.dtype}
+        self.group_size, self.weights = operands[0][0].group_size, dict[str, Tensor]()
+        for suffix, field in (("", "data"), ("_scales", "scale"), ("_zeros", "zero")):
+            parts = [[getattr(operand, field) for operand in expert] for expert in operands]
+            self.weights[f"w13{suffix}"] = torch.stack([torch.cat([gate, up], 1) for gate, up, _ in parts])
+            self.weights[f"w2{suffix}"] = torch.stack([down for *_, down in parts])
+
+    def __call__(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        kernels, sizes = self.tools.kernels, {**self.sizes, "m": len(x), "topk": ids.shape[1]}
+        kernels.layer = self.name
+        routing = {"topk_ids": ids.int(), "topk_weights": weights.float(), "group_size": self.group_size}
+        return kernels("awq_moe", sizes, x=self.tools.narrow(x), **routing, **self.weights)[0].float()
+
+
+def _joined(what: str, reasons: Sequence[Declined]) -> Declined:
+    """One reason for each op, as it was first tried. A gate outranks a missing claim."""
+    by_op: dict[str, Declined] = {}
+    for declined in sorted(reasons, key=lambda declined: declined.status == "unsupported"):
+        by_op.setdefault(declined.reason.split()[0].rstrip(":"), declined)
+    telling = [declined for op, declined in by_op.items() if op not in ("no", "fp8_to_fnuz")] or list(by_op.values())
+    return Declined(telling[0].status, f"cannot run {what}: {'; '.join(declined.reason for declined in telling)}")
