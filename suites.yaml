@@ -1,10 +1,13 @@
-# The index of the shipped suites. The edition goes up with each release that changes their cases.
+# The index of the shipped suites. After a change to their cases or to the tiers, `conformance seal` writes
+# `edition` and `sealed`. A sealed digest is what lets that edition's certificates verify, so it is never removed.
 edition: 1
+sealed:
+  1: "d2e14ea5dbbfcc7b88967b724d08fb7f397cff121cb128e7eef16d015bab930b"
 
 suites:
   fp8_quant: [suites/fp8_quant.yaml, suites/fp8_ops.yaml]
-  quark_schemes: [suites/quark_schemes.yaml, suites/quark_ops.yaml]
-  gguf_types: [suites/gguf_types.yaml]
+  quark_schemes: [suites/quark_schemes.yaml, suites/quark_ops.yaml, suites/quark_schemes_libraries.yaml]
+  gguf_types: [suites/gguf_types.yaml, suites/gguf_types_libraries.yaml]
   awq_moe: [suites/awq_moe.yaml, suites/awq_ops.yaml]
   mla_prefill: [suites/mla_prefill.yaml, suites/mla_ops.yaml]
 
@@ -12,3 +15,166 @@ profiles:
   quick: The smallest set that catches every planted fault. It needs no network.
   standard: Also the upstream shapes and real weights. Certificates are issued on it.
   full: Also exhaustive float32 sweeps, huge tensors and the upstream models.
+
+# What `conformance certify` runs and awards; docs/certification.md explains it.
+certification:
+  profile: standard
+  fresh_seeds: 2
+  fresh_cases: 32
+  model_ops: [load_checkpoint, generate, lm_eval]
+
+  precision_classes:
+    A:
+      title: float32 throughout
+      allows: &exact {fp8_max: [224], full_range: [true], deterministic: [false], normalized_probabilities: [true]}
+      at_most: &floors {min_scale: 1.0e-5, split_k: 64}
+      accumulators: [{bits: 22}]
+    B:
+      title: 16-bit intermediates
+      allows: &half
+        <<: *exact
+        intermediates: [float16, bfloat16]
+        probabilities: [float16, bfloat16]
+        flush_subnormals: [true]
+      at_most: *floors
+      accumulators: &promoted [{bits: 22}, {bits: 14, promote_every: 128}]
+    C:
+      title: 8-bit activations or probabilities
+      allows: &byte
+        <<: *half
+        operands: [e4m3fn, e4m3fnuz]
+        probabilities: [float16, bfloat16, e4m3fn, e4m3fnuz]
+      at_most: &blocks {<<: *floors, activation_block: 256}
+      accumulators: *promoted
+    D:
+      title: a narrow accumulator that is seldom or never promoted
+      allows: *byte
+      at_most: *blocks
+      accumulators: [{bits: 14}]
+
+  # No tier asks for these features, and a claim may leave them out.
+  beyond_tiers: [layout, scale_ub, pad_rows_to, expert_map, key_lengths, return_lse, a_zero]
+  # A tier's claims must hold at these extents too, within its `where`.
+  sizes:
+    m: [1, 2, 5, 24, 77, 640, 4099, 32768]
+    n: [128, 768, 2816, 5120, 28672]
+    k: [128, 768, 2816, 5120, 28672]
+    experts: [8, 60, 128, 256]
+    topk: [1, 4, 8]
+    heads: [16, 32, 64, 128]
+    lengths: [1, 77, 4099, 32768]
+
+  tiers:
+    fp8-w8a8:
+      title: FP8 W8A8
+      precision: B
+      cases:
+        - op: fp8_quant
+          having: {format: e4m3fn, granularity: &plain [tensor, token], dtype: &halves [float16, bfloat16]}
+          where: &rows m > 0 and k % 16 == 0
+        - op: scaled_mm
+          having: {format: e4m3fn, granularity: *plain, out_dtype: *halves}
+          where: &tiles m > 0 and n % 16 == 0 and k % 16 == 0
+    fp8-w8a8-fnuz:
+      title: FP8 W8A8 (fnuz)
+      precision: B
+      cases:
+        - {op: fp8_quant, having: {format: e4m3fnuz, granularity: *plain, dtype: *halves}, where: *rows}
+        - {op: scaled_mm, having: {format: e4m3fnuz, granularity: *plain, out_dtype: *halves}, where: *tiles}
+    fp8-block:
+      title: FP8 block-scaled
+      precision: B
+      cases:
+        - op: fp8_quant
+          having: {format: e4m3fn, granularity: group, group_size: 128, static: null, dtype: *halves}
+          where: m > 0 and k % 128 == 0
+        - op: scaled_mm
+          having: {format: e4m3fn, granularity: block, bias: null, out_dtype: *halves}
+          where: &wide m > 0 and n % 16 == 0 and k % 128 == 0
+    fp8-weight-only:
+      title: FP8 weight-only
+      precision: B
+      cases:
+        - op: fp8_weight_matmul
+          having: {format: e4m3fn, granularity: [tensor, channel], dtype: *halves}
+          where: m > 0 and n % 64 == 0 and k % 128 == 0
+    fp8-kv-cache:
+      title: FP8 KV cache
+      precision: B
+      cases:
+        - {op: kv_cache_quant, having: {format: e4m3fn, granularity: tensor, dtype: *halves}, where: m > 0}
+    int8-w8a8:
+      title: INT8 W8A8
+      precision: B
+      cases:
+        - {op: int8_quant, having: {scheme: symmetric, dtype: *halves}, where: *rows}
+        - {op: scaled_mm, having: {format: int8, granularity: *plain, out_dtype: *halves}, where: *tiles}
+    mxfp4:
+      title: MXFP4
+      precision: B
+      cases:
+        - {op: mx_quant, having: {format: mxfp4, scale_rule: floor, dtype: *halves}, where: m > 0}
+        - {op: mx_dequant, having: {format: mxfp4, out_dtype: *halves}, where: m > 0}
+        - {op: mx_matmul, having: {a_format: mxfp4, b_format: mxfp4, out_dtype: *halves}, where: *wide}
+    ocp-mx:
+      title: OCP MX
+      precision: B
+      cases:
+        - op: mx_quant
+          having:
+            format: &mx [mxfp4, mxfp6_e2m3, mxfp6_e3m2, mxfp8_e4m3, mxfp8_e5m2]
+            scale_rule: floor
+            dtype: *halves
+          where: m > 0
+        - {op: mx_dequant, having: {format: *mx, out_dtype: *halves}, where: m > 0}
+        - {op: mx_matmul, having: {a_format: *mx, b_format: *mx, out_dtype: *halves}, where: m > 0 and n % 8 == 0}
+    nvfp4:
+      title: NVFP4 conversion
+      precision: B
+      cases:
+        - {op: nvfp4_quant, having: {dtype: *halves}, where: m > 0}
+        - {op: nvfp4_dequant, having: {out_dtype: *halves}, where: m > 0}
+    gguf-legacy:
+      title: GGUF legacy quants
+      precision: C
+      cases:
+        - {op: gguf_dequant, having: {qtype: &legacy [Q4_0, Q4_1, Q5_0, Q5_1, Q8_0], out_dtype: float16}, where: n > 0}
+        - {op: &products [gguf_matvec, gguf_matmul], having: {qtype: *legacy, dtype: float16}, where: m > 0}
+    gguf-k-quants:
+      title: GGUF K-quants
+      precision: C
+      cases:
+        - op: gguf_dequant
+          having: {qtype: &k [Q2_K, Q3_K, Q4_K, Q5_K, Q6_K], out_dtype: float16}
+          where: n > 0 and k % 256 == 0
+        - {op: *products, having: {qtype: *k, dtype: float16}, where: m > 0 and k % 256 == 0}
+    gguf-i-quants:
+      title: GGUF I-quants
+      precision: C
+      cases:
+        - op: gguf_dequant
+          having:
+            qtype: &i [IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S, IQ4_NL, IQ4_XS]
+            out_dtype: float16
+          where: n > 0 and k % 256 == 0
+        - {op: *products, having: {qtype: *i, dtype: float16}, where: m > 0 and k % 256 == 0}
+    awq-moe:
+      title: AWQ MoE
+      precision: B
+      cases:
+        - {op: awq_moe, having: {dtype: float16}, where: m > 0 and n % 128 == 0 and k % 128 == 0}
+    mla:
+      title: 16-bit MLA
+      precision: B
+      cases:
+        - {op: mla_prefill, having: {dtype: bfloat16, out_dtype: bfloat16, descale: null}, where: s > 0}
+    fp8-mla:
+      title: FP8 MLA
+      precision: C
+      cases:
+        - {op: mla_prefill, having: {dtype: float8_e4m3fn, out_dtype: bfloat16}, where: s > 0}
+    fp8-mla-fnuz:
+      title: FP8 MLA (fnuz)
+      precision: C
+      cases:
+        - {op: mla_prefill, having: {dtype: float8_e4m3fnuz, out_dtype: bfloat16}, where: s > 0}

@@ -1,0 +1,69 @@
+"""Run an edition's plan on a backend, and put the bundle together."""
+
+import json
+import secrets
+from collections.abc import Callable, Iterable, Mapping
+
+from conformance.certify.assessment import Assessment
+from conformance.certify.bundle import CERTIFICATE, EDITION, run_file
+from conformance.certify.certificate import write_certificate
+from conformance.certify.edition import Edition
+from conformance.certify.plan import Duty, fresh_plan, main_plan
+from conformance.loading.claims import BackendInfo
+from conformance.results import CaseResult, Results
+from conformance.results.files import dump_results
+from conformance.running.environment import describe_backend, describe_environment
+from conformance.running.plan import Task
+from conformance.running.runner import Runner
+from conformance.suite.case import Case
+from conformance.worker.pool import Pool
+
+Progress = Callable[[list[Duty], int], Iterable[Duty]]
+
+
+def fresh_seed() -> int:
+    """One that no backend can have been tuned to."""
+    return 1 + secrets.randbelow(2**31 - 1)
+
+
+def run_edition(
+    edition: Edition,
+    cases: Mapping[str, Case],
+    pool: Pool,
+    backend: BackendInfo,
+    case_timeout: float,
+    progress: Progress = lambda duties, _: duties,
+) -> list[Results]:
+    """The run under seed 0, and then those under fresh seeds. Ctrl-C gives what has finished, as incomplete."""
+    duties = main_plan(edition, backend)
+    plans = {0: duties}
+    while len(plans) <= edition.rules.fresh_seeds:
+        plans[fresh_seed()] = fresh_plan(edition, duties)
+    environment = describe_environment(pool.machine) | {"profile": edition.rules.profile}
+    described = describe_backend(backend)
+    finished: dict[int, list[CaseResult]] = {seed: [] for seed in plans}
+    try:
+        for seed, plan in plans.items():
+            runner = Runner(pool, seed, case_timeout, keep=1)
+            for duty in progress(plan, seed):
+                finished[seed].append(runner.run(Task(cases[duty.entry.id], backend, duty.method, duty.unsupported)))
+                if "facts" not in described and backend.name in runner.descriptions:
+                    facts = json.loads(json.dumps(runner.backend_facts[backend.name], default=str))
+                    described |= runner.descriptions[backend.name] | {"facts": facts}
+    except KeyboardInterrupt:
+        pool.stop(backend.spec, gently=False)
+    return [
+        Results(
+            complete=len(results) == len(plans[seed]),
+            environment=environment | {"seed": seed},
+            backends={backend.name: described},
+            cases=results,
+        )
+        for seed, results in finished.items()
+    ]
+
+
+def bundle_files(assessment: Assessment) -> dict[str, bytes]:
+    edition = assessment.edition
+    runs = {run_file(index): dump_results(run) for index, run in enumerate(assessment.runs)}
+    return {CERTIFICATE: write_certificate(assessment, edition.digest).encode(), EDITION: edition.dump(), **runs}
