@@ -1,0 +1,100 @@
+"""`conformance matrix`."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from conformance.cli.inputs import intact_bundle, is_bundle, read_runs, refuse_overwrite
+from conformance.errors import InputError, suggest
+from conformance.reports.markup import counted, one_line
+
+if TYPE_CHECKING:
+    from conformance.reports.matrix.model import Source
+    from conformance.reports.matrix.speeds import Speed
+
+_MOST_BENCH_BYTES = 16 << 20
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(matrix)
+
+
+def matrix(
+    files: Annotated[list[Path], typer.Argument(help="Results, bundles and bench results.")],
+    out: Annotated[Path, typer.Option(help="The file to write: .html, .md, .csv or .json.")],
+    by: Annotated[str, typer.Option(help="A row for each `format`, or for each `op`.")] = "format",
+    title: Annotated[str, typer.Option(help="The page's heading.")] = "Capability matrix",
+    untested: Annotated[
+        list[str] | None, typer.Option(help="Give this backend a column even if it has no results.")
+    ] = None,
+) -> None:
+    """Draw what each backend was measured to support, as op × format against backend × hardware."""
+    from conformance.reports.matrix.model import Source, build_matrix
+    from conformance.reports.matrix.page import to_html
+    from conformance.reports.matrix.tables import to_csv, to_json, to_markdown
+    from conformance.results.files import write_atomically
+
+    writers = {".html": to_html, ".htm": to_html, ".md": to_markdown, ".csv": to_csv, ".json": to_json}
+    if out.suffix.lower() not in writers:
+        raise InputError(f"--out {out}: the ending chooses the format; {suggest(out.suffix, writers)}")
+    if by not in ("format", "op"):
+        raise InputError(f"--by cannot be {by!r}; {suggest(by, ['format', 'op'])}")
+    refuse_overwrite(out, files)
+    sources, speeds = [], []
+    for path in files:
+        if is_bundle(path):
+            sources.append(_bundle(path))
+        elif (rows := _bench_rows(path)) is not None:
+            speeds += rows
+        else:
+            sources.append(Source(read_runs(path)))
+    built = build_matrix(sources, speeds, untested or (), title, by_op=by == "op")
+    if not built.ops:
+        raise InputError("these files hold no cases; a matrix needs results or a bundle")
+    write_atomically(out, writers[out.suffix.lower()](built).encode())
+    if unplaced := len(speeds) - sum(len(column.speeds) for column in built.columns):
+        typer.echo(f"warning: {counted(unplaced, 'bench row')} match no column's backend and hardware", err=True)
+    typer.echo(f"wrote {out}: {counted(len(built.rows), 'row')}, {counted(len(built.columns), 'column')}")
+
+
+def _bundle(path: Path) -> Source:
+    """One that does not verify is shown as plain results that may lack cases."""
+    from conformance.certify.bundle import Refused
+    from conformance.certify.edition import index_file
+    from conformance.certify.tiers import award_tiers
+    from conformance.certify.verifying import verify_bundle
+    from conformance.reports.matrix.model import Source
+
+    bundle, runs = intact_bundle(path)
+    try:
+        assessment = verify_bundle(bundle, index_file())
+    except Refused as refused:
+        typer.echo(one_line(f"warning: {path} certifies nothing: {str(refused).splitlines()[0]}"), err=True)
+        return Source([run.model_copy(update={"complete": run.complete and refused.whole}) for run in runs])
+    awards = award_tiers(assessment.edition, (record.method for record in assessment.certified))
+    return Source(runs, [f"{award.title}, class {award.precision}" for award in awards if not award.lacking])
+
+
+def _bench_rows(path: Path) -> list[Speed] | None:
+    """None unless it is a file of `conformance bench`. What is wrong with other files is for their reader to say."""
+    from pydantic import ValidationError
+
+    from conformance.reports.matrix.speeds import Bench
+
+    try:
+        with path.open("rb") as file:
+            content = file.read(_MOST_BENCH_BYTES)
+        data = json.loads(content) if b'"rows"' in content else None
+    except (OSError, ValueError, RecursionError):
+        return None
+    if not isinstance(data, dict) or "rows" not in data or "cases" in data:
+        return None
+    try:
+        return Bench.model_validate(data).rows
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise InputError(f"{path}: not a bench file: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None

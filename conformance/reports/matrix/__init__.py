@@ -1,0 +1,1 @@
+"""The capability matrix: op × format against backend × hardware, from measured results."""

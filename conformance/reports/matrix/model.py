@@ -1,0 +1,201 @@
+"""Sort results into rows and columns."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from conformance.ops import all_ops
+from conformance.reports.markup import one_line
+from conformance.reports.matrix.cells import Cell, make_cell
+from conformance.reports.matrix.speeds import Speed
+from conformance.results import CaseResult, Results
+from conformance.results.model import BACKEND_FAULTS, SKIPPED
+
+_EXECUTED = ("passed", *BACKEND_FAULTS, "known_failure", "unexpected_pass")
+# A pass outranks a skip: the case did run once.
+_WORST_FIRST = (*BACKEND_FAULTS, "known_failure", "unexpected_pass", "error", "passed", "not_run", *SKIPPED[::-1])
+
+
+@dataclass(frozen=True)
+class Source:
+    """The runs of one file. `tiers` is set for a bundle that verifies, and lists those that it was awarded."""
+
+    runs: Sequence[Results]
+    tiers: Sequence[str] | None = None
+
+
+@dataclass
+class Column:
+    """A backend on one kind of hardware. Where files disagree on a case, the worst result stands."""
+
+    backend: str
+    hardware: str
+    complete: bool = False
+    tiers: Sequence[str] | None = None
+    facts: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    methods: list[Mapping[str, Any]] = field(default_factory=list)
+    results: dict[tuple[str, str], CaseResult] = field(default_factory=dict)
+    speeds: list[Speed] = field(default_factory=list)
+
+    @property
+    def tested(self) -> bool:
+        return any(result.status in _EXECUTED for result in self.results.values())
+
+    def add(self, result: CaseResult) -> None:
+        earlier = self.results.setdefault((result.id, result.method), result)
+        if earlier is not result and _badness(result) > _badness(earlier):
+            self.results[result.id, result.method] = result
+
+    def note(self, label: str, value: object) -> None:
+        if value and one_line(value) not in self.facts[label]:
+            self.facts[label].append(one_line(value))
+
+
+@dataclass(frozen=True)
+class Row:
+    """One format of an op; or all of them, as the `formats` under it."""
+
+    op: str
+    format: str
+    cells: list[Cell]
+    formats: Sequence["Row"] = ()
+
+
+@dataclass(frozen=True)
+class Matrix:
+    title: str
+    columns: list[Column]
+    ops: list[Row]
+    by_op: bool = False
+
+    @property
+    def rows(self) -> list[Row]:
+        return self.ops if self.by_op else [row for op in self.ops for row in op.formats]
+
+    @property
+    def counts(self) -> Counter[str]:
+        return Counter(result.status for column in self.columns for result in column.results.values())
+
+
+def build_matrix(
+    sources: Iterable[Source],
+    speeds: Iterable[Speed] = (),
+    untested: Iterable[str] = (),
+    title: str = "Capability matrix",
+    *,
+    by_op: bool = False,
+) -> Matrix:
+    """`untested` names backends that get an empty column if they have no results."""
+    found: dict[tuple[str, str], Column] = {}
+    for source in sources:
+        for run in source.runs:
+            _enter(found, run, source.tiers)
+    for name in untested:
+        if not any(column.backend == name for column in found.values()):
+            found[name, ""] = Column(name, "")
+    columns = _in_order(list(found.values()))
+    for speed in speeds:
+        own = [column for column in columns if column.backend == speed.backend and column.tested]
+        if len(own := [column for column in own if speed.hardware in (None, column.hardware)]) == 1:
+            own[0].speeds.append(speed)
+    return Matrix(title, columns, _rows(columns), by_op)
+
+
+def _badness(result: CaseResult) -> tuple[int, float]:
+    return -_WORST_FIRST.index(result.status), result.share or 0.0
+
+
+def _enter(columns: dict[tuple[str, str], Column], run: Results, tiers: Sequence[str] | None) -> None:
+    groups: dict[tuple[str, str], list[CaseResult]] = defaultdict(list)
+    for result in run.cases:
+        groups[result.backend, str(getattr(result, "machine", ""))].append(result)
+    for (name, machine), results in groups.items():
+        described, machines = run.backends.get(name, {}), _table(run.environment.get("machines"))
+        description = _table(described.get("description"))
+        host = _table(machines.get(machine)) or run.environment
+        stated = description.get("device") if len(machines) > 1 else described.get("hardware")
+        hardware = one_line(stated or _hardware(str(described.get("device")), host))
+        column = columns.setdefault((name, hardware), Column(name, hardware, complete=True))
+        column.complete &= run.complete and _table(run.environment.get("shard")).get("count", 1) == 1
+        column.tiers = column.tiers if tiers is None else tiers
+        column.methods = column.methods or [_table(method) for method in described.get("methods") or ()]
+        for label, value in description.items():
+            column.note(label, value)
+        column.note("profile", run.environment.get("profile"))
+        column.note("filters", ", ".join(f"{k} {v}" for k, v in _table(run.environment.get("filters")).items()))
+        column.note("date", str(run.environment.get("date", ""))[:10])
+        column.note("versions", ", ".join(f"{k} {v}" for k, v in _table(host.get("versions")).items()))
+        for result in results:
+            column.add(result)
+
+
+def _table(value: Any) -> Mapping[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def _hardware(device: str, environment: Mapping[str, Any]) -> str:
+    """For a backend that was never started, and so did not say."""
+    gpus = environment.get("gpus")
+    if device.startswith("cuda"):
+        return str(_table(gpus[0]).get("name")) if gpus and isinstance(gpus, list) else "no GPU"
+    return str(environment.get("cpu", "unknown hardware"))
+
+
+def _in_order(columns: list[Column]) -> list[Column]:
+    """As they came, but a backend's columns together and the untested last."""
+    names = list(dict.fromkeys(column.backend for column in columns))
+    return sorted(columns, key=lambda column: (not column.tested, names.index(column.backend)))
+
+
+def _rows(columns: Sequence[Column]) -> list[Row]:
+    piles: dict[str, dict[str, list[list[CaseResult]]]] = defaultdict(
+        lambda: defaultdict(lambda: [[] for _ in columns])
+    )
+    for index, column in enumerate(columns):
+        for result in column.results.values():
+            piles[result.op][result.variant][index].append(result)
+    ops = list(all_ops())
+    rows = []
+    for op in sorted(piles, key=lambda op: (ops.index(op) if op in ops else len(ops), op)):
+        formats = [_row(op, variant, columns, piles[op][variant]) for variant in _ordered(op, piles[op])]
+        joined = [[case for row in formats for case in row.cells[index].cases] for index in range(len(columns))]
+        cells = _row(op, None, columns, joined).cells if len(formats) > 1 else formats[0].cells
+        rows.append(Row(op, "", [_over(cell, formats, index) for index, cell in enumerate(cells)], formats))
+    return rows
+
+
+def _over(cell: Cell, formats: Sequence[Row], index: int) -> Cell:
+    """An op has not passed in a column that has no results for one of its formats."""
+    absent = [row.format for row in formats if not row.cells[index].cases]
+    if cell.state != "passed" or not absent:
+        return cell
+    return Cell("partial", one_line(f"not run: {', '.join(absent)}"), cell.cases, cell.counts, cell.worst, cell.speeds)
+
+
+def _ordered(op: str, variants: Iterable[str]) -> list[str]:
+    known = all_ops().get(op)
+    choices = known.parameters[known.variant].choices if known and known.variant in known.parameters else ()
+    return sorted(
+        variants, key=lambda name: (choices.index(name) if name in choices else len(choices), len(name), name)
+    )
+
+
+def _row(op: str, variant: str | None, columns: Sequence[Column], cases: Sequence[Sequence[CaseResult]]) -> Row:
+    cells = []
+    for column, own in zip(columns, cases, strict=True):
+        speeds = [speed for speed in column.speeds if speed.op == op and variant in (None, _variant(speed))]
+        cells.append(make_cell(own, speeds, complete=column.complete))
+    return Row(op, _label(op, variant or ""), cells)
+
+
+def _variant(speed: Speed) -> str:
+    op = all_ops().get(speed.op)
+    param = op.parameters.get(op.variant) if op else None
+    return str(speed.params.get(param.name, param.default) or "") if param else ""
+
+
+def _label(op: str, variant: str) -> str:
+    """A bare number gets its parameter's name."""
+    known = all_ops().get(op)
+    return f"{known.variant} {variant}" if known and variant.lstrip("-").isdigit() else variant

@@ -1,0 +1,83 @@
+"""The matrix as Markdown, CSV and JSON."""
+
+import csv
+import io
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from conformance.reports.markup import markdown, markdown_table, spreadsheet
+from conformance.reports.matrix.cells import LABELS, Cell, State
+from conformance.reports.matrix.model import Column, Matrix
+from conformance.reports.matrix.speeds import typical_speedup
+from conformance.results.model import STATUSES
+
+FORMAT = 1
+_SIGNS: dict[State, str] = {
+    "passed": "✓", "partial": "◐", "failed": "✗", "known_failure": "⚠", "gated": "⊘", "not_run": "○",
+    "unsupported": "·",
+}  # fmt: skip
+_COLUMNS = ("op", "format", "backend", "hardware", "state", "note", "worst_share", "speedup", *STATUSES)
+
+
+def to_markdown(matrix: Matrix) -> str:
+    """With a row for each format a cell also says which part is missing; with one for each op it is only a sign."""
+    first = ["op"] if matrix.by_op else ["op", "format"]
+    rows = [
+        [markdown(text) for text in (row.op, row.format)[: len(first)]]
+        + [_markdown_cell(cell, brief=matrix.by_op) for cell in row.cells]
+        for row in matrix.rows
+    ]
+    present = {cell.state for row in matrix.rows for cell in row.cells}
+    legend = ", ".join(f"{sign} {LABELS[state]}" for state, sign in _SIGNS.items() if state in present)
+    return f"{markdown_table(first + [_heading(column) for column in matrix.columns], rows)}\n\n{legend}\n"
+
+
+def _heading(column: Column) -> str:
+    return f"{markdown(column.backend)} ({markdown(column.hardware) if column.tested else 'untested'})"
+
+
+def _markdown_cell(cell: Cell, *, brief: bool) -> str:
+    sign, speedup = _SIGNS[cell.state], typical_speedup(cell.speeds)
+    if cell.state in ("failed", "known_failure"):
+        return f"{sign} {cell.text}"
+    if brief or cell.state == "unsupported":
+        return sign
+    words = markdown(cell.note) if cell.state == "partial" else cell.text
+    return f"{sign} {words}" + (f", {speedup:.2f}× its peer's speed" if speedup else "")
+
+
+def _records(matrix: Matrix) -> Iterator[dict[str, Any]]:
+    for row in matrix.rows:
+        for column, cell in zip(matrix.columns, row.cells, strict=True):
+            speedup = typical_speedup(cell.speeds)
+            yield {
+                "op": row.op,
+                "format": row.format,
+                "backend": column.backend,
+                "hardware": column.hardware,
+                "state": cell.state,
+                "note": cell.note,
+                "worst_share": cell.worst,
+                "speedup": round(speedup, 3) if speedup else None,
+                **{status: cell.counts[status] for status in STATUSES},
+            }
+
+
+def to_csv(matrix: Matrix) -> str:
+    """A line for each cell."""
+    text = io.StringIO()
+    writer = csv.DictWriter(text, _COLUMNS)
+    writer.writeheader()
+    for record in _records(matrix):
+        writer.writerow({key: spreadsheet(value) if isinstance(value, str) else value for key, value in record.items()})
+    return text.getvalue()
+
+
+def to_json(matrix: Matrix) -> str:
+    columns = [
+        {"backend": c.backend, "hardware": c.hardware, "tested": c.tested, "complete": c.complete, "tiers": c.tiers}
+        for c in matrix.columns
+    ]
+    document = {"format": FORMAT, "title": matrix.title, "columns": columns, "cells": list(_records(matrix))}
+    return json.dumps(document, indent=1) + "\n"

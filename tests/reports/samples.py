@@ -1,0 +1,49 @@
+"""Made-up results for the reports, and the command line run in this process."""
+
+import contextlib
+import io
+import sys
+from unittest import mock
+
+import pytest
+
+from conformance.cli import main
+from conformance.results import CaseResult, Results
+from conformance.results.files import write_results
+
+HOSTILE = "</script><img src=x onerror=alert(1)> | **b** [l](http://a.example) `c` &amp; @all\n# h\x1b[2J"
+
+
+def case(name="a", status="passed", *, backend="one", format="e4m3fn", dtype="float16", **fields):
+    defaults = {
+        "op": "fp8_quant",
+        "method": "" if status == "unsupported" else "quantize",
+        "variant": format,
+        "params": {"format": format, "dtype": dtype, "m": 4},
+        "share": 0.25 if status == "passed" else None,
+    }
+    return CaseResult(id=f"{format}-{dtype}-{name}", backend=backend, status=status, **defaults | fields)
+
+
+def run(*cases, complete=True, hardware="Box", **environment):
+    backends = {one.backend: {"device": "cpu", "hardware": hardware, "methods": []} for one in cases}
+    environment = {"cpu": "Box", "profile": "quick", "seed": 0, **environment}
+    return Results(complete=complete, environment=environment, backends=backends, cases=list(cases))
+
+
+def saved(path, results):
+    write_results(path, results)
+    return path
+
+
+def cli(*arguments):
+    """The exit status, and all that was printed."""
+    output = io.StringIO()
+    with (
+        mock.patch.object(sys, "argv", ["conformance", *map(str, arguments)]),
+        contextlib.redirect_stdout(output),
+        contextlib.redirect_stderr(output),
+        pytest.raises(SystemExit) as ended,
+    ):
+        main()
+    return ended.value.code, output.getvalue()
