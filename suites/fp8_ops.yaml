@@ -38,7 +38,7 @@ cases:
 
   - op: scaled_mm
     inputs: [exact, one_hot]
-    grid: {m: 35, n: 144, k: 384}
+    grid: {m: 35, n: 272, k: 384}
     each:
       - {granularity: [tensor, token, block], out_dtype: bfloat16}
       - {format: [e4m3fnuz, e5m2], granularity: token}
@@ -52,7 +52,7 @@ cases:
     inputs: outliers
     each:
       - {granularity: [tensor, token], bias: true, m: 131, n: 48, k: 208}
-      - {granularity: block, bias: [false, true], out_dtype: float32, m: 5, n: 131, k: 267}
+      - {granularity: block, bias: [false, true], out_dtype: float32, m: 5, n: 259, k: 267}
       - {m: [0, 1]}
       - {layout: *layouts}
 

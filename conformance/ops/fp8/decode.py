@@ -82,6 +82,9 @@ class Fp8Dequant(Decoder):
         p = problem.params
         return Weights(fp8.dequantize(problem.values("q"), problem.values("scale"), p.granularity, p.group_size))
 
+    def float32_scales(self, problem: Problem) -> Array:
+        return _groups(problem.params).spread(problem.values("scale"))
+
     def hypotheses(self, problem: Problem, outputs: Outputs) -> Iterator[Hypothesis]:
         q, scale = problem.arguments["q"], problem.arguments["scale"]
         for name in FP8_FORMATS:

@@ -7,6 +7,7 @@ import numpy as np
 
 from conformance.checks.calls import Arguments, Outputs
 from conformance.checks.sums import Weights
+from conformance.formats import Array
 from conformance.formats.dtypes import store
 from conformance.formats.groups import Groups
 from conformance.ops.base import Hypothesis, Pattern, Problem, Rng, Stored
@@ -61,12 +62,15 @@ class Int4Dequant(Decoder):
 
     def weights(self, problem: Problem) -> Weights:
         arguments, groups = problem.arguments, _groups(problem.params)
-        scale = groups.spread(problem.values("scale"))
+        scale = self.float32_scales(problem)
         values = integer.unpack_int4(arguments["packed"], INT4_FORMATS[arguments["format"]]) * scale
         if arguments["zero_point"] is None:
             return Weights(values)
         offset = groups.spread(arguments["zero_point"]) * scale
         return Weights(values - offset, offset)
+
+    def float32_scales(self, problem: Problem) -> Array:
+        return _groups(problem.params).spread(problem.values("scale"))
 
     def hypotheses(self, problem: Problem, outputs: Outputs) -> Iterator[Hypothesis]:
         packed = problem.arguments["packed"]

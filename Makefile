@@ -1,0 +1,35 @@
+# `make suites` and `make test` set up .venv first, with the versions of requirements.lock.
+PYTHON ?= python3
+EXTRAS ?= test
+BIN := .venv/bin
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+comma := ,
+INSTALLED := .venv/installed-$(subst $(comma),-,$(EXTRAS))
+
+.PHONY: suites test lint setup lock
+
+suites: $(INSTALLED)
+	$(BIN)/pytest suites/ -n auto $(ARGS)
+
+test: $(INSTALLED)
+	$(BIN)/pytest tests/ -n auto --dist loadfile $(ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+setup: $(INSTALLED)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+$(INSTALLED): $(BIN)/pip pyproject.toml requirements.lock CMakeLists.txt $(shell find csrc -type f)
+	$(BIN)/pip install --quiet --constraint requirements.lock --editable ".[lint,$(EXTRAS)]"
+	touch $@
+
+# Pins what .venv holds. Set it up with every extra first.
+lock:
+	$(BIN)/pip freeze --exclude-editable | sed -E 's/\+[a-z0-9.]+$$//' > requirements.lock

@@ -1,0 +1,49 @@
+"""The merge of two partial attention results."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from conformance.api import Numerics
+from conformance.selfcheck.catalogue import says
+from conformance.selfcheck.kernels import steps as s
+from conformance.selfcheck.kernels import wrappers as w
+from conformance.selfcheck.kernels.steps import BF16, Step
+from conformance.selfcheck.shelf import Shelf
+
+
+@dataclass(frozen=True)
+class Merge:
+    peak: Step = lambda lse: lse.amax(0).nan_to_num(neginf=0.0)
+    exp: Step = torch.exp
+    log: Step = torch.log
+    keep: Step = s.same
+    skips_empty: bool = True
+    least_total: float = 1e-30
+
+    def __call__(
+        self, out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor, return_lse: bool | None
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        parts, lse = torch.stack([out_a, out_b]).float(), torch.stack([lse_a, lse_b])
+        peak = self.peak(lse)
+        weights = self.exp(lse - peak)
+        total = weights.sum(0)
+        if self.skips_empty:
+            parts = torch.where(lse.isinf()[..., None], 0.0, parts)
+        shares = self.keep(weights / total.clamp(min=self.least_total))
+        out = self.keep(shares[..., None] * parts).sum(0).to(out_a.dtype)
+        return (out, peak + self.log(total)) if return_lse else out
+
+
+merge = Shelf("attention_merge")
+merge.legal("plain", Merge())
+merge.legal("base_2_inside", Merge(exp=lambda x: torch.exp2(x * 1.4426950408889634)))
+merge.legal("in_bfloat16", Merge(keep=s.through(BF16)), numerics=Numerics(intermediates="bfloat16"))
+merge.faulty("base_2", "mask", "base 2", Merge(exp=torch.exp2, log=torch.log2))
+merge.faulty("no_peak_taken_off", "mask", "NaN|overflow", Merge(peak=lambda lse: torch.zeros_like(lse[0])))
+merge.faulty("multiplies_empty_part", "zero", "NaN", Merge(skips_empty=False))
+merge.faulty("both_empty", "zero", "NaN", Merge(least_total=0.0))
+merge.faulty("undeclared_bfloat16", "narrow", "16-bit", Merge(keep=s.through(BF16)), dtype=["bfloat16"])
+merge.faulty("dense_lse", "strides", says.LAYOUT, w.given(Merge(), lse_b=w.as_if_contiguous))
+merge.faulty("whole_vectors", "tails", says.UNWRITTEN, w.then(Merge(), w.unwritten_tail(2, 16)))

@@ -1,0 +1,190 @@
+"""The products of codes under scales: `scaled_mm`, `fp8_weight_matmul` and `mx_matmul`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from conformance.api import Numerics
+from conformance.selfcheck.catalogue import says
+from conformance.selfcheck.kernels import steps as s
+from conformance.selfcheck.kernels import sums
+from conformance.selfcheck.kernels import wrappers as w
+from conformance.selfcheck.kernels.mx import MxDequant
+from conformance.selfcheck.kernels.steps import BF16, F16, F32, Step, Store, put
+from conformance.selfcheck.shelf import Shelf
+
+HALF, BFLOAT = Numerics(intermediates="float16"), Numerics(intermediates="bfloat16")
+PROMOTED = Numerics(accumulator_bits=14, promote_every=128)
+BLOCK = 128
+
+
+def by_row(scale: Tensor, rows: int) -> Tensor:
+    return scale if len(scale) in (1, rows) else scale.repeat_interleave(BLOCK, 0)[:rows]
+
+
+@dataclass(frozen=True)
+class ScaledMm:
+    """Sums the codes of each block of K and scales the sum, or if `scale_first` scales the codes."""
+
+    dot: sums.Dot = sums.plain
+    scale_first: Step | None = None
+    rows: Callable[[Tensor, int], Tensor] = by_row
+    add_bias: Callable[[Tensor, Tensor], Tensor] = torch.add
+    store: Store = s.cast
+
+    def __call__(
+        self,
+        a: Tensor,
+        b: Tensor,
+        a_scale: Tensor,
+        b_scale: Tensor,
+        out_dtype: torch.dtype,
+        bias: Tensor | None,
+        a_zero: Tensor | None,
+        **_: object,
+    ) -> Tensor:
+        width = BLOCK if b_scale.shape[1] > 1 else a.shape[1]
+        b_scale, total = self.rows(b_scale, len(b)), torch.zeros(len(a), len(b))
+        for index, (left, right) in enumerate(zip(a.float().split(width, 1), b.float().split(width, 1), strict=True)):
+            left_scale, right_scale = a_scale[:, index % a_scale.shape[1], None], b_scale[:, index, None]
+            if self.scale_first:
+                left = left if a_zero is None else left - a_zero
+                total += self.dot(self.scale_first(left * left_scale), self.scale_first(right * right_scale))
+            else:
+                correction = 0 if a_zero is None else a_zero * right.sum(1)
+                total += (self.dot(left, right) - correction) * left_scale * right_scale.T
+        return self.store(total if bias is None else self.add_bias(total, bias.float()), out_dtype)
+
+
+def in_int16(a: Tensor, b: Tensor) -> Tensor:
+    """Pairs of products, saturated to 16 bits, as `maddubs` does after a shift by 128."""
+    shifted, columns = (torch.nn.functional.pad(part, (0, a.shape[1] % 2)) for part in (a + 128, b))
+    pairs = (shifted[:, None] * columns).unflatten(-1, (columns.shape[1] // 2, 2)).sum(-1).clamp(-32768, 32767)
+    return pairs.sum(-1) - 128 * b.sum(1)
+
+
+def rounds_blocks_down(scale: Tensor, rows: int) -> Tensor:
+    """A partial last block of N takes the scale of the block before it."""
+    return scale[(torch.arange(rows) // BLOCK).clamp(max=max(rows // BLOCK - 1, 0))]
+
+
+scaled = Shelf("scaled_mm")
+scaled.legal("plain", ScaledMm())
+scaled.legal("scales_first", ScaledMm(scale_first=s.same, dot=sums.backwards))
+scaled.legal("dequantizes_to_bfloat16", ScaledMm(scale_first=s.through(BF16)), numerics=BFLOAT)
+scaled.legal("hopper", ScaledMm(dot=sums.tensor_core(14, 128)), numerics=PROMOTED, format=["e4m3fn", "e5m2"])
+scaled.legal(
+    "fast_accumulation", ScaledMm(dot=sums.tensor_core(14)), numerics=Numerics(accumulator_bits=14), format=["e4m3fn"]
+)
+scaled.faulty(
+    "never_promotes", "narrow", "accumulator", ScaledMm(dot=sums.tensor_core(14)), numerics=PROMOTED, format=["e4m3fn"]
+)
+scaled.faulty(
+    "undeclared_truncation", "narrow", "accumulator", ScaledMm(dot=sums.tensor_core(14, 128)), format=["e4m3fn"]
+)
+scaled.faulty("int16_pairs", "narrow", "only|sum", ScaledMm(dot=in_int16), format=["int8"])
+scaled.faulty(
+    "first_channel_scale", "scale", "first row", w.given(ScaledMm(), b_scale=lambda scale: scale[:1]), numerics=PROMOTED
+)
+scaled.faulty(
+    "partial_block_scale", "tails", "last \\d+ columns", ScaledMm(rows=rounds_blocks_down), granularity=["block"]
+)
+scaled.faulty("zero_point_added", "factor", "adds a_zero", w.given(ScaledMm(), a_zero=torch.neg), format=["int8"])
+scaled.faulty("bias_after_rounding", "rounding", "16-bit", ScaledMm(add_bias=lambda y, bias: y.half().float() + bias))
+scaled.faulty(
+    "truncates_output", "rounding", says.TRUNCATES, ScaledMm(store=s.cast_with(torch.trunc)), numerics=PROMOTED
+)
+scaled.faulty("ignores_strides", "strides", says.LAYOUT, w.given(ScaledMm(), a=w.as_if_contiguous))
+
+
+@dataclass(frozen=True)
+class WeightMatmul:
+    decode: Step = Tensor.float
+    product: ScaledMm = field(default_factory=ScaledMm)
+
+    def __call__(self, x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, **_: object) -> Tensor:
+        return self.product(x, self.decode(weight), torch.ones(1, 1), scale, x.dtype, bias, None)
+
+
+weight_only = Shelf("fp8_weight_matmul")
+weight_only.legal("plain", WeightMatmul())
+weight_only.legal(
+    "half_weights", WeightMatmul(product=ScaledMm(scale_first=s.through(F16))), numerics=HALF, dtype=["float16"]
+)
+weight_only.legal(
+    "bfloat16_atomics",
+    WeightMatmul(product=ScaledMm(sums.atomics(4, s.through(BF16)), s.through(BF16))),
+    numerics=Numerics(intermediates="bfloat16", deterministic=False),
+    dtype=["bfloat16"],
+)
+weight_only.faulty(
+    "flushes_subnormal_codes",
+    "codes",
+    "zero|subnormal",
+    WeightMatmul(lambda weight: s.flush(2.0**-6)(weight.float())),
+    numerics=HALF,
+    format=["e4m3fn"],
+)
+weight_only.faulty(
+    "fnuz_as_fn",
+    "fnuz",
+    "2× the reference",
+    WeightMatmul(lambda weight: 2 * weight.float()),
+    format=["e4m3fnuz"],
+)
+weight_only.faulty(
+    "half_accumulator",
+    "narrow",
+    f"{says.OVERFLOW}|Inf",
+    WeightMatmul(product=ScaledMm(sums.running(64, s.through(F16)), s.same)),
+    numerics=HALF,
+    dtype=["float16"],
+)
+weight_only.faulty("drops_tail", "tails", "last 11 of K", w.given(WeightMatmul(), x=s.without_tail(16)))
+weight_only.faulty("drops_bias", "factor", "ignores the bias", w.given(WeightMatmul(), bias=torch.zeros_like))
+
+
+@dataclass(frozen=True)
+class MxMatmul:
+    left: MxDequant = field(default_factory=MxDequant)
+    keep: Step = s.same
+    dot: sums.Dot = sums.plain
+
+    def __call__(
+        self,
+        a: Tensor,
+        a_scale: Tensor,
+        b: Tensor,
+        b_scale: Tensor,
+        a_format: str,
+        b_format: str,
+        out_dtype: torch.dtype,
+    ) -> Tensor:
+        operands = self.left(a, a_scale, a_format, F32), MxDequant()(b, b_scale, b_format, F32)
+        return self.dot(*map(self.keep, operands)).to(out_dtype)
+
+
+mx = Shelf("mx_matmul")
+mx.legal("plain", MxMatmul())
+mx.legal("through_bfloat16", MxMatmul(keep=s.through(BF16), dot=sums.split_k(4)))
+mx.legal("tensor_core", MxMatmul(dot=sums.tensor_core(26)), b_format=["mxfp4"])
+mx.faulty("through_float16", "narrow", f"{says.OVERFLOW}|Inf|16-bit", MxMatmul(keep=s.through(F16)))
+mx.faulty("nibbles_swapped", "packing", "nibbles swapped", MxMatmul(MxDequant(codes=s.swap_pairs)), a_format=["mxfp4"])
+mx.faulty(
+    "one_code",
+    "codes",
+    "only",
+    MxMatmul(MxDequant(table=lambda values: put(values, 5, 3.5))),
+    a_format=["mxfp4"],
+    numerics=BFLOAT,
+)
+mx.faulty(
+    "last_block_scale",
+    "scale",
+    "only",
+    w.given(MxMatmul(), b_scale=lambda scale: put(scale, (-1, -1), scale[-1, 0])),
+    b_format=["mxfp4"],
+)
+mx.faulty("unwritten_rows", "memory", says.UNWRITTEN, w.then(MxMatmul(), w.unwritten_tail(0, 128)))
