@@ -1,0 +1,24 @@
+# The same sources make a portable library and, on x86-64, one for AVX2. Python loads the one that the CPU can run.
+set(sources
+  attention.cpp awq.cpp awq_layer.cpp fp8.cpp gguf.cpp gguf_int8.cpp integers.cpp mx.cpp product.cpp router.cpp
+  runtime.cpp tile.cpp)
+find_package(OpenMP COMPONENTS CXX)
+if(NOT OpenMP_CXX_FOUND)
+  message(WARNING "No OpenMP, so the CPU kernels will use one thread.")
+endif()
+
+function(cpu_library name)
+  conformance_library(${name} ${sources})
+  target_link_libraries(${name} PRIVATE $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>)
+  target_compile_options(${name} PRIVATE -Wall -Wextra -Wno-psabi -O2 -fno-math-errno -ffp-contract=fast ${ARGN})
+  if(CONFORMANCE_SANITIZE)
+    target_compile_options(${name} PRIVATE
+      -O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all -fno-omit-frame-pointer)
+    target_link_options(${name} PRIVATE -fsanitize=address,undefined)
+  endif()
+endfunction()
+
+cpu_library(kernels_cpu)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  cpu_library(kernels_cpu_avx2 -mavx2 -mfma -mf16c)
+endif()

@@ -1,0 +1,144 @@
+// The MX formats, whose block is one run, and NVFP4, whose block is half of one.
+#include "cpu/codes.h"
+#include "cpu/product.h"
+
+namespace qc {
+namespace {
+
+constexpr int kNvBlock = 16;
+// Blocks are quantized this many at a time: first all their scales, so that no encoding waits for one.
+constexpr int kBatch = 16;
+
+template <class Format, class T>
+void encode_blocks(const T* x, int64_t blocks, ScaleRule rule, uint8_t* packed, uint8_t* scales) {
+  for (int64_t first = 0; first < blocks; first += kBatch) {
+    const int64_t last = std::min(blocks, first + kBatch);
+    for (int64_t i = first; i < last; ++i) scales[i] = mx_scale_code<Format>(amax(x + i * kRun, kRun), rule);
+    for (int64_t i = first; i < last; ++i) {
+      prefetch_run(x + i * kRun, 4096);
+      Codes codes = {};
+      if (scales[i] != 255) codes = encode_numbers<Format>(load_run(x + i * kRun) * power_of_two(127 - scales[i]));
+      pack<Format::bits>(codes, packed + i * 4 * Format::bits);
+    }
+  }
+}
+
+template <class Format, class T>
+__attribute__((noinline)) void decode_blocks(const uint8_t* packed, const uint8_t* scales, int64_t blocks, T* out) {
+  for (int64_t i = 0; i < blocks; ++i) {
+    const Run values = decode<Format>(unpack<Format::bits>(packed + i * 4 * Format::bits));
+    store_run(out + i * kRun, values * e8m0_to_float(scales[i]));
+  }
+}
+
+// The functions for one format and one float type.
+template <class T>
+struct Codec {
+  void (*encode)(const T* x, int64_t blocks, ScaleRule, uint8_t* packed, uint8_t* scales);
+  void (*decode)(const uint8_t* packed, const uint8_t* scales, int64_t blocks, T* out);
+  int64_t block_bytes;
+
+  explicit Codec(MxFormat format) {
+    with_mx(format, [&]<class Format>(Format) {
+      encode = encode_blocks<Format, T>, decode = decode_blocks<Format, T>, block_bytes = 4 * Format::bits;
+    });
+  }
+};
+
+struct MxMatrix {
+  Tensor packed, scale;
+  Codec<float> codec;
+
+  void operator()(int64_t row, int64_t first, int64_t count, float* out) const {
+    const int64_t block = row * scale.size(1) + first / kRun;
+    codec.decode(packed.as<uint8_t>() + block * codec.block_bytes, scale.as<uint8_t>() + block, count / kRun, out);
+  }
+};
+
+}  // namespace
+
+void mx_quant(const Context& context, Tensor x, MxFormat format, ScaleRule rule, Tensor packed, Tensor scale) {
+  with_float(x.dtype, [&]<class T>(T) {
+    const Codec<T> codec(format);
+    parallel_for(context, scale.numel(), grain_for(kRun), [&](int64_t begin, int64_t end) {
+      codec.encode(x.as<T>() + begin * kRun, end - begin, rule, packed.as<uint8_t>() + begin * codec.block_bytes,
+                   scale.as<uint8_t>() + begin);
+    });
+  });
+}
+
+void mx_dequant(const Context& context, Tensor packed, Tensor scale, MxFormat format, Tensor out) {
+  with_float(out.dtype, [&]<class T>(T) {
+    const Codec<T> codec(format);
+    parallel_for(context, scale.numel(), grain_for(kRun), [&](int64_t begin, int64_t end) {
+      codec.decode(packed.as<uint8_t>() + begin * codec.block_bytes, scale.as<uint8_t>() + begin, end - begin,
+                   out.as<T>() + begin * kRun);
+    });
+  });
+}
+
+void mx_qdq(const Context& context, Tensor x, MxFormat format, ScaleRule rule, Tensor out) {
+  with_float(x.dtype, [&]<class T>(T) {
+    const Codec<T> codec(format);
+    parallel_for(context, x.numel() / kRun, grain_for(kRun), [&](int64_t begin, int64_t end) {
+      uint8_t packed[kBatch * kRun], scales[kBatch];
+      for (int64_t first = begin; first < end; first += kBatch) {
+        const int64_t blocks = std::min<int64_t>(kBatch, end - first);
+        codec.encode(x.as<T>() + first * kRun, blocks, rule, packed, scales);
+        codec.decode(packed, scales, blocks, out.as<T>() + first * kRun);
+      }
+    });
+  });
+}
+
+void mx_matmul(const Context& context, Tensor a, Tensor a_scale, Tensor b, Tensor b_scale, MxFormat a_format,
+               MxFormat b_format, Tensor out) {
+  product(context, a_scale.size(1) * kRun, MxMatrix{a, a_scale, Codec<float>(a_format)},
+          MxMatrix{b, b_scale, Codec<float>(b_format)}, {}, out);
+}
+
+void nvfp4_quant(const Context& context, Tensor x, Tensor global_scale, Tensor packed, Tensor scale) {
+  const float global = *global_scale.as<float>();
+  with_float(x.dtype, [&]<class T>(T) {
+    parallel_for(context, scale.numel(), grain_for(kNvBlock), [&](int64_t begin, int64_t end) {
+      int64_t block = begin;
+      const auto step = [&](const T* from, uint8_t* to) QC_LAMBDA {
+        Run run = load_run(from);
+        QC_UNROLL
+        for (int half = 0; half < 2; ++half, ++block) {
+          const uint32_t code = E4M3FN::encode(amax(from + half * kNvBlock, kNvBlock) / E2M1::max / global);
+          if (block < end) scale.as<uint8_t>()[block] = code;
+          const float divisor = code ? E4M3FN::decode(code) * global : INFINITY;
+          QC_UNROLL
+          for (int i = 0; i < kRunVectors / 2; ++i) run.part[half * kRunVectors / 2 + i] /= divisor;
+        }
+        pack<4>(encode<E2M1>(run), to);
+      };
+      for_each_run<kRun, kRun / 2>(x.as<T>() + begin * kNvBlock, packed.as<uint8_t>() + begin * kNvBlock / 2,
+                                   (end - begin) * kNvBlock, step);
+    });
+  });
+}
+
+void nvfp4_dequant(const Context& context, Tensor packed, Tensor scale, Tensor global_scale, Tensor out) {
+  const float global = *global_scale.as<float>();
+  with_float(out.dtype, [&]<class T>(T) {
+    parallel_for(context, scale.numel(), grain_for(kNvBlock), [&](int64_t begin, int64_t end) {
+      int64_t block = begin;
+      const auto step = [&](const uint8_t* from, T* to) QC_LAMBDA {
+        Run run = decode<E2M1>(unpack<4>(from));
+        QC_UNROLL
+        for (int half = 0; half < 2; ++half, ++block) {
+          const float factor = block < end ? E4M3FN::decode(scale.as<uint8_t>()[block]) : 0;
+          QC_UNROLL
+          for (int i = 0; i < kRunVectors / 2; ++i) run.part[half * kRunVectors / 2 + i] *= factor;
+        }
+        store_run(to, run * global);
+      };
+      for_each_run<kRun / 2, kRun>(packed.as<uint8_t>() + begin * kNvBlock / 2, out.as<T>() + begin * kNvBlock,
+                                   (end - begin) * kNvBlock, step);
+    });
+  });
+}
+
+}  // namespace qc
