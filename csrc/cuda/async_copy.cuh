@@ -5,10 +5,16 @@
 
 namespace qc::cuda {
 
-// Both addresses are aligned to 16 bytes. Only `bytes` bytes are read, and the rest of the 16 become zeros.
-__device__ __forceinline__ void copy_async(uint8_t* shared, const uint8_t* global, int bytes) {
-  const uint32_t address = uint32_t(__cvta_generic_to_shared(shared));
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(global), "r"(bytes) : "memory");
+__device__ __forceinline__ uint32_t shared_address(const void* p) { return uint32_t(__cvta_generic_to_shared(p)); }
+
+// Sixteen bytes, between addresses that are aligned to that.
+__device__ __forceinline__ void copy_async(uint32_t shared, const uint8_t* global) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared), "l"(global) : "memory");
+}
+
+// Only the first `bytes` are read, and the rest become zeros.
+__device__ __forceinline__ void copy_async(uint32_t shared, const uint8_t* global, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared), "l"(global), "r"(bytes) : "memory");
 }
 
 // Closes a group of this thread's copies.

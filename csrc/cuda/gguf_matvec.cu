@@ -79,54 +79,70 @@ __device__ __forceinline__ float sum_over_warp(const float (&v)[kStageRows], int
   return total;
 }
 
+// Block b takes the rows b, b + gridDim.x and so on. Those are a multiple of 16 bytes apart, so they all start equally
+// far from a boundary, and the loop has next to no address arithmetic.
 template <class Type>
 __global__ void __launch_bounds__(kMostWarps * kWarp, 2)
-    matvec_kernel(const FloatArray x, const uint8_t* blocks, int64_t n, int64_t k, int block_rows, const FloatArray out) {
+    matvec_kernel(const FloatArray x, const uint8_t* blocks, int64_t n, int64_t k, const FloatArray out) {
+  constexpr int kRowBytes = Ring<Type>::kRowBytes, kStageBytes = kStageRows * kRowBytes;
   extern __shared__ uint4 rings[];
   __shared__ float partial[kMostWarps][kMostRows];
-  const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp, warps = blockDim.x / kWarp;
+  const int lane = threadIdx.x % kWarp, warps = blockDim.x / kWarp;
+  const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);  // tells the compiler that it is uniform
   uint8_t* const ring = reinterpret_cast<uint8_t*>(rings) + warp * Ring<Type>::kBytes;
-  const auto slot = [&](int row) { return ring + unsigned(row) % (kStages * kStageRows) * Ring<Type>::kRowBytes; };
-  const int64_t row_bytes = k / Type::kWeights * Type::kBytes, first_row = int64_t{blockIdx.x} * block_rows;
-  const int rows = int(min(n - first_row, int64_t{block_rows}));
+  const int64_t row_bytes = k / Type::kWeights * Type::kBytes, step = row_bytes * gridDim.x;
+  const int rows = int((n - blockIdx.x + gridDim.x - 1) / gridDim.x);
 
   for (int64_t segment = warp; segment * kSegment < k; segment += warps) {
     const int columns = int(min(k - segment * kSegment, int64_t{kSegment}));
-    const int bytes = columns / Type::kWeights * Type::kBytes;
-    const int64_t origin = first_row * row_bytes + segment * Ring<Type>::kSegmentBytes;
-    const auto lead = [&](int row) { return Type::kAlign == 16 ? 0 : int((unsigned(origin) + row * unsigned(row_bytes)) % 16); };
-    const auto fetch = [&](int from) {
+    const int64_t origin = blockIdx.x * row_bytes + segment * Ring<Type>::kSegmentBytes;
+    const int lead = Type::kAlign == 16 ? 0 : int(origin & 15);
+    const int left = lead + columns / Type::kWeights * Type::kBytes - 16 * lane;
+    const uint8_t* source = blocks + origin - lead + 16 * lane;
+    const uint32_t target = shared_address(ring) + 16 * lane;
+    // A copy may run on into the next row, unless there is none.
+    const int whole_rows = rows - (blockIdx.x + int64_t{rows - 1} * gridDim.x == n - 1);
+    const auto fetch = [&](int from, int stage) {
+      if (from + kStageRows <= whole_rows) {
 #pragma unroll
-      for (int row = from; row < from + kStageRows; ++row) {
-        const uint8_t* source = blocks + origin + row * row_bytes - lead(row) + 16 * lane;
-        const int left = row < rows ? lead(row) + bytes - 16 * lane : 0;
+        for (int i = 0; i < kStageRows; ++i, source += step) {
 #pragma unroll
-        for (int at = 0; at < Ring<Type>::kRowBytes; at += 16 * kWarp) {
-          if (at < left) copy_async(slot(row) + 16 * lane + at, source + at, min(left - at, 16));
+          for (int at = 0; at < kRowBytes; at += 16 * kWarp) {
+            if (at < left) copy_async(target + stage + i * kRowBytes + at, source + at);
+          }
+        }
+      } else {
+#pragma unroll 1
+        for (int i = 0; i < min(rows - from, kStageRows); ++i, source += step) {
+#pragma unroll 1
+          for (int at = 0; at < left; at += 16 * kWarp) {
+            copy_async(target + stage + i * kRowBytes + at, source + at, min(left - at, 16));
+          }
         }
       }
       commit_copies();
     };
 
-    for (int stage = 0; stage < kStages; ++stage) fetch(stage * kStageRows);
+    for (int i = 0; i < kStages; ++i) fetch(i * kStageRows, i * kStageBytes);
     // Lanes past the end of the row repeat the first, and their products are dropped.
     const bool inside = 32 * lane < columns;
     const unsigned column = inside ? 32 * lane : 0;
     const Activations activations(x, segment * kSegment + column);
+    const unsigned place = lead + column / Type::kWeights * Type::kBytes;
 
-    for (int from = 0; from < rows; from += kStageRows) {
+    for (int from = 0, stage = 0; from < rows; from += kStageRows) {
       wait_for_copies<kStages - 1>();
       __syncwarp();
+      // Past the last row this reads stale bytes, whose sums are never used.
       float products[kStageRows];
 #pragma unroll
       for (int i = 0; i < kStageRows; ++i) {
-        const int row = min(from + i, rows - 1);
-        const uint8_t* block = slot(row) + lead(row) + column / Type::kWeights * Type::kBytes;
-        const float product = activations.times<Type>(block, column % Type::kWeights);
+        const float product = activations.times<Type>(ring + stage + place + i * kRowBytes, column % Type::kWeights);
         products[i] = inside ? product : 0;
       }
       __syncwarp();
-      fetch(from + kStages * kStageRows);
+      fetch(from + kStages * kStageRows, stage);
+      stage = stage == (kStages - 1) * kStageBytes ? 0 : stage + kStageBytes;
       const float total = sum_over_warp(products, lane);
       float& sum = partial[warp][from + lane / 8];
       if (lane % 8 == 0) sum = segment == warp ? total : sum + total;
@@ -137,7 +153,7 @@ __global__ void __launch_bounds__(kMostWarps * kWarp, 2)
   for (int row = threadIdx.x; row < rows; row += blockDim.x) {
     float total = 0;
     for (int i = 0; i < warps; ++i) total += partial[i][row];
-    out.store<1>(first_row + row, {total});
+    out.store<1>(blockIdx.x + int64_t{row} * gridDim.x, {total});
   }
 }
 
@@ -146,10 +162,9 @@ void matvec(const Context& context, Tensor x, Tensor blocks, Tensor out) {
   const int64_t n = blocks.size(0), k = x.size(1), segments = ceil_div(k, kSegment);
   const int warps = int(ceil_div(segments, ceil_div(segments, kMostWarps)));
   const int resident = attribute(context, cudaDevAttrMultiProcessorCount) * (kWarpsPerMultiprocessor / warps);
-  const int64_t waves = ceil_div(n, int64_t{resident} * kMostRows);
-  const int rows = int(ceil_div(n, waves * resident * kStageRows)) * kStageRows;
-  const Grid grid{ceil_div(n, rows), warps * kWarp, warps * Ring<Type>::kBytes};
-  launch(context, matvec_kernel<Type>, grid, FloatArray(x), blocks.as<uint8_t>(), n, k, rows, FloatArray(out));
+  const int64_t wanted = std::max(std::min<int64_t>(resident, ceil_div(n, kStageRows)) / 16, ceil_div(n, 16 * kMostRows));
+  const Grid grid{std::min(16 * wanted, n), warps * kWarp, warps * Ring<Type>::kBytes};
+  launch(context, matvec_kernel<Type>, grid, FloatArray(x), blocks.as<uint8_t>(), n, k, FloatArray(out));
 }
 
 }  // namespace

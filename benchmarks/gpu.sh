@@ -1,0 +1,69 @@
+#!/usr/bin/env bash
+# All that needs an NVIDIA GPU: the suites, compute-sanitizer and the benchmarks, on native-cuda.
+#
+#   benchmarks/gpu.sh FOLDER [STEP...] [--op NAME]...
+#
+# The steps are build, suites, memcheck, racecheck and bench; all but build if none is named. build compiles for this
+# GPU alone, where the package is not installed. Logs and results go to FOLDER. PROFILE, JOBS and PEERS (backends,
+# separated by spaces) change the defaults. vLLM must be installed, or its libraries be in CONFORMANCE_VLLM_LIBS.
+set -uo pipefail
+
+[[ $# -gt 0 && $1 != -* ]] || { sed -n '2,8s/^# \?//p' "$0"; exit 2; }
+mkdir -p "$1" && out=$(realpath "$1") && shift
+steps=()
+while [[ $# -gt 0 && $1 != -* ]]; do steps+=("$1"); shift; done
+[[ ${#steps[@]} -gt 0 ]] || steps=(suites memcheck racecheck bench)
+ops=("$@")
+jobs=${JOBS:-8}
+cd "$(dirname "$0")/.."
+export PYTHONPATH=$PWD:$PWD/kernels${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1
+
+build() {
+  cmake -S . -B build/gpu -G Ninja -DPython_EXECUTABLE="$(command -v python3)" -DCONFORMANCE_CPU=OFF \
+    -DCONFORMANCE_CUDA=ON -DCMAKE_CUDA_ARCHITECTURES="$(nvidia-smi -i 0 --query-gpu=compute_cap --format=csv,noheader | tr -d .)" &&
+    cmake --build build/gpu && export CONFORMANCE_KERNELS_DIR=$PWD/build/gpu/lib
+}
+
+suites() {
+  python3 -m conformance run --backend native-cuda --profile "${PROFILE:-standard}" -n "$jobs" -q \
+    --results "$out/suites.json.gz" "${ops[@]}"
+}
+
+# Only our own kernels are instrumented: their mangled names hold the namespace.
+sanitize() {
+  local shard pids=() status=0 logs
+  logs=$(mktemp -d)
+  for shard in $(seq "$jobs"); do
+    OMP_NUM_THREADS=1 compute-sanitizer --tool "$1" --error-exitcode 1 --print-limit 5 --kernel-name kns=2qc \
+      python3 benchmarks/sanitize.py --shard "$shard/$jobs" "${ops[@]}" >"$logs/$shard" 2>&1 &
+    pids+=($!)
+  done
+  for shard in "${pids[@]}"; do wait "$shard" || status=1; done
+  cat "$logs"/*
+  grep -h 'SUMMARY' "$logs"/* | sort | uniq -c
+  awk '/^[0-9]+ calls$/ { total += $1 } END { print total + 0, "calls in all" }' "$logs"/*
+  rm -r "$logs"
+  return $status
+}
+memcheck() { sanitize memcheck; }
+racecheck() { sanitize racecheck; }
+
+bench() {
+  local peer backends=(--backend native-cuda)
+  for peer in ${PEERS-vllm benchmarks/peers.py:TorchCompile benchmarks/peers.py:Cublas}; do
+    backends+=(--backend "$peer")
+  done
+  python3 -m conformance bench "${backends[@]}" --results "$out/bench.json" "${ops[@]}"
+}
+
+for step in "${steps[@]}"; do
+  [[ $step =~ ^(build|suites|memcheck|racecheck|bench)$ ]] || { echo "there is no step '$step'" >&2; exit 2; }
+done
+failed=0
+for step in "${steps[@]}"; do
+  started=$SECONDS
+  if "$step" >"$out/$step.log" 2>&1; then verdict=passed; else verdict=FAILED failed=1; fi
+  tail -n 4 "$out/$step.log"
+  echo "== $step $verdict in $((SECONDS - started)) s"
+done
+exit $failed
