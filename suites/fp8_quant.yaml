@@ -36,6 +36,10 @@ cases:
     grid: {format: *formats, dtype: float16, m: 5, k: 267}
     each: *granularities
   - op: fp8_quant
+    inputs: peaks
+    grid: {format: [e4m3fn, e4m3fnuz], dtype: [bfloat16, float32], m: 3, k: 139}
+    each: *granularities
+  - op: fp8_quant
     inputs: outliers
     grid: {dtype: *dtypes, m: 131, k: 384}
     each: *granularities
@@ -44,11 +48,12 @@ cases:
     grid: {dtype: bfloat16}
     each:
       - {granularity: [tensor, token], m: [1, 3], k: [1, 1368, 8200]}
+      - {granularity: [tensor, token], m: 2, k: 8320}
       - {granularity: [tensor, token], m: 1030, k: 32}
       - {granularity: [group, block], group_size: [32, 64], m: 70, k: [96, 192]}
       - {granularity: group, group_size: 128, m: 2, k: 7168}
   - op: fp8_quant
-    grid: {m: 0}
+    grid: {m: 0, dtype: [float16, bfloat16]}
     each: *granularities
 
   - op: fp8_quant
@@ -65,6 +70,10 @@ cases:
       - {granularity: tensor, static: [false, true]}
       - {granularity: token}
       - {granularity: [group, block], group_size: 128}
+  - op: fp8_quant
+    inputs: outliers
+    grid: {granularity: [tensor, token], m: 3, k: 128, layout: [sliced, unaligned]}
+    each: [{format: [e4m3fnuz, e5m2, e5m2fnuz], dtype: bfloat16}, {dtype: float32}]
   - op: fp8_quant
     inputs: nonfinite
     grid: {format: *formats}
@@ -101,3 +110,21 @@ cases:
       tensors: [model.layers.0.self_attn.q_proj.weight, model.layers.11.mlp.down_proj.weight]
     grid: {format: [e4m3fn, e4m3fnuz], dtype: bfloat16}
     each: *granularities
+
+  # All 2^32 inputs, in tensors of this shape.
+  - op: fp8_quant
+    profile: full
+    inputs: every_float32
+    grid: {format: *formats, static: true, dtype: float32, m: 1024, k: 2048}
+    each: [{granularity: tensor}]
+  - op: fp8_quant
+    profile: full
+    inputs: every_float32
+    grid: {granularity: token, static: true, dtype: float32, m: 1024, k: 2048}
+
+  # More than 2^31 elements.
+  - op: fp8_quant
+    profile: full
+    inputs: huge
+    grid: {dtype: bfloat16, m: 305000, k: 7168}
+    each: [{granularity: token}, {granularity: group, group_size: 128}]

@@ -32,7 +32,13 @@ cases:
     grid: {qtype: *all, n: 83, k: 768}
   - op: gguf_matmul
     inputs: exact
-    grid: {qtype: *all, m: 35, n: 83, k: 768}
+    grid: {qtype: *all, m: 35, n: 19, k: 768}
+  - op: gguf_matmul
+    inputs: exact
+    grid: {qtype: *all, dtype: bfloat16, m: 131, n: 67, k: 256}
+  - op: gguf_matvec
+    inputs: zeros
+    grid: {qtype: *all, dtype: bfloat16, n: 19, k: 512}
   - op: *products
     inputs: outliers
     grid: {qtype: *all, dtype: bfloat16, n: 64, k: 256}
@@ -53,6 +59,8 @@ cases:
   - op: *products
     inputs: exact
     grid: {qtype: *short_blocks, n: 33, k: 96}
+  - op: gguf_matmul
+    grid: {qtype: *all, m: 3, n: 8, k: 256, layout: sliced}
 
   - op: *products
     inputs: [positive, absorbing, exact]
@@ -60,9 +68,17 @@ cases:
   - op: *products
     inputs: [one_hot, zeros]
     grid: {qtype: *common, dtype: [bfloat16, float32], n: 64, k: 1024}
+  - op: *products
+    inputs: beyond_float16
+    grid: {qtype: *common, dtype: [bfloat16, float32], n: 8, k: 256}
+  - op: *products
+    inputs: overflowing
+    grid: {qtype: [Q8_0, IQ4_NL], n: 8, k: 256}
   - op: gguf_matmul
-    inputs: [normal, uniform]
-    grid: {qtype: *common, m: 131, n: 136, k: 512}
+    inputs: uniform
+    grid: {qtype: *common, m: 67, n: 136, k: 512}
+  - op: *products
+    grid: {qtype: [Q4_0, Q4_K], n: 32, k: 8192, repeat: 6}
   - op: gguf_matmul
     grid: {qtype: *common, m: [0, 1, 2], n: 5, k: 256}
   - op: *products
@@ -100,3 +116,9 @@ cases:
       file: model.safetensors
       tensors: model.layers.11.mlp.down_proj.weight
     grid: {qtype: [Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, TQ1_0, TQ2_0, MXFP4]}
+
+  # More than 2^31 weights.
+  - op: [gguf_dequant, gguf_matvec, gguf_matmul]
+    profile: full
+    inputs: huge
+    grid: {qtype: [Q8_0, Q4_K], n: 305000, k: 7168}

@@ -3,25 +3,34 @@ description: Causal attention with MLA's head sizes, in FP8 and 16 bits.
 define:
   - &dtypes [bfloat16, float16, float8_e4m3fn, float8_e4m3fnuz]
   - &main [bfloat16, float8_e4m3fn]
+  - &types
+    - {dtype: [bfloat16, float8_e4m3fn, float8_e4m3fnuz]}
+    - {dtype: float16, out_dtype: float16}
 
 cases:
   # No optional argument, so that every kernel meets these.
   - op: mla_prefill
     inputs: [normal, indicator, needle, ladder]
-    grid: {dtype: *dtypes, heads: 2, lengths: [[133, 0, 1, 66]]}
+    grid: {heads: 2, lengths: [[133, 0, 1, 66]]}
+    each: *types
   - op: mla_prefill
-    inputs: [shifted, positive]
-    grid: {dtype: *dtypes, heads: 1, lengths: [[2, 2, 2, 2, 17]]}
+    inputs: [shifted, positive, steep]
+    grid: {heads: 1, lengths: [[2, 2, 2, 2, 17]]}
+    each: *types
   - op: mla_prefill
     inputs: [indicator, needle, positive, sink]
     grid: {dtype: *main, heads: 1, lengths: [[520]]}
   - op: mla_prefill
+    inputs: [needle, positive]
+    grid: {heads: 1, lengths: [[520]]}
+    each: [{dtype: float16, out_dtype: float16}, {dtype: float8_e4m3fnuz}]
+  - op: mla_prefill
     inputs: outliers
-    grid: {dtype: *main, softmax_scale: 0.1147}
+    grid: {softmax_scale: 0.1147}
     each:
-      - {heads: 12, lengths: [[33]]}
-      - {heads: 16, lengths: [[20]], out_dtype: float16}
-      - {heads: 1, lengths: [[128, 64, 65]], out_dtype: float16}
+      - {dtype: *dtypes, heads: 12, lengths: [[17]]}
+      - {dtype: *main, heads: 16, lengths: [[20]], out_dtype: float16}
+      - {dtype: *main, heads: 1, lengths: [[128, 64, 65]], out_dtype: float32}
   - op: mla_prefill
     inputs: needle
     grid: {dtype: *main}
@@ -30,10 +39,13 @@ cases:
       - {heads: 16, lengths: [[70, 2]]}
       - {heads: 1, lengths: [[1, 2, 3, 0, 0, 5, 1, 1, 4, 2, 7, 1, 3, 2, 1, 9, 2, 1, 0]]}
   - op: mla_prefill
-    grid: {dtype: *main}
+    inputs: [indicator, ladder]
+    grid: {dtype: *main, heads: 16, lengths: [[18]]}
+  - op: mla_prefill
     each:
-      - {lengths: [[0]]}
-      - {lengths: [[17]], layout: [sliced, transposed, unaligned]}
+      - {dtype: *main, lengths: [[0]]}
+      - {dtype: *main, lengths: [[17]], layout: [sliced, transposed, unaligned]}
+      - {dtype: float16, out_dtype: float16, lengths: [[17]], layout: sliced}
 
   - op: mla_prefill
     inputs: [normal, ladder]
@@ -45,6 +57,9 @@ cases:
   - op: mla_prefill
     inputs: [indicator, needle, normal]
     grid: {dtype: *main, lengths: [[5, 0, 70, 1]], key_lengths: [[133, 4, 71, 257]]}
+  - op: mla_prefill
+    inputs: needle
+    grid: {dtype: [float16, float8_e4m3fnuz], lengths: [[5, 9]], key_lengths: [[70, 10]]}
   - op: mla_prefill
     inputs: [sink, positive, indicator]
     grid: {dtype: *main, heads: 1, lengths: [[3]], key_lengths: [[2050]]}
@@ -82,3 +97,9 @@ cases:
       file: model.safetensors
       tensors: model.layers.0.self_attn.q_proj.weight
     grid: {dtype: *main, heads: 4, lengths: [[200, 57]]}
+
+  # More than 2^31 elements of k.
+  - op: mla_prefill
+    profile: full
+    inputs: huge
+    grid: {dtype: *main, heads: 128, lengths: [[16]], key_lengths: [[90000]]}

@@ -40,6 +40,8 @@ cases:
       - {m: [0, 1], k: 32}
       - {m: 9, k: 128, layout: [sliced, transposed, stepped, unaligned]}
   - op: *quantizers
+    grid: {format: *formats, scale_rule: [floor, even], dtype: float16, m: 3, k: 64, layout: sliced}
+  - op: *quantizers
     inputs: nonfinite
     grid: {format: [mxfp4, mxfp8_e4m3], scale_rule: even, dtype: bfloat16}
   - op: *quantizers
@@ -94,3 +96,13 @@ cases:
     profile: standard
     source: *real
     grid: {format: *formats, out_dtype: bfloat16}
+
+  # More than 2^31 elements.
+  - op: *quantizers
+    profile: full
+    inputs: huge
+    grid: {scale_rule: even, dtype: bfloat16, m: 305000, k: 7168}
+  - op: mx_dequant
+    profile: full
+    inputs: huge
+    grid: {out_dtype: bfloat16, m: 305000, k: 7168}

@@ -53,3 +53,7 @@ class Refuted(Exception):
     def __init__(self, check: str, cause: str, detail: str = "") -> None:
         super().__init__(check, cause, detail)
         self.check, self.cause, self.detail = check, cause, detail
+
+
+class TooLarge(Exception):
+    """A case does not fit into the memory of the backend's device."""

@@ -1,10 +1,9 @@
-"""What the wrong elements of any output show: where they lie, and how they differ.
+"""How the wrong elements of any output differ from the right ones.
 
-Each finding describes the evidence. One that names a mechanism is made only when that mechanism
-reproduces the wrong elements.
+A finding that names a mechanism is made only when that mechanism reproduces the wrong elements.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,7 +11,7 @@ import numpy as np
 from conformance.checks.estimate import Estimate
 from conformance.checks.limits import Expected
 from conformance.formats import Array
-from conformance.formats.numbers import Rounding
+from conformance.formats.numbers import BFLOAT16, FLOAT16, IntFormat, Rounding
 
 _ROUNDINGS: dict[str, Rounding] = {
     "rounds ties away from zero": lambda x: np.copysign(np.floor(np.abs(x) + 0.5), x),
@@ -23,7 +22,7 @@ _ROUNDINGS: dict[str, Rounding] = {
     "rounds up instead of to nearest": np.ceil,
 }
 # A pattern in fewer wrong elements than this could be chance.
-_LEAST_EVIDENCE = 4
+LEAST_EVIDENCE = 4
 
 
 @dataclass(frozen=True)
@@ -42,97 +41,95 @@ class Finding:
 
 
 def describe_values(expected: Expected, got: Array) -> Iterator[Finding]:
-    """How the wrong elements relate to the right ones, most telling first."""
+    """The most telling thing that all the wrong elements have in common, if there is one."""
     wrong = expected.wrong(got)
-    seen, value, fmt = got[wrong], expected.estimate.value[wrong], expected.format
-    if not wrong.any():
-        return
-    if expected.saturate and np.all((value > fmt.max) | (value < fmt.min)):
-        yield Finding("does not saturate")
-    elif not np.isfinite(seen).any() and np.isfinite(expected.ideal[wrong]).all():
-        yield Finding(f"{expected.name} is NaN or Inf where the reference is finite")
-    elif np.isinf(expected.ideal[wrong]).all() and np.all(np.abs(seen) == fmt.max):
-        yield Finding("saturates where the result overflows to Inf")
-    elif np.isnan(value).all():
-        yield Finding(f"{expected.name} is a number where the reference is NaN")
-    elif not seen.any():
-        subnormal = np.all(np.abs(value) < fmt.min_normal)
-        yield Finding("flushes subnormals to zero" if subnormal else f"{expected.name} is zero where it should not be")
-    elif seen.size >= _LEAST_EVIDENCE:
-        yield from _describe_rounding(expected, got)
-        yield from _describe_factor(expected, got, wrong)
+    if wrong.any():
+        describers = (_describe_extremes, _describe_rounding, _describe_offset, _describe_factor)
+        if finding := next(filter(None, (describe(expected, got, wrong) for describe in describers)), None):
+            yield finding
 
 
-def _describe_rounding(expected: Expected, got: Array) -> Iterator[Finding]:
-    value, slack = expected.estimate.value, expected.slack
-    for description, rounding in _ROUNDINGS.items():
-        low, high = (
-            expected.format.round(end, saturate=expected.saturate, rounding=rounding)
-            for end in (value - slack, value + slack)
-        )
-        if np.all(((got >= low) & (got <= high)) | expected.unbound | np.isnan(value)):
-            yield Finding(description)
-            return
+def _describe_extremes(expected: Expected, got: Array, wrong: Array) -> Finding | None:
+    seen, value, fmt, name = got[wrong], expected.estimate.value[wrong], expected.format, expected.name
+    ceiling = float(np.abs(seen[0]))
+    if 0 < ceiling < fmt.max and np.all(seen == np.copysign(ceiling, value)) and np.all(np.abs(value) > ceiling):
+        varied = np.unique(np.abs(expected.ideal[wrong])).size >= LEAST_EVIDENCE
+        if varied and np.nanmax(np.abs(got[~expected.unbound | wrong])) == ceiling:
+            return Finding("saturates too early", f"saturates at {ceiling:g}, not at {fmt.max:g}", cause=True)
+    if expected.saturate and np.all((value >= fmt.max) | (value <= fmt.min)) and np.any(np.abs(value) > fmt.max):
+        return Finding("does not saturate", cause=True)
+    if not np.isfinite(seen).any() and np.isfinite(expected.ideal[wrong]).all():
+        return Finding(f"{name} is NaN or Inf where the reference is finite")
+    if np.isinf(expected.ideal[wrong]).all() and np.all(np.abs(seen) == fmt.max):
+        return Finding("saturates where the result overflows to Inf", cause=True)
+    if np.isnan(value).all():
+        return Finding(f"{name} is a number where the reference is NaN")
+    if seen.any():
+        return None
+    subnormal = np.abs(expected.ideal) < fmt.min_normal
+    if np.all(np.abs(value) < fmt.min_normal) and not got[subnormal & ~expected.unbound].any():
+        return Finding("flushes subnormals to zero", cause=True)
+    return Finding(f"{name} is zero where it should not be")
 
 
-def _describe_factor(expected: Expected, got: Array, wrong: Array) -> Iterator[Finding]:
+def _describe_rounding(expected: Expected, got: Array, wrong: Array) -> Finding | None:
+    """Another rounding that gives every element, the right ones too. Only tight limits can tell one from a drift."""
+    value, slack, fmt, saturate = expected.estimate.value, expected.slack, expected.format, expected.saturate
+    step = fmt.ulp(value[wrong])
+    if np.count_nonzero(slack[wrong] < step / 2) < LEAST_EVIDENCE or np.any(
+        np.abs(got - value)[wrong] > 2 * step + slack[wrong]
+    ):
+        return None
+    excused = expected.unbound | np.isnan(value) | (expected.zero_allowed & (got == 0))
+
+    def fits(rounded: Callable[[Array], Array]) -> bool:
+        return bool(np.all(((got >= rounded(value - slack)) & (got <= rounded(value + slack))) | excused))
+
+    found = [
+        description
+        for description, rounding in _ROUNDINGS.items()
+        if fits(lambda x, rounding=rounding: fmt.round(x, saturate=saturate, rounding=rounding))  # type: ignore[misc]
+    ] + [
+        f"rounds twice, first to {first.name}"
+        for first in (FLOAT16, BFLOAT16)
+        if fits(lambda x, first=first: fmt.round(first.round(x), saturate=saturate))  # type: ignore[misc]
+    ]
+    return Finding(found[0], ", or ".join(found), cause=True) if found else None
+
+
+def _describe_offset(expected: Expected, got: Array, wrong: Array) -> Finding | None:
+    offsets = np.unique((got - expected.ideal)[wrong])
+    if not isinstance(expected.format, IntFormat) or len(offsets) > 1 or np.count_nonzero(wrong) < 2:
+        return None
+    return Finding(f"{expected.name} is {abs(offsets[0]):g} too {'high' if offsets[0] > 0 else 'low'}")
+
+
+def _describe_factor(expected: Expected, got: Array, wrong: Array) -> Finding | None:
     estimate = expected.estimate
     usable = wrong & np.isfinite(got) & np.isfinite(estimate.value) & (estimate.value != 0)
-    if np.count_nonzero(usable) < _LEAST_EVIDENCE:
-        return
+    if np.count_nonzero(usable) < LEAST_EVIDENCE:
+        return None
     factor = float(np.median(got[usable] / estimate.value[usable]))
     fit = abs(factor - 1) / 16  # the factor is itself measured through rounded outputs
     slack = abs(factor) * expected.slack + min(fit, abs(factor) / 64) * np.abs(estimate.value)
     scaled = replace(expected, estimate=Estimate(factor * estimate.value, slack))
-    varied = np.unique(estimate.value[usable]).size >= _LEAST_EVIDENCE
+    varied = np.unique(estimate.value[usable]).size >= LEAST_EVIDENCE
     near = np.abs(got - expected.ideal)[usable] <= expected.format.ulp(got[usable])
-    if factor and varied and not near.all() and not (scaled.wrong(got) & wrong).any():
-        digits = 3 if abs(factor - 1) > 0.05 else 5
-        yield Finding(
-            f"{expected.name} is a multiple of the reference", f"{expected.name} is {factor:.{digits}g}× the reference"
-        )
-
-
-def describe_place(expected: Expected, got: Array, labels: Mapping[str, Array]) -> Iterator[Finding]:
-    """Where the wrong elements lie, if they keep to a part of the output.
-
-    Args:
-        labels: Further parts, such as "expert": for each, a boolean array `[part, row]` of the rows it reaches.
-    """
-    wrong = expected.wrong(got)
-    if not wrong.any():
-        return
-    for axis, name in enumerate(expected.axes):
-        hit = wrong.any(axis=tuple(other for other in range(wrong.ndim) if other != axis))
-        span = _span(name, hit, int(np.count_nonzero(wrong)))
-        if span:
-            yield span
-    rows = wrong.reshape(len(wrong), -1).any(axis=1)
-    for name, reach in labels.items():
-        if reach.shape[1] == len(rows) and not rows.all():
-            suspects = np.flatnonzero(reach[:, rows].all(axis=1) & (reach[:, ~rows].sum(axis=1) <= rows.sum()))
-            if len(suspects) == 1:
-                yield Finding(f"only one {name}", f"only {name} {suspects[0]}")
-
-
-def _span(name: str, hit: Array, count: int) -> Finding | None:
-    """The indices that were `hit` by `count` wrong elements, unless they could be a scatter."""
-    indices, length = np.flatnonzero(hit), len(hit)
-    first, last = int(indices[0]), int(indices[-1])
-    width = last - first + 1
-    if width == length and len(indices) == length:
+    misfits = scaled.wrong(got)
+    # Elements that only just leave wide limits lie near some multiple too, but the others do not.
+    gross = np.median((np.abs(got - estimate.value) / expected.slack)[usable]) > 4
+    if not factor or not varied or near.all() or (misfits & wrong if gross else misfits).any():
         return None
-    if (width / length) ** max(count - 1, 0) < 1e-3:
-        if width == 1:
-            return Finding(
-                f"only one {name}", f"only the last {name}" if last == length - 1 else f"only {name} {first}"
-            )
-        if last == length - 1:
-            return Finding(f"only the last {name}s", f"only the last {width} {name}s")
-        if first == 0:
-            return Finding(f"only the first {name}s", f"only the first {width} {name}s")
-        return Finding(f"only some {name}s", f"only {name}s {first} to {last}")
-    period = int(np.gcd.reduce(indices - first))
-    if period > 1 and len(indices) >= _LEAST_EVIDENCE and period ** (count - 1) > 1000:
-        return Finding(f"only some {name}s", f"only {name}s {first % period} mod {period}")
-    return None
+    return multiple(expected.name, factor, "the wrong part of " if misfits.any() else "")
+
+
+def multiple(name: str, factor: float, part: str = "") -> Finding:
+    digits = 3 if abs(factor - 1) > 0.05 else 5
+    return Finding(f"{name} is a multiple of the reference", f"{part}{name} is {factor:.{digits}g}× the reference")
+
+
+def falls_short(expected: Expected, got: Array) -> bool:
+    """Whether the errors lean toward zero, as truncation makes them."""
+    value = expected.estimate.value
+    off = np.isfinite(got) & (got != expected.ideal)
+    return bool(np.count_nonzero(off) >= 16 and np.mean(np.abs(got[off]) < np.abs(value[off])) > 0.9)

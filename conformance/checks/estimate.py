@@ -104,6 +104,12 @@ class Arithmetic:
         size = np.abs(estimate.value)
         return estimate.widened(np.where(size < fmt.min_normal, size, 0.0))
 
+    def overflows(self, *stages: Array) -> Array:
+        """For each row, whether a stage that the op defines is too large for the intermediates' type."""
+        return np.any(
+            [np.abs(stage).max(axis=1, keepdims=True, initial=0) > self.intermediate.max for stage in stages], axis=0
+        )
+
     def last_stage(self, estimate: Estimate, output: FloatFormat) -> Estimate:
         """Just before the output's own rounding. Rounding twice to one type changes nothing."""
         return estimate if self.intermediate is output else self.rounded(estimate)

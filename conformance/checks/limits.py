@@ -27,8 +27,10 @@ class Expected:
         saturate: Overflow gives the maximum, as in a quantizer, and not Inf.
         free: Elements that no rule binds.
         zero_allowed: Elements that may also be zero.
+        may_overflow: Elements that may also be Inf or NaN, since a stage does not fit the declared type.
         statistical: Errors are independent, so check 3 applies.
         bias: The legal error of gain, from roundings that many elements share.
+        independent_rows: No rounding is shared between rows.
     """
 
     name: str
@@ -38,8 +40,10 @@ class Expected:
     saturate: bool = False
     free: Array | bool = False
     zero_allowed: Array | bool = False
+    may_overflow: Array | bool = False
     statistical: bool = False
     bias: float = 0.0
+    independent_rows: bool = False
 
     @cached_property
     def slack(self) -> Array:
@@ -48,6 +52,13 @@ class Expected:
         deviations = math.sqrt(2 * math.log(2 * max(estimate.value.size, 1) / ALPHA))
         slack = np.nan_to_num(estimate.bound + deviations * np.sqrt(estimate.variance), nan=0.0, posinf=np.inf)
         return np.broadcast_to(slack, estimate.value.shape)
+
+    @cached_property
+    def deviation(self) -> Array:
+        """The standard deviation of each element's legal error, the output's rounding included."""
+        estimate = self.estimate
+        half_step = self.format.ulp(np.abs(estimate.value) + np.sqrt(estimate.variance)) / 2
+        return np.sqrt(estimate.variance + np.maximum(half_step**2 / 3, (self.ideal - estimate.value) ** 2))
 
     @cached_property
     def ideal(self) -> Array:
@@ -77,6 +88,7 @@ class Expected:
         wrong = ~((got >= low) & (got <= high))
         if wrong.any():
             wrong &= ~(self.unbound | (np.isnan(got) & np.isnan(low)) | (self.zero_allowed & (got == 0)))
+            wrong &= ~(self.may_overflow & ~np.isfinite(got))
         return np.asarray(wrong)
 
 
@@ -125,6 +137,8 @@ def error_shares(expected: Expected, got: Array) -> Array:
 def _slack_used(expected: Expected, got: Array) -> float:
     """The least share of the slack that explains `got`: 0 if it is the correctly rounded reference."""
     off = (got != expected.ideal) & ~(expected.unbound | (expected.zero_allowed & (got == 0)))
+    if not off.any():
+        return 0.0
     value = expected.estimate.value[off]
     beyond_rounding = np.abs(got[off] - value) - expected.format.ulp(got[off]) / 2
     used = beyond_rounding / expected.slack[off]

@@ -49,10 +49,11 @@ def accumulated(arithmetic: Arithmetic, terms: Error, total: Array, size: Array)
 
 def quantum(rows: Array) -> Array:
     """For each row, the greatest power of two that divides all its elements; Inf for a row of zeros."""
-    fraction, exponent = np.frexp(np.where(np.isfinite(rows), rows, 0.0))
-    integer = np.ldexp(fraction, 53).astype(np.int64)
-    lowest = np.ldexp((integer & -integer).astype(np.float64), exponent - 53)
-    return np.asarray(np.where(integer == 0, np.inf, lowest).min(axis=-1, initial=np.inf))
+    size = np.abs(rows)
+    bits = size.view(np.int64)
+    # Clearing the lowest set bit of a fraction takes that much off; a power of two has no such bit.
+    lowest = np.where(bits << 12 == 0, size, size - (bits & (bits - 1)).view(np.float64))
+    return np.asarray(np.fmin.reduce(np.where(size == 0, np.inf, lowest), axis=-1, initial=np.inf))
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,11 @@ class Weights:
         if self.offset is None:
             return size
         return np.asarray(np.maximum(np.maximum(size, np.abs(self.offset)), np.abs(self.value + self.offset)))
+
+    @cached_property
+    def grain(self) -> Array:
+        """For each row, a power of two that divides all its weights and offsets."""
+        return quantum(self.value) if self.offset is None else np.minimum(quantum(self.value), quantum(self.offset))
 
     def decoding_error(self, arithmetic: Arithmetic) -> Array:
         """The most that decoding in 16 bits changes each weight, before the weight's own rounding.
@@ -173,10 +179,7 @@ class _Product:
         of_x = quantum(self.x)[:, None]
         if self.arithmetic.dense and np.any(np.abs(self.x) > 1024 * of_x):
             return None
-        of_weights = quantum(self.weights.value)
-        if self.weights.offset is not None:
-            of_weights = np.minimum(of_weights, quantum(self.weights.offset))
-        return np.asarray(of_x * of_weights)
+        return np.asarray(of_x * self.weights.grain)
 
     def inexact(self, precision: int) -> Error:
         """1 where some partial sum may need more than `precision` bits, and 0 where none can."""

@@ -17,7 +17,7 @@ from conformance.checks.relations import Relation
 from conformance.checks.verdict import Verdict
 from conformance.errors import InputError
 from conformance.formats import Array
-from conformance.formats.dtypes import load
+from conformance.formats.dtypes import FLOAT_DTYPES, float_format, load, store
 from conformance.ops.params import COMMON, Param, Params
 
 Rng: TypeAlias = np.random.Generator
@@ -63,7 +63,10 @@ class Stored:
 
 @dataclass
 class Problem:
-    """One call's arguments, with all that has been worked out from them. All backends share it."""
+    """One call's arguments, with all that has been worked out from them. All backends share it.
+
+    With a `focus`, only that row of the outputs need be judged: a costly model may leave the others free.
+    """
 
     op: Op
     params: Params
@@ -71,6 +74,7 @@ class Problem:
     dense: bool
     title: str = ""
     examiner: Examiner | None = None
+    focus: int | None = None
     _known: dict[Hashable, Any] = field(default_factory=dict, repr=False)
 
     def once(self, key: Hashable, compute: Callable[[], _T]) -> _T:
@@ -110,6 +114,8 @@ class Op:
         arguments: What every call has.
         optional: The other arguments, each with the parameter that sets it.
         laid_out: The arguments that a case's `layout` applies to.
+        linear_in: An argument that its sums grow with, which a diagnosis may make smaller.
+        can_focus: Its model is much cheaper for a problem with a `focus`.
         variant: The parameter that names the number format, for reports.
         looser: Fields of `Numerics` that bear on it, with the values to try when suggesting a declaration.
     """
@@ -120,6 +126,8 @@ class Op:
     optional: Mapping[str, str] = {}
     patterns: Mapping[str, Pattern]
     laid_out: tuple[str, ...] = ("x",)
+    linear_in: str | None = None
+    can_focus: bool = False
     variant: str = "format"
     looser: Mapping[str, Sequence[Any]] = {"intermediates": ("float16", "bfloat16"), "flush_subnormals": (True,)}
     common: ClassVar[tuple[Param, ...]] = COMMON
@@ -131,6 +139,10 @@ class Op:
     def objections(self, p: Params, pattern: str) -> Iterator[tuple[str, str]]:
         """(parameter, what is wrong) for values that do not go together. Those left to a source are None."""
         return iter(())
+
+    def needs(self, p: Params) -> list[str]:
+        """The optional arguments that a case sets."""
+        return [argument for argument, name in self.optional.items() if getattr(p, name) is not None]
 
     def dimensions(self, p: Params) -> dict[str, int | None]:
         """The names that `where` may use."""
@@ -157,7 +169,19 @@ class Op:
 
     def readings(self, problem: Problem, numerics: Numerics) -> Sequence[Problem]:
         """The problems that a kernel under `numerics` may solve; passing one of them is enough."""
-        return (problem,)
+        if not numerics.flush_subnormals:
+            return (problem,)
+        return problem, problem.once("flushed", lambda: problem.changed(**self.flushed(problem.arguments)))
+
+    def flushed(self, arguments: Arguments) -> Arguments:
+        """The arguments that change if subnormal inputs are taken for zero."""
+        return {
+            name: store(
+                np.where(np.abs(load(value)) < float_format(value.dtype).min_normal, 0.0, load(value)), value.dtype.name
+            )
+            for name, value in arguments.items()
+            if isinstance(value, np.ndarray) and value.dtype.name in FLOAT_DTYPES
+        }
 
     def relations(self, problem: Problem, rng: Rng) -> Iterator[Relation]:
         return iter(())
@@ -169,6 +193,10 @@ class Op:
     def labels(self, problem: Problem) -> Mapping[str, Array]:
         """Parts that a fault may keep to, such as experts: a boolean `[part, row]` of the rows that each reaches."""
         return {}
+
+    def features(self, problem: Problem) -> Iterator[tuple[str, Array]]:
+        """Numbers that a fault may depend on, such as "the code", each shaped like some comparison."""
+        return iter(())
 
     def behaviour(self, problem: Problem, outputs: Outputs) -> str:
         """What the kernel does where no standard fixes the answer."""

@@ -17,6 +17,10 @@ def run_trials(selection: Selection, seeds: Sequence[int], processes: int) -> It
             raise InputError("no kernel of the catalogue fits this selection")
         jobs = [pool.submit(_try_op, selection, op, seed, seed == seeds[0]) for seed in seeds for op in ops]
         yield from (job.result() for job in as_completed(jobs))
+    except BaseException:
+        for child in multiprocessing.active_children():  # or else each would finish its op first
+            child.terminate()
+        raise
     finally:
         pool.shutdown(cancel_futures=True)
 

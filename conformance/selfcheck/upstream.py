@@ -14,8 +14,8 @@ import numpy as np
 from conformance.api import Numerics
 from conformance.checks.calls import Refuted, Reply
 from conformance.formats import Array
-from conformance.loading.claims import BackendInfo
 from conformance.ops.base import Problem
+from conformance.replay.foreground import Foreground
 from conformance.suite.case import Case
 from conformance.suite.loader import make_case
 from conformance.suite.problems import build_problems
@@ -100,15 +100,14 @@ TESTS: Mapping[str, Callable[[], _Tests]] = {
 }
 
 
-def failing(op: str, kernels: Mapping[str, tuple[Host, BackendInfo]], seed: int) -> set[str]:
+def failing(op: str, kernels: Mapping[str, Foreground], seed: int) -> set[str]:
     """The names of the kernels that those tests fail."""
     failed: set[str] = set()
     for case, accepts in TESTS[op]():
         problems = functools.cache(functools.partial(build_problems, case, seed))
         for name in kernels.keys() - failed:
-            host, info = kernels[name]
-            for method in info.claiming(op, case.params)[0]:
-                if not _passes(host, method.key, problems()[0], accepts):
+            for method in kernels[name].info.claiming(op, case.params)[0]:
+                if not _passes(kernels[name].host, method.key, problems()[0], accepts):
                     failed.add(name)
     return failed
 

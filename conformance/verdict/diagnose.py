@@ -1,18 +1,22 @@
 """Say what is wrong, by experiments on a failed call: other memory, another layout, known faults, looser numerics."""
 
-import itertools
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from conformance.api import Numerics
-from conformance.checks.calls import POISONS, Call, Outputs
-from conformance.checks.diagnosis import Finding, describe_place, describe_values
+from conformance.checks import places
+from conformance.checks.calls import POISONS, Call, Outputs, Refuted
+from conformance.checks.diagnosis import Finding, describe_values, falls_short, multiple
+from conformance.checks.limits import Expected, error_shares
+from conformance.checks.statistics import measured_gain
 from conformance.formats import Array
-from conformance.formats.dtypes import float_format
-from conformance.ops.base import Op
+from conformance.formats.dtypes import store
+from conformance.ops.base import Hypothesis, Problem
 from conformance.verdict.judge import Judgement, Standard, identical
+from conformance.verdict.looser import looser_declaration
 
 _Rerun = Callable[[Call], Outputs]
 # Each hypothesis and each looser declaration costs a reference, so larger problems are only described.
@@ -21,26 +25,42 @@ _EXPERIMENT_ELEMENTS = 1 << 21
 
 def diagnose(judgement: Judgement, standard: Standard, rerun: _Rerun, call: Call, outputs: Outputs) -> list[Finding]:
     """The cause if the evidence shows one, then the place, then a declaration that would pass."""
-    problem = judgement.problem
-    places, values = list[Finding](), list[Finding]()
-    for expected, got in judgement.comparisons:
-        if expected.wrong(got).any():
-            places = list(describe_place(expected, got, problem.op.labels(problem)))
-            values = list(describe_values(expected, got))
-            break
-    if problem.op.elements(problem.params) > _EXPERIMENT_ELEMENTS:
-        return values + places
+    problem, op = judgement.problem, judgement.problem.op
+    expected, got = next(
+        (pair for pair in judgement.comparisons if pair[0].wrong(pair[1]).any()), judgement.comparisons[0]
+    )
+    wrong = expected.wrong(got)
+    values, where, inputs = list(describe_values(expected, got)), list[Finding](), list[Finding]()
+    if wrong.any():
+        where = [*places.by_part(wrong, op.labels(problem)), *places.by_index(wrong, expected.axes)]
+        features = [*op.features(problem), ("the reference's magnitude", np.abs(expected.estimate.value))]
+        inputs = list(places.by_feature(wrong, features))
+    if not values and (gain := measured_gain(expected, got)):
+        values = [multiple(expected.name, gain, "on average ")]
+    if op.elements(problem.params) > _EXPERIMENT_ELEMENTS:
+        return values + where + inputs
     if memory := explain_difference(rerun, call, outputs, standard.numerics.deterministic):
-        return memory + places
+        return memory + where
     if call.layouts and standard.judge(problem, rerun(replace(call, layouts={}))).passed:
-        layout = next(iter(call.layouts.values()))
-        return [Finding("wrong only when its input is not contiguous and aligned", f"wrong only on {layout} input")]
-    if cause := _matching_fault(judgement, standard, outputs):
+        kind, layout = "wrong only when its input is not contiguous and aligned", next(iter(call.layouts.values()))
+        return [Finding(kind, f"wrong only on {layout} input", cause=True)]
+    experiments = _Experiments(problem, outputs, standard, rerun, _worst_row(expected, got, wrong))
+    if any(np.any(got) for _, got in judgement.comparisons) and (cause := experiments.matching_fault(judgement)):
         return [cause]
-    looser = _looser_declaration(judgement, standard, outputs)
-    if looser and not values:
-        return looser
-    return values + places + looser[-1:]
+    if np.any(wrong) and not np.isfinite(got[wrong]).any():
+        values = experiments.overflow() + values
+    looser = looser_declaration(op, standard.numerics, experiments.share, one_sided=falls_short(expected, got))
+    if values and values[0].cause:
+        return values + where + looser[1:]
+    if looser and where and np.mean(wrong) < 0.05 and judgement.worst.share > 2:
+        return values + where + inputs  # a fault in one place, which wider limits would only hide
+    return looser[:1] + values + where + inputs + looser[1:]
+
+
+def _worst_row(expected: Expected, got: Array, wrong: Array) -> int | None:
+    if not wrong.any():
+        return None
+    return int(np.unravel_index(np.argmax(np.where(wrong, error_shares(expected, got), -1.0)), wrong.shape)[0])
 
 
 def explain_difference(rerun: _Rerun, call: Call, outputs: Outputs, deterministic: bool = True) -> list[Finding]:
@@ -52,9 +72,13 @@ def explain_difference(rerun: _Rerun, call: Call, outputs: Outputs, deterministi
     for one, two in zip(outputs, changed, strict=True):
         untouched = _holds_poison(one, call.poison) & _holds_poison(two, other.poison)
         if untouched.any():
-            return [Finding("output never written", "" if untouched.all() else "part of the output never written")]
+            return [
+                Finding(
+                    "output never written", "" if untouched.all() else "part of the output never written", cause=True
+                )
+            ]
     if identical(outputs, rerun(call)) and identical(changed, rerun(other)):
-        return [Finding("reads memory that is outside its inputs or was never written")]
+        return [Finding("reads memory that is outside its inputs or was never written", cause=True)]
     return [Finding("results differ from call to call")] if deterministic else []
 
 
@@ -63,59 +87,78 @@ def _holds_poison(array: Array, poison: str) -> Array:
     return np.asarray((np.ascontiguousarray(array)[..., None].view(np.uint8) == byte).all(axis=-1))
 
 
-def _matching_fault(judgement: Judgement, standard: Standard, outputs: Outputs) -> Finding | None:
-    """The known fault under which the outputs pass. If several do, all are named and none is chosen."""
-    problem, plain = judgement.problem, Standard(standard.numerics)
-    if not any(np.any(got) for _, got in judgement.comparisons):
-        return None  # too many faults give all zeros
-    causes = [
-        hypothesis.cause
-        for hypothesis in problem.op.hypotheses(problem, outputs)
-        if plain.judge(hypothesis.problem or problem, hypothesis.outputs or outputs).passed
-    ]
-    if len(causes) > 1:
-        return Finding(causes[0], "fits each of: " + "; ".join(causes[:3]))
-    return Finding(causes[0]) if causes else None
+@dataclass(frozen=True)
+class _Experiments:
+    """Explanations are tried on the worst `row`, on the whole call, and on a control: random data of that shape."""
 
+    problem: Problem
+    outputs: Outputs
+    standard: Standard
+    rerun: _Rerun
+    row: int | None
 
-def _looser_declaration(judgement: Judgement, standard: Standard, outputs: Outputs) -> list[Finding]:
-    problem, declared = judgement.problem, standard.numerics
-    for numerics in _looser_numerics(problem.op, declared):
-        if replace(standard, numerics=numerics).judge(problem, outputs).passed:
-            fields = [name for name in problem.op.looser if getattr(numerics, name) != getattr(declared, name)]
-            causes = dict.fromkeys(_MEANINGS.get(name, name.replace("_", " ")) for name in fields)
-            return [
-                Finding(f"errors fit {' and '.join(causes)}"),
-                Finding("looser", f"if that is intended, this case passes with numerics={numerics!r}"),
-            ]
-    return []
+    @cached_property
+    def plain(self) -> Standard:
+        return Standard(self.standard.numerics)
 
+    @cached_property
+    def control(self) -> tuple[Problem, Outputs] | None:
+        problem, op = self.problem, self.problem.op
+        name, pattern = next(iter(op.patterns.items()))
+        if problem.dense or any(op.objections(problem.params, name)):
+            return None
+        built = problem.once("control", lambda: pattern.build(problem.params, np.random.default_rng(0)))
+        control = replace(problem.changed(**built if isinstance(built, Mapping) else built[0]), dense=pattern.dense)
+        try:
+            return control, self.rerun(Call(control.arguments))
+        except Refuted:
+            return None
 
-_MEANINGS = {
-    "intermediates": "16-bit intermediates",
-    "activation_block": "activations quantized to int8",
-    "operands": "operands rounded to FP8",
-    "probabilities": "narrower probabilities",
-    "accumulator_bits": "a narrow accumulator",
-    "promote_every": "a narrow accumulator",
-    "min_scale": "a floor on the scale",
-    "fp8_max": "a maximum of 224",
-    "flush_subnormals": "flushed subnormals",
-    "split_k": "many 16-bit partial sums",
-    "normalized_probabilities": "probabilities normalized before they are rounded",
-}
+    def _fits(self, hypothesis: Hypothesis, problem: Problem, outputs: Outputs) -> bool:
+        return self._share(self.plain, hypothesis.problem or problem, hypothesis.outputs or outputs) <= 1
 
+    def _share(self, standard: Standard, problem: Problem, outputs: Outputs) -> float:
+        if self.row is not None and problem.op.can_focus:
+            on_row = standard.judge(replace(problem.changed(), focus=self.row), outputs).worst
+            if not on_row.passed:
+                return on_row.share
+        return standard.judge(problem, outputs).worst.share
 
-def _looser_numerics(op: Op, declared: Numerics) -> Iterator[Numerics]:
-    """The declaration with one field loosened, then with two."""
-    steps = [(name, value) for name, values in op.looser.items() for value in values if _loosens(declared, name, value)]
-    for changes in itertools.chain(itertools.combinations(steps, 1), itertools.combinations(steps, 2)):
-        if len(dict(changes)) == len(changes):
-            yield replace(declared, **dict(changes))
+    def _confirmed(self, causes: list[str]) -> list[str]:
+        if not causes or self.control is None:
+            return causes
+        on_control = (each for each in self.problem.op.hypotheses(*self.control) if each.cause in causes)
+        refuted = {hypothesis.cause for hypothesis in on_control if not self._fits(hypothesis, *self.control)}
+        return [cause for cause in causes if cause not in refuted]
 
+    def matching_fault(self, judgement: Judgement) -> Finding | None:
+        """The known fault under which the outputs pass. If several do, all are named and none is chosen."""
+        if judgement.worst.share < 1.5 and self.problem.dense:
+            return None  # so near to its limit, any small change might pass
+        hypotheses = self.problem.op.hypotheses(self.problem, self.outputs)
+        fitting = dict.fromkeys(each.cause for each in hypotheses if self._fits(each, self.problem, self.outputs))
+        causes = self._confirmed(list(fitting))
+        if len(causes) > 1:
+            return Finding(causes[0], "fits each of: " + "; ".join(causes[:3]))
+        return Finding(causes[0], cause=True) if causes else None
 
-def _loosens(declared: Numerics, name: str, value: object) -> bool:
-    current = getattr(declared, name)
-    if name in ("intermediates", "probabilities"):
-        return float_format(value).precision < float_format(current).precision
-    return bool(value != current)
+    def share(self, numerics: Numerics) -> float:
+        """The worst share of a limit under another declaration, which the control must pass too."""
+        share = self._share(replace(self.standard, numerics=numerics), self.problem, self.outputs)
+        if share <= 1 and self.control and not Standard(numerics).judge(*self.control).passed:
+            return np.inf
+        return share
+
+    def overflow(self) -> list[Finding]:
+        """NaN or Inf that goes away when the activations are made smaller."""
+        name = self.problem.op.linear_in
+        if name is None or np.abs(self.problem.values(name)).max(initial=0) < 16:
+            return []
+        smaller = self.problem.changed(
+            **{name: store(self.problem.values(name) / 256, self.problem.arguments[name].dtype.name)}
+        )
+        if not self.plain.judge(smaller, self.rerun(Call(smaller.arguments))).passed:
+            return []
+        return [
+            Finding("an intermediate overflows", f"an intermediate overflows: with {name} / 256 it passes", cause=True)
+        ]

@@ -4,10 +4,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from conformance.checks.calls import Call, Caller, Outputs, Refuted
+from conformance.checks.calls import Call, Caller, Outputs, Refuted, TooLarge
 from conformance.checks.diagnosis import Finding
 from conformance.checks.limits import Measure
 from conformance.checks.verdict import Verdict
+from conformance.loading.claims import Declined
 from conformance.ops.base import Problem
 from conformance.verdict.diagnose import diagnose, explain_difference
 from conformance.verdict.error_map import error_map
@@ -17,13 +18,17 @@ from conformance.verdict.judge import Judgement, Standard, checked_outputs, iden
 SMALL_ELEMENTS = 1 << 20
 
 
-def examine(problem: Problem, caller: Caller, standard: Standard, *, relations: bool = True) -> Verdict:
-    """Judge a backend, reached through `caller`, on one problem."""
+def examine(
+    problem: Problem, caller: Caller, standard: Standard, *, relations: bool = True, explain: bool = True
+) -> Verdict:
+    """Judge a backend, reached through `caller`, on one problem. A failure is diagnosed if `explain`."""
     with np.errstate(all="ignore"):
         try:
             if problem.examiner is not None:
                 return problem.examiner(problem, caller, standard.numerics)
-            return _Examination(problem, caller, standard).run(relations)
+            return _Examination(problem, caller, standard, explain).run(relations)
+        except TooLarge as reason:
+            raise Declined("gated", str(reason)) from None
         except Refuted as refuted:
             return Verdict(Measure(refuted.check, np.inf, refuted.detail), [Finding(refuted.cause)])
 
@@ -33,6 +38,7 @@ class _Examination:
     problem: Problem
     caller: Caller
     standard: Standard
+    explain: bool
 
     def call(self, call: Call) -> Outputs:
         reply = self.caller(call)
@@ -76,6 +82,9 @@ class _Examination:
         related = problem.once("relations", lambda: list(problem.op.relations(problem, np.random.default_rng(0))))
         for relation in related:
             restored = relation.restore(self.call(replace(first, arguments=relation.arguments)))
+            if relation.unrelated_rows is not None:
+                for output, original in zip(restored, outputs, strict=True):
+                    output[relation.unrelated_rows] = original[relation.unrelated_rows]
             if identical(outputs, restored):
                 continue
             judgement = self.standard.judge(problem, restored)
@@ -86,5 +95,6 @@ class _Examination:
         return None
 
     def failure(self, judgement: Judgement, call: Call, outputs: Outputs) -> Verdict:
-        findings = diagnose(judgement, self.standard, self.call, call, outputs)
-        return Verdict(judgement.worst, findings, {"error_map": error_map(judgement.comparisons)})
+        findings = diagnose(judgement, self.standard, self.call, call, outputs) if self.explain else []
+        details = {"error_map": error_map(judgement.comparisons)}
+        return Verdict(judgement.worst, findings, details, call, outputs, judgement.comparisons)

@@ -1,7 +1,8 @@
 """Hold one call's outputs to an op's error model."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -49,22 +50,34 @@ class Standard:
     def judge(self, problem: Problem, outputs: Outputs) -> Judgement:
         """The first reading of the problem that passes, or else the first."""
         failed = []
-        for reading in problem.op.readings(problem, self.numerics):
-            judgement = self._judge(reading, outputs)
-            if judgement.passed:
-                return judgement
-            failed.append(judgement)
+        for numerics in self._arithmetics(problem):
+            for reading in problem.op.readings(problem, numerics):
+                judgement = self._judge(reading, outputs, numerics)
+                if judgement.passed:
+                    return judgement
+                failed.append(judgement)
         return failed[0]
 
-    def _judge(self, problem: Problem, outputs: Outputs) -> Judgement:
-        comparisons = problem.op.compare(problem, outputs, self.numerics)
+    def _arithmetics(self, problem: Problem) -> Iterator[Numerics]:
+        """bfloat16 is the narrowest type of a kernel that computes in its data's type, but float16 has less range."""
+        yield self.numerics
+        dtype = getattr(problem.params, "dtype", None) or getattr(problem.params, "out_dtype", None)
+        fields = [name for name in ("intermediates", "probabilities") if getattr(self.numerics, name) == "bfloat16"]
+        if fields and dtype == "float16":
+            changes: dict[str, Any] = dict.fromkeys(fields, "float16")
+            yield replace(self.numerics, **changes)
+
+    def _judge(self, problem: Problem, outputs: Outputs, numerics: Numerics) -> Judgement:
+        comparisons = problem.op.compare(problem, outputs, numerics)
         if self.library is not None:
             theirs = problem.op.compare(problem, self.library, Numerics())
             pairs = zip(comparisons, theirs, strict=False)
             comparisons = [(centred_on(expected, *library), got) for (expected, got), library in pairs]
         measures = []
         for expected, got in comparisons:
-            measures += [check_elements(expected, got), *check_statistics(expected, got)]
+            measures.append(check_elements(expected, got))
+            if measures[-1].passed and problem.focus is None:
+                measures += check_statistics(expected, got)
             measures += check_tolerances(expected, got, self.tolerances)
         return Judgement(problem, comparisons, measures)
 

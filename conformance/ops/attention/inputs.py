@@ -1,4 +1,4 @@
-"""Input patterns for `mla_prefill`. No value passes 224, so that every FP8 format holds it."""
+"""Input patterns for `mla_prefill`. A 16-bit value stays within 224, so that every FP8 format holds it."""
 
 import math
 from collections.abc import Callable
@@ -12,11 +12,11 @@ from conformance.formats import Array
 from conformance.formats.dtypes import store
 from conformance.ops.base import Pattern, Rng
 from conformance.ops.common import data
+from conformance.ops.common.huge import Huge
 from conformance.ops.params import Params
 
 QK_SIZE, V_SIZE = 192, 128
 DEFAULT_SCALE = QK_SIZE**-0.5
-_GREATEST = 224.0
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,10 @@ class Batch:
     @property
     def v(self) -> tuple[int, int, int]:
         return int(self.cu_k[-1]), self.p.heads, V_SIZE
+
+    @property
+    def greatest(self) -> float:
+        return 448.0 if self.p.dtype == "float8_e4m3fn" else 224.0
 
     @property
     def first_key(self) -> Array:
@@ -77,7 +81,7 @@ def _indicator(batch: Batch, rng: Rng) -> _Operands:
 
 def _positive(batch: Batch, rng: Rng) -> _Operands:
     """Equal weights on large values of one sign, whose sum a narrow accumulator loses or overflows."""
-    return np.zeros(batch.q), rng.standard_normal(batch.k), 200 * rng.random(batch.v), None
+    return np.zeros(batch.q), rng.standard_normal(batch.k), batch.greatest * rng.uniform(0.4, 1, batch.v), None
 
 
 def _needle(batch: Batch, rng: Rng) -> _Operands:
@@ -115,6 +119,17 @@ def _shifted(batch: Batch, rng: Rng) -> _Operands:
     return q, k, v, scale
 
 
+def _steep(batch: Batch, rng: Rng) -> _Operands:
+    """Equal logits of -8192, but for +8192 at each sequence's last key, which a finite mask lets through."""
+    q, k = np.zeros(batch.q), np.zeros(batch.k)
+    v = np.broadcast_to(data.small_integers(rng, batch.v[1:], 8), batch.v).copy()
+    last = np.unique(batch.last_key[batch.cu_q[1:][np.diff(batch.cu_q) > 0] - 1])
+    q[..., -1], k[..., -1] = 128, -64
+    k[last] *= -1
+    v[last] *= -1
+    return q, k, v, 1.0
+
+
 def _pattern(operands: Callable[[Batch, Rng], _Operands], *, dense: bool = False) -> Pattern:
     def build(p: Params, rng: Rng) -> Arguments:
         batch = Batch(p)
@@ -127,7 +142,8 @@ def _pattern(operands: Callable[[Batch, Rng], _Operands], *, dense: bool = False
 def assemble(batch: Batch, rng: Rng, tensors: list[Array], factor: float | None) -> Arguments:
     p = batch.p
     stored = {
-        name: store(np.clip(part, -_GREATEST, _GREATEST), p.dtype) for name, part in zip("qkv", tensors, strict=True)
+        name: store(np.clip(part, -batch.greatest, batch.greatest), p.dtype)
+        for name, part in zip("qkv", tensors, strict=True)
     }
     ranges = {"q_scale": (0.55, 0.8), "k_scale": (1.3, 1.9), "v_scale": (0.3, 0.45)}
     scales = {name: float(np.float32(rng.uniform(*ends))) for name, ends in ranges.items()} if p.descale else {}
@@ -139,6 +155,7 @@ def assemble(batch: Batch, rng: Rng, tensors: list[Array], factor: float | None)
     return {**stored, **scales, **ragged, "softmax_scale": softmax_scale}
 
 
+HUGE = Huge(_pattern(_needle), "heads", ("q", "k", "v"), period=1, axis=1, output_axis=1)
 PATTERNS = {
     "normal": _pattern(_normal, dense=True),
     "outliers": _pattern(_outliers, dense=True),
@@ -148,4 +165,6 @@ PATTERNS = {
     "ladder": _pattern(_ladder),
     "sink": _pattern(_sink),
     "shifted": _pattern(_shifted),
+    "steep": _pattern(_steep),
+    "huge": HUGE.pattern,
 }

@@ -14,6 +14,8 @@ from conformance.references.numpy.attention import Tile
 
 # A fast exponential or logarithm is good to a few float32 units.
 FUNCTION_ERROR = 8 * FLOAT32.unit
+# The root mean square of 1/m is 0.74 for mantissas m that are spread evenly in the logarithm.
+_OVER_A_BINADE = 0.8
 
 
 def probability_format(arithmetic: Arithmetic) -> FloatFormat:
@@ -87,6 +89,12 @@ class TileModel:
         exact = whole.all(axis=2, keepdims=True) & (self.lost == 0)
         return np.where(exact, np.minimum(error, self.logit_error * weights), error)
 
+    @cached_property
+    def _typical_rounding(self) -> Array:
+        """On dense data a weight lies anywhere in its binade, and half a step is `unit` only at the bottom."""
+        relative = _OVER_A_BINADE * probability_format(self.arithmetic).unit
+        return np.minimum(np.maximum(relative * self.weights, self._least_weight), self.weights)
+
     def estimate(self) -> Estimate:
         """The output, before it is rounded."""
         return self._dense() if self.arithmetic.dense else self._probe()
@@ -94,7 +102,7 @@ class TileModel:
     def _dense(self) -> Estimate:
         v, r, weights, arithmetic = self.tile.v, self.output, self.weights, self.arithmetic
         squares = v**2
-        spread = (self.rounding_error**2 + (self.logit_error * weights) ** 2) / 3 + self.lost**2
+        spread = (self._typical_rounding**2 + (self.logit_error * weights) ** 2) / 3 + self.lost**2
         # The sum of the weights may be taken before or after they are rounded.
         direct = spread @ squares
         variance = np.maximum(direct, direct - 2 * r * (spread @ v) + r**2 * spread.sum(axis=2, keepdims=True))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from conformance.ops.base import Comparison, Hypothesis, Op, Output, Problem, Rn
 from conformance.ops.common import data
 from conformance.ops.common.product_model import expected_result
 from conformance.ops.params import Param, Params, choice, count, flag, number
-from conformance.references.numpy.attention import tiles
+from conformance.references.numpy.attention import Tile, tiles
 
 AXES = ("token", "head", "column")
 _DESCALES = ("q_scale", "k_scale", "v_scale")
@@ -31,6 +32,11 @@ def _key_bounds(arguments: Arguments) -> Array:
     return arguments["cu_seqlens"] if arguments["cu_seqlens_k"] is None else arguments["cu_seqlens_k"]
 
 
+def _one_row(tile: Tile, row: int) -> Tile:
+    rows = {name: getattr(tile, name)[:, [row - tile.place[0].start]] for name in ("q", "logits", "peak", "p", "total")}
+    return replace(tile, place=(slice(row, row + 1), tile.place[1]), **rows)
+
+
 def _expect(problem: Problem, numerics: Numerics) -> list[Expected]:
     arguments, arithmetic = problem.arguments, problem.arithmetic(numerics)
     q_scale, k_scale, v_scale = (arguments[name] or 1.0 for name in _DESCALES)
@@ -38,7 +44,11 @@ def _expect(problem: Problem, numerics: Numerics) -> list[Expected]:
     scale = arguments["softmax_scale"] * q_scale * k_scale
     output, lse = np.zeros((3, *q.shape[:2], v.shape[2])), np.zeros((2, *q.shape[:2]))
     bounds = arguments["cu_seqlens"], _key_bounds(arguments)
-    for tile in tiles(q, k, v * v_scale, *bounds, scale, arguments.get("lookahead", 0)):
+    free = np.zeros(len(q), bool) if problem.focus is None else np.arange(len(q)) != problem.focus
+    for whole_tile in tiles(q, k, v * v_scale, *bounds, scale, arguments.get("lookahead", 0)):
+        if free[whole_tile.place[0]].all():
+            continue
+        tile = whole_tile if problem.focus is None else _one_row(whole_tile, problem.focus)
         model = TileModel(tile, arithmetic)
         estimate = model.estimate()
         for whole, part in zip(output, (estimate.value, *estimate.errors), strict=True):
@@ -50,8 +60,12 @@ def _expect(problem: Problem, numerics: Numerics) -> list[Expected]:
     # Shared by all elements: the scales' roundings, and the shrinking of logits in a truncating accumulator.
     truncation = 2 * accumulator_unit(numerics) * float(accumulator_window(numerics, QK_SIZE))
     bias = probability_format(arithmetic).unit ** 2 + 3 * arithmetic.intermediate.unit + truncation
-    expected = [expected_result(arithmetic, Estimate(*output), arguments["out_dtype"], AXES, bias)]
-    return expected + ([Expected("lse", AXES[:2], Estimate(*lse), FLOAT32)] if arguments["return_lse"] else [])
+    result = expected_result(arithmetic, Estimate(*output), arguments["out_dtype"], AXES, bias, free[:, None, None])
+    # With 16-bit intermediates, keys and values may be rounded under their scales, which all rows share.
+    expected = [replace(result, independent_rows=not arithmetic.narrow)]
+    if arguments["return_lse"]:
+        expected.append(Expected("lse", AXES[:2], Estimate(*lse), FLOAT32, free=free[:, None]))
+    return expected
 
 
 class MlaPrefill(Op):
@@ -71,11 +85,13 @@ class MlaPrefill(Op):
     patterns = PATTERNS
     laid_out = ("q", "k", "v")
     variant = "dtype"
+    linear_in = "v"
+    can_focus = True
     looser = {
-        "probabilities": ("float16", "bfloat16", "e4m3fn"),
+        "probabilities": ("float16", "bfloat16", "e4m3fn", "e5m2"),
         "intermediates": ("float16", "bfloat16"),
         "operands": ("e4m3fn", "e4m3fnuz"),
-        "accumulator_bits": (14,),
+        "accumulator_bits": (14, 12),
         "promote_every": (None,),
         "normalized_probabilities": (True,),
     }
@@ -188,10 +204,14 @@ class MlaPrefill(Op):
         }
         for cause, lookahead in {**masks, "applies no causal mask": 1 << 30}.items():
             yield Hypothesis(cause, problem.changed(lookahead=lookahead))
-        surplus = np.unique(np.diff(_key_bounds(arguments)) - np.diff(arguments["cu_seqlens"]))
-        if len(surplus) == 1 and surplus[0] > 1:
-            yield Hypothesis("aligns the mask top left, not bottom right", problem.changed(lookahead=-int(surplus[0])))
-        if arguments["cu_seqlens_k"] is None:
+        if arguments["cu_seqlens_k"] is not None:
+            lengths = np.diff(arguments["cu_seqlens"])
+            keys = np.repeat(_key_bounds(arguments)[:-1] - arguments["cu_seqlens"][:-1], lengths) + np.arange(
+                lengths.sum()
+            )
+            first_keys = problem.changed(k=arguments["k"][keys], v=arguments["v"][keys], cu_seqlens_k=None)
+            yield Hypothesis("aligns the mask top left, not bottom right", first_keys)
+        else:
             yield Hypothesis("attends across sequences", problem.changed(cu_seqlens=arguments["cu_seqlens"][[0, -1]]))
         q = arguments["q"].copy()
         q[..., V_SIZE:] = 0

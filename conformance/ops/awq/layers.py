@@ -9,6 +9,7 @@ from conformance.checks.calls import Arguments
 from conformance.checks.sums import Weights
 from conformance.formats import Array
 from conformance.formats.dtypes import HALF_DTYPES, load, store
+from conformance.formats.numbers import FLOAT16
 from conformance.formats.packing import pack_int32, unpack_int32
 from conformance.ops.base import Hypothesis, Problem, Rng
 from conformance.ops.common import data
@@ -104,6 +105,9 @@ def hypotheses(problem: Problem, layers: Sequence[Sequence[str]]) -> Iterator[Hy
     def swapped(packed: Array) -> Array:
         return pack_int32(unpack_int32(packed, (2, 0, 6, 4, 3, 1, 7, 5)))
 
+    def flushed(scales: Array) -> Array:
+        return store(load(scales) * (np.abs(load(scales)) >= FLOAT16.min_normal), scales.dtype.name)
+
     def first_group(part: Array) -> Array:
         return np.broadcast_to(part[..., :1, :], part.shape)
 
@@ -113,6 +117,10 @@ def hypotheses(problem: Problem, layers: Sequence[Sequence[str]]) -> Iterator[Hy
     yield misread("reads the weights' nibbles in plain order", lambda w: w._replace(weight=in_order(w.weight)))
     yield misread("reads the zero points' nibbles in plain order", lambda w: w._replace(zeros=in_order(w.zeros)))
     yield misread("nibbles swapped", lambda w: Layer(swapped(w.weight), w.scales, swapped(w.zeros)))
+    for names in layers if len(layers) > 1 else ():
+        zeros = {names[2]: in_order(problem.arguments[names[2]])}
+        yield Hypothesis(f"reads the nibbles of {names[2]} in plain order", problem.changed(**zeros))
+    yield misread("flushes subnormal scales to zero", lambda w: w._replace(scales=flushed(w.scales)))
     yield misread("ignores the zero points", lambda w: w._replace(zeros=np.zeros_like(w.zeros)))
     yield misread("takes 8 for every zero point", lambda w: w._replace(zeros=np.full_like(w.zeros, -0x77777778)))
     yield misread("uses the first group's zero points throughout", lambda w: w._replace(zeros=first_group(w.zeros)))

@@ -16,7 +16,7 @@ from conformance.formats.dtypes import load
 from conformance.formats.numbers import FLOAT32
 from conformance.ops.awq import layers, routing
 from conformance.ops.awq.layers import Layer
-from conformance.ops.awq.moe_inputs import LINEAR_GATE, PATTERNS, W2, W13, assemble
+from conformance.ops.awq.moe_inputs import HUGE, LINEAR_GATE, PATTERNS, W2, W13, assemble
 from conformance.ops.base import Comparison, Hypothesis, Op, Output, Problem, Rng, Stored
 from conformance.ops.common import data
 from conformance.ops.common.product_model import LOOSER, dropped_terms, expected_result
@@ -42,8 +42,8 @@ def _silu(arithmetic: Arithmetic, gate: Estimate) -> Estimate:
     return arithmetic.rounded(arithmetic.perturbed(gate.through(g * sigmoid, slope), error))
 
 
-def _expert(arithmetic: Arithmetic, x: Estimate, w13: Layer, w2: Layer, weight: Array) -> Estimate:
-    """One expert's weighted share of its tokens' outputs."""
+def _expert(arithmetic: Arithmetic, x: Estimate, w13: Layer, w2: Layer, weight: Array) -> tuple[Estimate, Array]:
+    """One expert's weighted share of its tokens' outputs, and the tokens for which a stage overflows."""
     hidden = arithmetic.rounded(dot(arithmetic, x, w13.weights()))
     n = hidden.value.shape[1] // 2
     activation = arithmetic.rounded(_silu(arithmetic, hidden[:, :n]) * hidden[:, n:])
@@ -52,11 +52,19 @@ def _expert(arithmetic: Arithmetic, x: Estimate, w13: Layer, w2: Layer, weight: 
     size = np.where(weight == 0, 1.0, np.abs(weight))
     activation = Estimate(activation.value, early.bound / size, early.variance / size**2)
     y = arithmetic.rounded(dot(arithmetic, activation, w2.weights()))
-    return arithmetic.rounded(y * arithmetic.rounded(Estimate(weight)))
+    too_large = arithmetic.overflows(x.value, hidden.value, activation.value, y.value)
+    return arithmetic.rounded(y * arithmetic.rounded(Estimate(weight))), too_large
 
 
 def _local_ids(arguments: Arguments) -> Array:
     return awq.local_ids(arguments["topk_ids"], arguments["expert_map"])
+
+
+def _add_rows(total: Array, rows: Array, part: Array | float) -> None:
+    if np.all(np.diff(rows)):
+        total[rows] += part
+    else:  # a token names one expert twice
+        np.add.at(total, rows, part)
 
 
 def _expect(problem: Problem, numerics: Numerics) -> Expected:
@@ -64,19 +72,25 @@ def _expect(problem: Problem, numerics: Numerics) -> Expected:
     x, w13, w2 = Estimate(problem.values("x")), Layer.of(arguments, W13), Layer.of(arguments, W2)
     x = arithmetic.rounded(x) if arithmetic.narrow else x
     value, bound, variance, size, terms = np.zeros((5, *x.value.shape))
-    for expert, tokens, places in awq.routes(_local_ids(arguments)):
+    free = (
+        np.arange(len(value))[:, None] != problem.focus
+        if problem.focus is not None
+        else np.zeros((len(value), 1), bool)
+    )
+    for expert, tokens, places in awq.routes(np.where(free, -1, _local_ids(arguments))):
         weight = problem.values("topk_weights")[tokens, places, None]
-        share = _expert(arithmetic, x[tokens], w13.expert(expert), w2.expert(expert), weight)
+        share, too_large = _expert(arithmetic, x[tokens], w13.expert(expert), w2.expert(expert), weight)
         parts = (share.value, share.bound, share.variance, np.abs(share.value), share.value != 0)
         for total, part in zip((value, bound, variance, size, terms), parts, strict=True):
-            np.add.at(total, tokens, part)
+            _add_rows(total, tokens, part)
+        free[tokens] |= too_large
     # The shares may be added one at a time in the intermediates' type, as atomics do.
     additions = np.maximum(terms - 1, 0)
     step = arithmetic.intermediate.ulp(size + bound) / 2
     estimate = arithmetic.perturbed(
         Estimate(value, bound, variance), step * (np.sqrt(additions) if problem.dense else additions)
     )
-    return expected_result(arithmetic, estimate, problem.params.dtype, bias=4 * FLOAT32.unit)
+    return expected_result(arithmetic, estimate, problem.params.dtype, bias=4 * FLOAT32.unit, free=free)
 
 
 class AwqMoe(Op):
@@ -97,10 +111,15 @@ class AwqMoe(Op):
     patterns = PATTERNS
     variant = "group_size"
     looser = LOOSER
+    linear_in = "x"
+    can_focus = True
 
     def objections(self, p: Params, pattern: str) -> Iterator[tuple[str, str]]:
         yield from layers.objections(p, ("k", "n"), ("k", "n"))
         yield from routing.objections(p)
+        yield from HUGE.objections(p, pattern)
+        if pattern == "beyond_float16" and p.dtype == "float16":
+            yield "dtype", "the input beyond_float16 needs bfloat16"
 
     def dimensions(self, p: Params) -> dict[str, int | None]:
         return {**super().dimensions(p), "e": p.experts, "t": p.topk}
@@ -161,6 +180,19 @@ class AwqMoe(Op):
         }
         for cause, changed in reweighted.items():
             yield Hypothesis(cause, problem.changed(topk_weights=changed))
+        if ids.shape[1] > 4:
+            yield Hypothesis(
+                "sums only the first 4 slots", problem.changed(topk_weights=weights * (np.arange(ids.shape[1]) < 4))
+            )
+        gate_scales = np.tile(np.split(arguments["w13_scales"], 2, axis=-1)[0], 2)
+        yield Hypothesis("uses the gate's scales for up", problem.changed(w13_scales=gate_scales))
+        if (table := arguments["expert_map"]) is not None:
+            wrapped = problem.changed(topk_ids=arguments["topk_ids"] % len(table))
+            yield Hypothesis("looks an id of -1 up in expert_map", wrapped)
+            in_order = np.where(table < 0, -1, np.cumsum(table >= 0) - 1)
+            yield Hypothesis(
+                "takes local experts in order, not where expert_map says", problem.changed(expert_map=in_order)
+            )
         halves = {name: np.roll(arguments[name], arguments[name].shape[-1] // 2, axis=-1) for name in W13}
         yield Hypothesis("swaps gate and up", problem.changed(**halves))
         if (ids < 0).any():

@@ -11,7 +11,8 @@ from conformance.formats.packing import pack_int32
 from conformance.ops.awq import layers, routing
 from conformance.ops.awq.layers import Layer
 from conformance.ops.base import Pattern, Rng
-from conformance.ops.common import data
+from conformance.ops.common import data, product_inputs
+from conformance.ops.common.huge import Huge
 from conformance.ops.params import Params
 
 W13, W2 = ("w13", "w13_scales", "w13_zeros"), ("w2", "w2_scales", "w2_zeros")
@@ -74,6 +75,30 @@ def _outliers(p: Params, rng: Rng) -> Arguments:
     return _random(p, rng, x / np.maximum(np.sqrt(np.square(x).mean(axis=1, keepdims=True)) / 3, 1), 1)
 
 
+def _faint(p: Params, rng: Rng) -> Arguments:
+    """Scales that are subnormal in float16, which large activations bring out."""
+    x, gain = rng.standard_normal((p.m, p.k)), 2.0 ** (np.round(np.log2(p.k) / 2) - 13)
+    return _random(p, rng, x / gain, gain)
+
+
+def _beyond_float16(p: Params, rng: Rng) -> Arguments:
+    """Activations and results that bfloat16 holds and float16 does not."""
+    return _random(p, rng, 1024 * rng.standard_normal((p.m, p.k)), 1)
+
+
+def _absorbing(p: Params, rng: Rng) -> Arguments:
+    """In the longer of the two sums, each block after the first adds under half a unit of a 16-bit running sum."""
+    terms = product_inputs.absorbing(1, max(p.n, p.k), 2.0**-9 if p.dtype == "bfloat16" else 2.0**-12)
+    if p.k >= p.n:
+        x, w13 = terms.repeat(p.m, axis=0), layers.plain(p, np.ones((p.k, 2 * p.n)), 1)
+        w2 = layers.plain(p, _selection(p.k, p.n, 0).T, 2.0**-8)
+    else:
+        scales = np.concatenate([np.full(p.n, LINEAR_GATE), terms[0]])
+        x, w13 = data.one_hot((p.m, p.k), np.ones(p.m)), layers.plain(p, np.ones((p.k, 2 * p.n)), scales)
+        w2 = layers.plain(p, np.ones((p.n, p.k)), 1)
+    return assemble(p, rng, x, lambda _: w13, lambda _: w2)
+
+
 def _selection(rows: int, columns: int, shift: int) -> Array:
     """Row i has a 1 in one column."""
     return np.arange(columns) == (np.arange(rows)[:, None] + shift) % columns
@@ -113,6 +138,7 @@ def _second_gemm(p: Params, rng: Rng) -> Arguments:
         period=p.k,
     )
     alone = arguments["topk_weights"][1::2]
+    alone[1::4] /= 1024
     alone[...] = float_format(p.dtype).round(alone) * (np.arange(p.topk) == rng.integers(p.topk, size=(len(alone), 1)))
     return arguments
 
@@ -152,6 +178,7 @@ def _negated(layer: Layer, last_columns: Array) -> Layer:
     return Layer(layer.weight ^ ones, layer.scales, layer.zeros ^ ones)
 
 
+HUGE = Huge(Pattern(_wide, dense=True), "m", ("x", "topk_weights", "topk_ids"))
 PATTERNS = {
     "normal": Pattern(_normal, dense=True),
     "wide": Pattern(_wide, dense=True),
@@ -159,4 +186,8 @@ PATTERNS = {
     "first_gemm": Pattern(_first_gemm),
     "second_gemm": Pattern(_second_gemm),
     "cancelling": Pattern(_cancelling),
+    "absorbing": Pattern(_absorbing),
+    "faint": Pattern(_faint, dense=True),
+    "beyond_float16": Pattern(_beyond_float16, dense=True),
+    "huge": HUGE.pattern,
 }

@@ -7,8 +7,12 @@ from conformance.checks.estimate import Arithmetic, Estimate
 from conformance.checks.limits import Expected
 from conformance.checks.sums import Weights
 from conformance.formats.dtypes import float_format
+from conformance.formats.groups import Groups
 from conformance.formats.numbers import FLOAT32
 from conformance.ops.common.quantizer_model import MATRIX
+
+# The fewest weights that share a scale.
+_RUN = 16
 
 
 def expected_weights(
@@ -30,7 +34,14 @@ def expected_weights(
         estimate = arithmetic.last_stage(estimate, output)
     least_normal = max(output.min_normal, arithmetic.intermediate.min_normal)
     flushed = numerics.flush_subnormals and np.abs(weights.value) < least_normal
-    return Expected("output", MATRIX, estimate, output, zero_allowed=flushed)
+    too_large = arithmetic.narrow and _too_large(weights, arithmetic, _RUN if scale_rounds else 1)
+    return Expected("output", MATRIX, estimate, output, zero_allowed=flushed, may_overflow=too_large)
+
+
+def _too_large(weights: Weights, arithmetic: Arithmetic, run: int) -> np.ndarray:
+    """Weights that the intermediates' type cannot hold, and the others in their `run`, whose scale may overflow."""
+    groups, fmt = Groups(weights.value.shape, 1, run), arithmetic.intermediate
+    return groups.spread(groups.reduce(weights.magnitude) > fmt.max * (1 - 2 * fmt.unit))
 
 
 def _float32_error(weights: Weights) -> np.ndarray:

@@ -6,6 +6,7 @@ import numpy as np
 
 from conformance.checks.estimate import Arithmetic, Estimate
 from conformance.checks.limits import Expected
+from conformance.formats import Array
 from conformance.formats.dtypes import float_format, store
 from conformance.ops.base import Hypothesis, Op, Problem
 from conformance.ops.common.quantizer_model import MATRIX
@@ -20,19 +21,27 @@ LOOSER = {
 
 
 def expected_result(
-    arithmetic: Arithmetic, estimate: Estimate, dtype: str, axes: tuple[str, ...] = MATRIX, bias: float = 0.0
+    arithmetic: Arithmetic,
+    estimate: Estimate,
+    dtype: str,
+    axes: tuple[str, ...] = MATRIX,
+    bias: float = 0.0,
+    free: Array | bool = False,
 ) -> Expected:
     """A sum that is rounded to `dtype`. `bias` is the error of scales that many elements share."""
     output = float_format(dtype)
     estimate = arithmetic.flushed(arithmetic.last_stage(estimate, output), output)
-    return Expected("output", axes, estimate, output, statistical=arithmetic.dense, bias=bias)
+    too_large = arithmetic.narrow and np.abs(estimate.value) + estimate.bound > arithmetic.intermediate.max
+    return Expected(
+        "output", axes, estimate, output, free=free, may_overflow=too_large, statistical=arithmetic.dense, bias=bias
+    )
 
 
 def dropped_terms(problem: Problem, name: str = "x") -> Iterator[Hypothesis]:
     """A reduction that stops early."""
     x, dtype = problem.values(name), problem.arguments[name].dtype.name
     k = x.shape[-1]
-    tails = {k % tile for tile in (8, 16, 32, 64, 128, 256, 512)} | {1, 32, 256}
+    tails = {k % tile for tile in (8, 16, 32, 64, 128, 256, 512)} | {1, 32, 256, k - 4096}
     for tail in sorted(tail for tail in tails if 0 < tail < k):
         cut = store(np.where(np.arange(k) < k - tail, x, 0.0), dtype)
         yield Hypothesis(f"leaves the last {tail} of K out of the sum", problem.changed(**{name: cut}))

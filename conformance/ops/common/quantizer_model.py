@@ -1,5 +1,6 @@
 """The error model of a quantizer with floating-point scales: the scale on its own, then the codes under it."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -110,6 +111,14 @@ class Quantizer:
             "scale", _SCALES, Estimate(np.zeros(scale.shape), FLOAT32.max), FLOAT32, free=~self.degenerate
         )
         return [(expected, codes * groups.spread(scale)), (finite, scale)]
+
+
+def amax_features(groups: Groups, x: Array) -> Iterator[tuple[str, Array]]:
+    """Each group's maximum, for its scale and for its elements."""
+    amax = groups.amax(x)
+    yield "amax", amax
+    yield "amax's mantissa", 2 * np.frexp(amax)[0]
+    yield "amax", groups.spread(amax)
 
 
 def nonfinite_behaviour(x: Array, result: Array) -> str:

@@ -13,8 +13,10 @@ from conformance.formats.groups import Groups
 from conformance.formats.numbers import E4M3FN, E4M3FNUZ, FP8_FORMATS
 from conformance.ops.base import Comparison, Hypothesis, Op, Output, Pattern, Problem, Rng, Stored
 from conformance.ops.common import data
+from conformance.ops.common.huge import Huge
 from conformance.ops.common.quantizer_inputs import SAMPLERS, Sampler, Target, fitted_scales
-from conformance.ops.common.quantizer_model import Quantizer, nonfinite_behaviour
+from conformance.ops.common.quantizer_model import Quantizer, amax_features, nonfinite_behaviour
+from conformance.ops.fp8.sweep import EVERY_FLOAT32
 from conformance.ops.params import DTYPE, Params, choice, count, dimension, flag, number
 from conformance.references.numpy.fp8 import dynamic_scale, greatest_code
 
@@ -41,6 +43,9 @@ def _pattern(sampler: Sampler) -> Pattern:
     return Pattern(lambda p, rng: [_arguments(p, rng, *sample) for sample in sampler(_target(p), rng)])
 
 
+_HUGE = Huge(_pattern(SAMPLERS["outliers"]), "m", ("x", "scale"))
+
+
 def _groups(problem: Problem) -> Groups:
     arguments = problem.arguments
     return Groups.of(arguments["x"].shape, arguments["granularity"], arguments["group_size"])
@@ -61,7 +66,11 @@ class Fp8Quant(Op):
     )
     arguments = ("x", "format", "granularity")
     optional = {"scale": "static", "group_size": "group_size", "scale_ub": "scale_ub", "pad_rows_to": "pad_rows_to"}
-    patterns = {name: _pattern(sampler) for name, sampler in SAMPLERS.items()}
+    patterns = {
+        **{name: _pattern(sampler) for name, sampler in SAMPLERS.items()},
+        "every_float32": EVERY_FLOAT32,
+        "huge": _HUGE.pattern,
+    }
     looser = {"min_scale": (1e-12, 1e-10, 1 / (448 * 512)), "fp8_max": (224,), **Op.looser}
 
     def objections(self, p: Params, pattern: str) -> Iterator[tuple[str, str]]:
@@ -69,6 +78,16 @@ class Fp8Quant(Op):
             yield "granularity", "group_size goes with the granularities group and block, and they need it"
         if p.static and p.scale_ub:
             yield "scale_ub", "scale_ub bounds a dynamic scale, so it cannot go with static"
+        if pattern == "every_float32" and not (
+            p.static and p.dtype == "float32" and p.granularity in ("tensor", "token") and p.m and not p.pad_rows_to
+        ):
+            yield (
+                "static",
+                "the input every_float32 needs rows of float32, a static scale by tensor or token, and no padding",
+            )
+        if pattern == "huge" and p.granularity not in _PER_ROW:
+            yield "granularity", "the input huge needs the granularity token or group"
+        yield from _HUGE.objections(p, pattern)
 
     def from_tensor(self, p: Params, rng: Rng, tensor: Stored) -> Arguments:
         x = data.as_matrix(tensor, (p.m, p.k))
@@ -117,26 +136,39 @@ class Fp8Quant(Op):
             if other is not fmt:
                 relabelled = q.view(store(0.0, name).dtype)
                 yield Hypothesis(f"encodes as {name}", problem.changed(format=name), (relabelled, scale))
-        if fmt in (E4M3FNUZ, FP8_FORMATS["e5m2fnuz"]):
-            codes = q.view(np.uint8)
-            mended = np.where(codes == 0x80, 0, codes).astype(np.uint8).view(q.dtype)
+        codes, unscaled = q.view(np.uint8), groups.spread(scale == 0)
+        if unscaled.any():
+            yield Hypothesis("divides by a scale of zero", outputs=((codes * ~unscaled).view(q.dtype), scale))
+        if fmt.specials == "fnuz":
+            mended = (codes * ((codes != 0x80) | unscaled | ~np.signbit(x))).view(q.dtype)
             yield Hypothesis("writes negative zero as 0x80, which is NaN in this format", outputs=(mended, scale))
         yield Hypothesis("returns the reciprocal of the scale", outputs=(q, 1 / scale))
         if arguments["scale_ub"]:
             yield Hypothesis("ignores scale_ub", problem.changed(scale_ub=None))
+            yield Hypothesis(
+                "bounds the scale by scale_ub, not amax", problem.changed(scale_ub=arguments["scale_ub"] * fmt.max)
+            )
         if arguments["scale"] is not None:
             yield Hypothesis("ignores the static scale", problem.changed(scale=None))
             return
         wrong_scales = {
-            "takes amax without the absolute value": groups.reduce(x) / fmt.max,
+            "takes amax without the absolute value": groups.reduce(np.maximum(x, 0)) / fmt.max,
+            "rounds the scale up to a power of two": np.exp2(np.ceil(np.log2(groups.amax(x) / fmt.max))),
             **{f"scales amax to {top:g}": groups.amax(x) / top for top in (E4M3FN.max, E4M3FNUZ.max, 256.0)},
         }
         for width in (4, 8, 16, 32, 64, 128, 256):
             body = np.where(np.arange(x.shape[1]) < x.shape[1] // width * width, x, 0.0)
             wrong_scales[f"leaves the last {x.shape[1] % width} columns out of amax"] = groups.amax(body) / fmt.max
-        for cause, wrong in wrong_scales.items():
-            if np.allclose(scale, wrong, rtol=1e-6, atol=0):
-                yield Hypothesis(cause, problem.changed(scale=scale))
+        fits = {
+            cause: np.isclose(scale, wrong, rtol=1e-6, atol=0) | (wrong == 0) for cause, wrong in wrong_scales.items()
+        }
+        causes = [cause for cause, fit in fits.items() if fit.all() and np.any(wrong_scales[cause])]
+        if not causes and groups.reduce(np.isclose(np.abs(x), groups.spread(scale) * fmt.max, rtol=1e-6, atol=0)).all():
+            causes = ["leaves some elements out of amax"]
+        yield from (Hypothesis(cause, problem.changed(scale=scale)) for cause in causes)
+
+    def features(self, problem: Problem) -> Iterator[tuple[str, Array]]:
+        return amax_features(_groups(problem), problem.values("x"))
 
     def behaviour(self, problem: Problem, outputs: Outputs) -> str:
         return nonfinite_behaviour(problem.values("x"), load(outputs[0]))

@@ -11,6 +11,7 @@ from conformance.formats import Array
 from conformance.formats.gguf import BLOCK_TYPES, BlockType
 from conformance.formats.mx import E8M0_BIAS
 from conformance.formats.numbers import E4M3FN, FLOAT16, binade
+from conformance.formats.packing import unpack_bits
 from conformance.ops.base import Hypothesis, Problem, Rng, Stored
 from conformance.ops.common import data
 from conformance.ops.params import Params, choice
@@ -114,6 +115,22 @@ def weights_of(problem: Problem) -> Weights:
     return problem.once("weights", compute)
 
 
+def flushed(rows: Array, qtype: str) -> Array:
+    """The blocks with zero for each subnormal float16 scale."""
+    kind = BLOCK_TYPES[qtype]
+    blocks = _split(kind, rows)
+    for start in kind.scales if kind.scale_type == "float16" else ():
+        blocks[..., start : start + 2] *= (blocks[..., start + 1 : start + 2] & 0x7C) != 0
+    return blocks.reshape(rows.shape)
+
+
+def unscaled(problem: Problem) -> Array:
+    """What the blocks decode to with 1 for d and no minimum: each code's value times its sub-scale."""
+    kind = BLOCK_TYPES[problem.arguments["qtype"]]
+    ones = np.array([1.0, 0.0] if kind.has_minimum else [1.0])
+    return decode(with_scales(kind, _split(kind, problem.arguments["blocks"]), ones), kind.name)
+
+
 def hypotheses(problem: Problem) -> Iterator[Hypothesis]:
     """Ways to misread a block."""
     rows, kind = problem.arguments["blocks"], BLOCK_TYPES[problem.arguments["qtype"]]
@@ -126,14 +143,18 @@ def hypotheses(problem: Problem) -> Iterator[Hypothesis]:
         nibbles = blocks[..., -kind.weights // 2 :]
         nibbles[...] = (nibbles << 4) | (nibbles >> 4)
         yield misread("nibbles swapped", blocks)
+    if kind.name in ("Q4_0", "Q4_1", "IQ4_NL", "MXFP4"):
+        blocks = _split(kind, rows)
+        codes = unpack_bits(blocks[..., -16:], 4)
+        blocks[..., -16:] = codes[..., :16] | codes[..., 16:] << 4
+        yield misread("reads the nibbles interleaved, not all low ones first", blocks)
     if kind.scale_type != "float16":
         return
-    unsigned, flushed = _split(kind, rows), _split(kind, rows)
+    unsigned = _split(kind, rows)
     for start in kind.scales:
         unsigned[..., start + 1] &= 0x7F
-        flushed[..., start : start + 2] *= (flushed[..., start + 1 : start + 2] & 0x7C) != 0
     yield misread("drops the sign of the block's scale", unsigned)
-    yield misread("flushes subnormal block scales to zero", flushed)
+    yield misread("flushes subnormal block scales to zero", flushed(rows, kind.name))
     if kind.has_minimum:
         dropped, negated, start = _split(kind, rows), _split(kind, rows), kind.scales[1]
         dropped[..., start : start + 2] = 0

@@ -8,6 +8,7 @@ import numpy as np
 from conformance.api import Numerics
 from conformance.checks.calls import Arguments, Outputs
 from conformance.checks.relations import Relation, permuted
+from conformance.formats import Array
 from conformance.formats.dtypes import load
 from conformance.formats.gguf import BLOCK_TYPES
 from conformance.formats.mx import decode_e8m0
@@ -15,6 +16,7 @@ from conformance.formats.numbers import E4M3FN, FLOAT16
 from conformance.ops.base import Comparison, Hypothesis, Op, Output, Pattern, Problem, Rng, Stored
 from conformance.ops.common import data
 from conformance.ops.common.decoder_model import expected_weights
+from conformance.ops.common.huge import Huge
 from conformance.ops.gguf import blocks
 from conformance.ops.params import OUT_DTYPE, Params, dimension
 
@@ -41,21 +43,27 @@ def _extreme_codes(p: Params, rng: Rng) -> Arguments:
     return {"blocks": blocks.with_scales(kind, np.repeat(filler, kind.size, axis=2), scales)}
 
 
+_NORMAL = Pattern(lambda p, rng: {"blocks": blocks.generate(p, rng)})
+_HUGE = Huge(_NORMAL, "n", ("blocks",))
+
+
 class GgufDequant(Op):
     name = "gguf_dequant"
     params = (blocks.QTYPE, OUT_DTYPE, dimension("n", 64, least=0), dimension("k", 1024))
     arguments = ("blocks", "qtype", "out_dtype")
     patterns = {
-        "normal": Pattern(lambda p, rng: {"blocks": blocks.generate(p, rng)}),
+        "normal": _NORMAL,
         "exact": Pattern(lambda p, rng: {"blocks": blocks.generate(p, rng, exact=True)}),
         "every_scale": Pattern(_every_scale),
         "extreme_codes": Pattern(_extreme_codes),
+        "huge": _HUGE.pattern,
     }
     laid_out = ("blocks",)
     variant = "qtype"
 
     def objections(self, p: Params, pattern: str) -> Iterator[tuple[str, str]]:
-        return blocks.objections(p)
+        yield from blocks.objections(p)
+        yield from _HUGE.objections(p, pattern)
 
     def elements(self, p: Params) -> int:
         return int((p.n or 1) * (p.k or 1))
@@ -78,8 +86,14 @@ class GgufDequant(Op):
         )
         return [(expected, load(outputs[0]))]
 
+    def flushed(self, arguments: Arguments) -> Arguments:
+        return {**super().flushed(arguments), "blocks": blocks.flushed(arguments["blocks"], arguments["qtype"])}
+
     def relations(self, problem: Problem, rng: Rng) -> Iterator[Relation]:
         yield permuted("rows", problem.arguments, rng, ["blocks"], [0])
 
     def hypotheses(self, problem: Problem, outputs: Outputs) -> Iterator[Hypothesis]:
         return blocks.hypotheses(problem)
+
+    def features(self, problem: Problem) -> Iterator[tuple[str, Array]]:
+        yield "code × sub-scale", blocks.unscaled(problem)

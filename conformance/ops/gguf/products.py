@@ -17,6 +17,7 @@ from conformance.formats.gguf import BLOCK_TYPES
 from conformance.formats.numbers import FLOAT16
 from conformance.ops.base import Comparison, Hypothesis, Op, Output, Pattern, Problem, Rng, Stored
 from conformance.ops.common import data, product_inputs
+from conformance.ops.common.huge import Huge
 from conformance.ops.common.product_model import LOOSER, dropped_terms, expected_result
 from conformance.ops.gguf import blocks
 from conformance.ops.params import DTYPE, Params, dimension
@@ -67,6 +68,11 @@ def _large(p: Params, rng: Rng) -> _Operands:
     return 32 * np.abs(64 * product_inputs.integers(rng, p.m, p.k)).clip(96), blocks.generate(p, rng, size=2.0**-7)
 
 
+def _beyond_float16(p: Params, rng: Rng) -> _Operands:
+    """Activations that the other types hold and float16 does not."""
+    return 2.0**16 * product_inputs.integers(rng, p.m, p.k), blocks.generate(p, rng, size=2.0**-8, exact=True)
+
+
 def _one_sided(p: Params, rng: Rng, k: int) -> tuple[Array, Array]:
     """Blocks whose rows are one row under different scales, and the signs of that row's weights."""
     kind = BLOCK_TYPES[p.qtype]
@@ -80,6 +86,12 @@ def _positive(p: Params, rng: Rng) -> _Operands:
     """Every product is positive and every activation 127, so integer sums are as large as they can be."""
     rows, signs = _one_sided(p, rng, p.k)
     return signs * 127 * data.powers_of_two(rng, (p.m, 1), -9, -7), rows
+
+
+def _overflowing(p: Params, rng: Rng) -> _Operands:
+    """Sums of positive products, or of negative ones, that float16 cannot hold."""
+    rows, signs = _one_sided(p, rng, p.k)
+    return signs * 127 * 8 * data.signs(rng, (p.m, 1)), rows
 
 
 def _cancelling(p: Params, rng: Rng) -> _Operands:
@@ -104,6 +116,9 @@ def _pattern(operands: Callable[[Params, Rng], _Operands], *, dense: bool, vecto
     return Pattern(build, dense)
 
 
+_HUGE = Huge(_pattern(_normal, dense=True), "n", ("blocks",), output_axis=1)
+
+
 class GgufMatmul(Op):
     name = "gguf_matmul"
     params = (blocks.QTYPE, DTYPE, dimension("m", 7, least=0), dimension("n", 64), dimension("k", 256))
@@ -115,16 +130,23 @@ class GgufMatmul(Op):
         "exact": _pattern(_exact, dense=True),
         "zeros": _pattern(_zeros, dense=True),
         "large": _pattern(_large, dense=True),
+        "beyond_float16": _pattern(_beyond_float16, dense=True),
+        "overflowing": _pattern(_overflowing, dense=False),
         "one_hot": _pattern(_one_hot, dense=False, vector_calls=2),
         "positive": _pattern(_positive, dense=False),
         "cancelling": _pattern(_cancelling, dense=False),
         "absorbing": _pattern(_absorbing, dense=False),
+        "huge": _HUGE.pattern,
     }
+    linear_in = "x"
     variant = "qtype"
     looser = LOOSER
 
     def objections(self, p: Params, pattern: str) -> Iterator[tuple[str, str]]:
         yield from blocks.objections(p)
+        yield from _HUGE.objections(p, pattern)
+        if pattern == "beyond_float16" and p.dtype == "float16":
+            yield "dtype", "the input beyond_float16 needs bfloat16 or float32"
         if pattern == "cancelling" and p.k % (2 * BLOCK_TYPES[p.qtype].weights):
             yield "k", f"the input cancelling needs an even number of {p.qtype} blocks, and k = {p.k} is not one"
 
@@ -149,9 +171,13 @@ class GgufMatmul(Op):
             arithmetic = problem.arithmetic(numerics)
             x = Estimate(problem.values("x"))
             x = arithmetic.rounded(x) if arithmetic.narrow else x
-            return expected_result(arithmetic, dot(arithmetic, x, blocks.weights_of(problem)), problem.params.dtype)
+            result = dot(arithmetic, x, blocks.weights_of(problem))
+            return expected_result(arithmetic, result, problem.params.dtype, free=arithmetic.overflows(x.value))
 
         return [(problem.once(numerics, expect), load(outputs[0]))]
+
+    def flushed(self, arguments: Arguments) -> Arguments:
+        return {**super().flushed(arguments), "blocks": blocks.flushed(arguments["blocks"], arguments["qtype"])}
 
     def relations(self, problem: Problem, rng: Rng) -> Iterator[Relation]:
         if problem.params.m > 1:

@@ -17,6 +17,7 @@ from conformance.formats.packing import pack_bits, unpack_bits
 from conformance.ops.base import Comparison, Hypothesis, Op, Output, Pattern, Problem, Rng, Stored
 from conformance.ops.common import data
 from conformance.ops.common.decoder_model import expected_weights
+from conformance.ops.common.huge import Huge
 from conformance.ops.mx import inputs
 from conformance.ops.params import OUT_DTYPE, Params, dimension
 from conformance.references.numpy import mx
@@ -46,19 +47,25 @@ def _every_code(p: Params, rng: Rng) -> list[Arguments]:
     ]
 
 
+_NORMAL = Pattern(lambda p, rng: _quantized(p, data.heavy_tailed(rng, (p.m, p.k))))
+_HUGE = Huge(_NORMAL, "m", ("packed", "scale"))
+
+
 class MxDequant(Op):
     name = "mx_dequant"
     params = (inputs.FORMAT, OUT_DTYPE, dimension("m", 8, least=0), dimension("k", 256))
     arguments = ("packed", "scale", "format", "out_dtype")
     patterns = {
-        "normal": Pattern(lambda p, rng: _quantized(p, data.heavy_tailed(rng, (p.m, p.k)))),
+        "normal": _NORMAL,
         "scaled_groups": Pattern(lambda p, rng: _quantized(p, inputs.scaled_groups_values((p.m, p.k), rng))),
         "every_code": Pattern(_every_code),
+        "huge": _HUGE.pattern,
     }
     laid_out = ("packed", "scale")
 
     def objections(self, p: Params, pattern: str) -> Iterator[tuple[str, str]]:
-        return inputs.whole_blocks(p)
+        yield from inputs.whole_blocks(p)
+        yield from _HUGE.objections(p, pattern)
 
     def from_tensor(self, p: Params, rng: Rng, tensor: Stored) -> Arguments:
         x = data.as_matrix(tensor, (p.m, p.k), (1, BLOCK))
@@ -80,6 +87,13 @@ class MxDequant(Op):
             return expected_weights(Weights(values), arguments["out_dtype"], numerics, scale_rounds=False)
 
         return [(problem.once(numerics, expect), load(outputs[0]))]
+
+    def features(self, problem: Problem) -> Iterator[tuple[str, Array]]:
+        bits = MX_FORMATS[problem.arguments["format"]].bits
+        codes = unpack_bits(problem.arguments["packed"], bits)
+        yield "the code", codes
+        yield "the code, without its sign,", codes % (1 << bits - 1)
+        yield "the scale code", np.repeat(problem.arguments["scale"], BLOCK, axis=1)
 
     def relations(self, problem: Problem, rng: Rng) -> Iterator[Relation]:
         yield permuted("rows", problem.arguments, rng, ["packed", "scale"], [0])

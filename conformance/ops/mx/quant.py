@@ -19,8 +19,9 @@ from conformance.formats.numbers import FLOAT32, UINT8
 from conformance.formats.packing import unpack_bits
 from conformance.ops.base import Comparison, Hypothesis, Op, Output, Pattern, Problem, Rng, Stored
 from conformance.ops.common import data
+from conformance.ops.common.huge import Huge
 from conformance.ops.common.quantizer_inputs import SAMPLERS, Sampler, Target
-from conformance.ops.common.quantizer_model import MATRIX, nonfinite_behaviour
+from conformance.ops.common.quantizer_model import MATRIX, amax_features, nonfinite_behaviour
 from conformance.ops.mx import inputs
 from conformance.ops.mx.dequant import misread_packing
 from conformance.ops.params import DTYPE, Params, choice, dimension
@@ -37,6 +38,9 @@ def _pattern(sampler: Sampler) -> Pattern:
     return Pattern(build)
 
 
+_HUGE = Huge(_pattern(SAMPLERS["outliers"]), "m", ("x",))
+
+
 @dataclass(frozen=True)
 class _Blocks:
     """What the scale rule makes of `x`. The exponent has one right answer, whatever the numerics."""
@@ -45,14 +49,17 @@ class _Blocks:
     element: FloatFormat
     rule: str
     numerics: Numerics
+    # Under a hypothesis: which elements go into amax, and which blocks' exponents are 1 more.
+    counted: Array | bool = True
+    raised: Array | bool = False
 
     @cached_property
     def amax(self) -> Array:
-        return mx.block_amax(self.x)
+        return mx.block_amax(np.where(self.counted, self.x, 0.0))
 
     @cached_property
     def exponent(self) -> Array:
-        return mx.scale_exponent(self.amax, self.element, self.rule)
+        return mx.scale_exponent(self.amax, self.element, self.rule) + self.raised
 
     @cached_property
     def scale(self) -> Array:
@@ -82,7 +89,12 @@ class _Blocks:
 def _blocks(problem: Problem, numerics: Numerics) -> _Blocks:
     arguments = problem.arguments
     element, rule = MX_FORMATS[arguments["format"]], arguments["scale_rule"]
-    return problem.once(numerics, lambda: _Blocks(problem.values("x"), element, rule, numerics))
+    return problem.once(
+        numerics,
+        lambda: _Blocks(
+            problem.values("x"), element, rule, numerics, arguments.get("counted", True), arguments.get("raised", False)
+        ),
+    )
 
 
 class MxQuant(Op):
@@ -99,10 +111,12 @@ class MxQuant(Op):
         **{name: _pattern(sampler) for name, sampler in SAMPLERS.items() if name != "saturating"},
         "scale_edges": _pattern(inputs.scale_edges),
         "scaled_groups": _pattern(inputs.scaled_groups),
+        "huge": _HUGE.pattern,
     }
 
     def objections(self, p: Params, pattern: str) -> Iterator[tuple[str, str]]:
-        return inputs.whole_blocks(p)
+        yield from inputs.whole_blocks(p)
+        yield from _HUGE.objections(p, pattern)
 
     def from_tensor(self, p: Params, rng: Rng, tensor: Stored) -> Arguments:
         x = data.as_matrix(tensor, (p.m, p.k), (1, BLOCK))
@@ -119,7 +133,9 @@ class MxQuant(Op):
         codes = blocks.element.decode(unpack_bits(packed, blocks.element.bits))
         vanished = blocks.may_vanish & (scale != E8M0_NAN) & (mx.block_amax(codes) == 0)
         free = vanished | ~np.isfinite(blocks.amax)
-        expected_scale = Expected("scale", ("row", "block"), Estimate(load(blocks.scale)), UINT8, free=free)
+        expected_scale = Expected(
+            "the scale's exponent", ("row", "block"), Estimate(load(blocks.scale)), UINT8, free=free
+        )
         return [(expected_scale, load(scale)), (blocks.expected_codes, codes)]
 
     def relations(self, problem: Problem, rng: Rng) -> Iterator[Relation]:
@@ -134,6 +150,10 @@ class MxQuant(Op):
             cause = f"the scale's bias is off by {shift:+d}"
             yield Hypothesis(cause, outputs=(packed, (scale.astype(int) - shift).clip(0, 254).astype(np.uint8)))
 
+    def features(self, problem: Problem) -> Iterator[tuple[str, Array]]:
+        x = problem.values("x")
+        return amax_features(Groups(x.shape, 1, BLOCK), x)
+
     def behaviour(self, problem: Problem, outputs: Outputs) -> str:
         x = problem.values("x")
         if np.isfinite(x).all():
@@ -142,6 +162,11 @@ class MxQuant(Op):
 
 
 def _other_rules(problem: Problem) -> Iterator[Hypothesis]:
+    x = problem.values("x")
+    yield Hypothesis("takes amax without the absolute value", problem.changed(counted=x > 0))
+    for lanes in (16, BLOCK - 1):
+        cause = f"takes amax over only the first {lanes} of a block"
+        yield Hypothesis(cause, problem.changed(counted=np.arange(x.shape[1]) % BLOCK < lanes))
     for rule in SCALE_RULES:
         if rule != problem.arguments["scale_rule"]:
             yield Hypothesis(f"matches scale rule {rule}", problem.changed(scale_rule=rule))
@@ -164,7 +189,13 @@ class MxQdq(MxQuant):
         return [(expected, np.where(overflows, expected.ideal, got / scales))]
 
     def hypotheses(self, problem: Problem, outputs: Outputs) -> Iterator[Hypothesis]:
-        yield from _other_rules(problem)
+        rules, blocks = list(_other_rules(problem)), _blocks(problem, Numerics())
+        yield from rules
+        over = mx.block_amax(load(outputs[0]) / mx.element_scales(blocks.scale)) > blocks.element.max
+        if over.any() and not any(
+            np.array_equal(_blocks(rule.problem or problem, Numerics()).scale, blocks.scale + over) for rule in rules
+        ):
+            yield Hypothesis("does not saturate, or takes an exponent that is 1 too high", problem.changed(raised=over))
         for name in MX_FORMATS:
             if name != problem.arguments["format"]:
                 yield Hypothesis(f"quantizes to {name}", problem.changed(format=name))

@@ -109,7 +109,7 @@ mla.legal(
 mla.faulty(
     "sees_next_key",
     "mask",
-    "one key too many|future",
+    "sees the next key|only token",
     replace(CAST, visible=lambda q, k, more: k <= q + more + 1),
     **CASTING,
 )
@@ -123,14 +123,14 @@ mla.faulty(
 mla.faulty(
     "leak_at_tile_edge",
     "mask",
-    "row|future|one key too many",
+    "only token 127|mod 128",
     replace(FP8, visible=lambda q, k, more: k <= q + more + ((q + more) % 128 == 127)),
     **HOPPER,
 )
 mla.faulty(
     "drops_key_256",
     "mask",
-    "last .*rows|rows \\d+ to|key",
+    "last 264 tokens|token 256",
     replace(CAST, visible=lambda q, k, more: (k <= q + more) & (k != 256)),
     **CASTING,
 )
@@ -138,14 +138,14 @@ mla.faulty("top_left", "mask", "top left", Attention(visible=lambda q, k, more: 
 mla.faulty(
     "window_of_1024",
     "mask",
-    "row|key|window",
+    "last \\d+ tokens",
     replace(FP8, visible=lambda q, k, more: (k <= q + more) & (k > q + more - 1024)),
     **FP8_P,
 )
 mla.faulty(
     "leak_between_sequences",
     "mask",
-    "sequence|rows",
+    "sequence|last \\d+ tokens",
     replace(CAST, keys=lambda start, stop: slice(start - start % 2, stop)),
     **CASTING,
 )
@@ -157,14 +157,14 @@ mla.faulty(
 mla.faulty(
     "small_rescale_skipped",
     "mask",
-    "last .*rows|rows \\d+ to",
+    "last \\d+ tokens",
     replace(FLASH, rescale=lambda f: torch.where(f > 0.97, 1.0, f)),
     **BF16_P,
 )
 mla.faulty(
     "merge_in_base_2",
     "mask",
-    "last .*rows|rows \\d+ to",
+    "last \\d+ tokens",
     replace(CAST, chunk=256, shares=lambda lse: (lse * math.log(2)).softmax(0)),
     **CASTING,
 )
@@ -172,7 +172,7 @@ mla.faulty("empty_chunk_is_nan", "zero", "NaN or Inf", Attention(chunk=128, shif
 mla.faulty(
     "stops_at_empty_sequence",
     "zero",
-    "zero where|last .*rows|sequence",
+    "zero where|last \\d+ tokens|sequence",
     w.given(FLASH, cu_seqlens=stops_at_empty_sequence),
     **BF16_P,
 )
@@ -200,14 +200,14 @@ mla.faulty(
     dtype=["float16"],
 )
 mla.faulty(
-    "softmax_scale_2_percent", "factor", "softmax_scale", w.given(CAST, softmax_scale=lambda x: x * 1.02), **CASTING
+    "softmax_scale_2_percent", "factor", "softmax_scale", w.given(FP8, softmax_scale=lambda x: x * 1.02), **FP8_P
 )
 mla.faulty("last_rope_dimension", "tails", "dimension", w.given(CAST, q=lambda q: put(q, (..., -1), 0)), **CASTING)
 mla.faulty("logits_capped", "saturation", "cap|clamp", replace(FLASH, logits=lambda x: x.clamp(-50, 50)), **BF16_P)
 mla.faulty(
-    "operands_clamped_at_240", "fnuz", "240", replace(CAST, operands=lambda x: E4M3(x.clamp(-240, 240))), **CASTING
+    "values_clamped_at_240", "fnuz", "240", w.given(FP8, v=lambda v: v.float().clamp(-240, 240).to(v.dtype)), **FP8_P
 )
-mla.faulty("fnuz_read_as_fn", "fnuz", "fnuz|NaN or Inf", w.given(Attention(), v=as_fn))
+mla.faulty("fnuz_read_as_fn", "fnuz", "2×|NaN or Inf", w.given(Attention(), v=as_fn))
 mla.faulty(
     "probabilities_truncated",
     "rounding",
@@ -234,7 +234,7 @@ mla.faulty(
     **FP8_P,
 )
 mla.faulty(
-    "total_in_bfloat16", "narrow", "16-bit|last .*rows", replace(FLASH, tile=16, total=s.through(BF16)), **BF16_P
+    "total_in_bfloat16", "narrow", "16-bit|last \\d+ tokens", replace(FLASH, tile=16, total=s.through(BF16)), **BF16_P
 )
 mla.faulty(
     "float16_accumulator",

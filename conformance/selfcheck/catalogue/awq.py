@@ -42,11 +42,6 @@ def halves_swapped(x: Tensor) -> Tensor:
     return x.roll(x.shape[-1] // 2, -1)
 
 
-def first_of_each(ids: Tensor) -> Tensor:
-    """The routing as a one-hot mask: an expert that a token names twice counts once."""
-    return torch.where((ids[:, :, None] == ids[:, None, :]).tril(-1).any(-1), -1, ids)
-
-
 moe = Shelf("awq_moe")
 moe.legal("plain", Moe())
 moe.legal("backwards", both(Layer(dot=sums.backwards), gate=lambda g: g / (1 + torch.exp(-g))), dtype=["float16"])
@@ -107,7 +102,7 @@ moe.faulty("up_uses_gate_scales", "shards", "gate's scales", w.given(Moe(), w13_
 moe.faulty(
     "gate_and_up_swapped",
     "shards",
-    "gate and up swapped",
+    "swaps gate and up",
     w.given(NARROW, w13=halves_swapped, w13_scales=halves_swapped, w13_zeros=halves_swapped),
     **OWN,
 )
@@ -116,7 +111,7 @@ moe.faulty("weights_twice", "factor", "twice", w.given(NARROW, topk_weights=torc
 moe.faulty(
     "no_weight_for_top_1",
     "factor",
-    "weights .*ignored|not applied",
+    "ignores the top-k",
     w.given(Moe(), topk_weights=lambda p: torch.ones_like(p) if p.shape[1] == 1 else p),
 )
 moe.faulty("small_weights_skipped", "factor", "small|weight", w.given(NARROW, topk_weights=s.flush(1e-3)), **OWN)
@@ -169,7 +164,6 @@ moe.faulty(
 )
 moe.faulty("four_slots_at_most", "tails", "slot", Moe(combine=lambda slots: slots[:, :4].sum(1), stage="own"), **OWN)
 moe.faulty("hidden_tail", "tails", "tail|last \\d+", Moe(hidden=s.without_tail(64)))
-moe.faulty("repeated_expert_once", "mask", "twice|repeat", w.given(Moe(), topk_ids=first_of_each))
 moe.faulty(
     "minus_one_is_expert_0",
     "sentinel",

@@ -83,7 +83,9 @@ class MxQuant:
         scaled = self.clamp(self.divide(blocks, power_of_two(exponent)[..., None]), grid.greatest)
         values = self.rounded(grid.snap(scaled, self.rounding)).flatten(1)
         sizes = element_values(format)[: 1 << bits - 1]
-        codes = torch.bucketize(values.abs().contiguous(), sizes[sizes.isfinite()]) + (values.signbit() * (1 << bits - 1))
+        codes = torch.bucketize(values.abs().contiguous(), sizes[sizes.isfinite()]) + (
+            values.signbit() * (1 << bits - 1)
+        )
         return _repack(self.codes(codes) % (1 << bits), bits, 8).byte(), (exponent + 127).byte()
 
 

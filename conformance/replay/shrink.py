@@ -1,0 +1,165 @@
+"""Make a failure as small as it will go: a smaller case, then a crop of its tensors, then zeros for what is idle."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from conformance.checks.calls import Arguments
+from conformance.errors import InputError
+from conformance.formats import Array
+from conformance.loading.claims import Declined, Method
+from conformance.ops.base import Problem
+from conformance.replay.foreground import Examined, Foreground
+from conformance.suite.case import Case
+from conformance.suite.loader import make_case
+from conformance.suite.problems import build_problems
+
+# Any window of the tensors along these dimensions is a valid input too. Along others, ids would point outside it.
+_CROPPABLE = ("m", "n", "k", "heads")
+# A pattern that needs all of some values makes up for a smaller shape by more calls.
+_MOST_CALLS = 64
+_TILES = (1, 8, 32, 64, 128, 256)
+
+
+@dataclass(frozen=True)
+class Shrunk:
+    """The smallest failing `case`, whose id replays it, and the `smallest` failure, with tensors of its own."""
+
+    case: Case
+    smallest: Examined
+    finished: bool
+
+
+def shrink(backend: Foreground, method: Method, failure: Examined, seed: int, seconds: float) -> Shrunk:
+    search = _Search(backend, method, failure, seed, time.monotonic() + seconds)
+    if failure.case.source is None:
+        search.descend(search.smaller_cases)
+    case = search.best.case
+    search.descend(search.crops)
+    for name in case.op.laid_out:
+        if "scale" not in name:
+            search.clear(name)
+    finished = not search.late
+    explained = backend.examine(search.best.case, method, [search.best.problem])
+    return Shrunk(case, search.best if explained.passed else explained, finished)
+
+
+def _signature(failure: Examined) -> tuple[object, ...]:
+    """What must stay the same, so that the search does not slip to another fault."""
+    verdict = failure.verdict
+    if verdict.comparisons:
+        return "limits", bool(np.isinf(verdict.measure.share))
+    return verdict.measure.check, verdict.measure.check == "repeat" or [
+        finding.kind for finding in verdict.findings[:1]
+    ]
+
+
+def _smaller_sizes(size: int) -> list[int]:
+    """About half, then a tile less, for each usual tile."""
+    sizes = [-(-size // (2 * tile)) * tile for tile in _TILES] + [size - tile for tile in _TILES]
+    return sorted({smaller for smaller in sizes if smaller > 0 and size / 2 <= smaller < size})
+
+
+def _simpler_values(case: Case) -> Iterator[Mapping[str, Any]]:
+    for name, param in case.op.parameters.items():
+        value = case.values[name]
+        if value is not None and param.default is None and name != "repeat":
+            yield {name: None}
+        if param.kind == "count" and param.from_source and value:
+            yield from ({name: size} for size in _smaller_sizes(value))
+    lengths = {name: value for name, value in case.values.items() if isinstance(value, tuple)}
+    for index in range(len(first := next(iter(lengths.values()), ()))):
+        if len(first) > 1:
+            yield {name: value[:index] + value[index + 1 :] for name, value in lengths.items()}
+        for name, value in lengths.items():
+            yield from ({name: (*value[:index], size, *value[index + 1 :])} for size in _smaller_sizes(value[index]))
+
+
+def _window(array: Array, shape: Sequence[int], *, at_end: bool) -> Array:
+    spans = (slice(have - want, None) if at_end else slice(want) for have, want in zip(array.shape, shape, strict=True))
+    return np.ascontiguousarray(array[tuple(spans)])
+
+
+_Candidate = tuple[Case, Sequence[Problem]]
+
+
+@dataclass
+class _Search:
+    backend: Foreground
+    method: Method
+    best: Examined
+    seed: int
+    deadline: float
+
+    @property
+    def late(self) -> bool:
+        return time.monotonic() > self.deadline
+
+    def accept(self, case: Case, problems: Sequence[Problem]) -> bool:
+        """Take this candidate if it fails in the same way."""
+        try:
+            result = self.backend.examine(case, self.method, problems, explain=False)
+        except Declined:
+            return False
+        if result.passed or _signature(result) != _signature(self.best):
+            return False
+        self.best = result
+        return True
+
+    def descend(self, candidates: Callable[[], Iterator[_Candidate]]) -> None:
+        while any(self.late or self.accept(*candidate) for candidate in candidates()) and not self.late:
+            pass
+
+    def _changed(self, changes: Mapping[str, Any]) -> Case | None:
+        """The best case with other values, if the op allows them."""
+        case = self.best.case
+        pattern = next(iter(case.op.patterns)) if case.source else case.pattern
+        try:
+            made = make_case(case.op_name, pattern, **{**vars(self.best.problem.params), **changes})
+        except InputError:
+            return None
+        return replace(made, reference=case.reference, tolerances=case.tolerances)
+
+    def smaller_cases(self) -> Iterator[_Candidate]:
+        for case in filter(None, map(self._changed, _simpler_values(self.best.case))):
+            if not self.method.refusal(case.params) and len(problems := build_problems(case, self.seed)) <= _MOST_CALLS:
+                yield case, problems
+
+    def crops(self) -> Iterator[_Candidate]:
+        problem = self.best.problem
+        sizes = [(name, getattr(problem.params, name, None) or 0) for name in _CROPPABLE]
+        changes = ({name: smaller} for name, size in sizes for smaller in _smaller_sizes(size))
+        for case in filter(None, map(self._changed, changes)):
+            shapes = self._shapes(case)
+            for at_end in (False, True) if shapes else ():
+                windows = {
+                    name: _window(problem.arguments[name], shape, at_end=at_end) for name, shape in shapes.items()
+                }
+                yield case, [replace(problem.changed(**windows), params=case.params, title="")]
+
+    def _shapes(self, case: Case) -> dict[str, tuple[int, ...]]:
+        """The shapes of a smaller case's tensors, as its op's plainest pattern makes them; none if they do not fit."""
+        built: Arguments = build_problems(replace(case, pattern=next(iter(case.op.patterns))), 0)[0].arguments
+        shapes = {name: value.shape for name, value in built.items() if isinstance(value, np.ndarray)}
+        present = self.best.problem.arguments
+        fits = all(
+            isinstance(present[name], np.ndarray) and np.less_equal(shape, present[name].shape).all()
+            for name, shape in shapes.items()
+        )
+        return shapes if fits else {}
+
+    def clear(self, name: str) -> None:
+        """Zero ever shorter runs of one tensor's elements, and keep each that leaves the failure."""
+        places = np.flatnonzero(self.best.problem.arguments[name].astype(np.float32) != 0)
+        runs = [places]
+        while runs and not self.late:
+            run = runs.pop()
+            cleared = self.best.problem.arguments[name].copy()
+            cleared.flat[run] = 0
+            # With most terms gone, rounding errors are no longer known to be independent.
+            candidate = replace(self.best.problem.changed(**{name: cleared}), dense=False)
+            if len(run) and not self.accept(self.best.case, [candidate]) and len(run) > max(len(places) // 256, 1):
+                runs += np.array_split(run, 2)

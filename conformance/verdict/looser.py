@@ -1,0 +1,78 @@
+"""Find the tightest declaration under which outputs that failed would pass."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from conformance.api import Numerics
+from conformance.checks.diagnosis import Finding
+from conformance.formats.dtypes import float_format
+from conformance.ops.base import Op
+
+_MEANINGS = {
+    "intermediates": "16-bit intermediates",
+    "activation_block": "activations quantized to int8",
+    "operands": "operands rounded to FP8",
+    "probabilities": "narrower probabilities",
+    "accumulator_bits": "a narrow accumulator",
+    "promote_every": "a narrow accumulator",
+    "min_scale": "a floor on the scale",
+    "fp8_max": "a maximum of 224",
+    "flush_subnormals": "flushed subnormals",
+    "split_k": "many 16-bit partial sums",
+    "normalized_probabilities": "probabilities normalized before they are rounded",
+    "full_range": "a scale over the full integer range",
+}
+# These move the right answer. Every other field only widens its limits.
+_MOVING = {"min_scale", "fp8_max", "full_range"}
+_ACCUMULATOR = {"accumulator_bits", "promote_every"}
+_USUAL_PROMOTION = 128
+
+
+def looser_declaration(
+    op: Op, declared: Numerics, share: Callable[[Numerics], float], *, one_sided: bool
+) -> list[Finding]:
+    """What the errors fit, and the declaration.
+
+    Args:
+        share: The worst error as a share of its limit under a declaration.
+        one_sided: The errors lean toward zero, which only an accumulator's do.
+    """
+    steps = [(name, value) for name, values in op.looser.items() for value in values if _loosens(declared, name, value)]
+    if not steps or (not _MOVING & op.looser.keys() and share(replace(declared, **dict(steps))) > 1):
+        return []
+    for candidates in _rounds(steps, one_sided):
+        fitting = [(used, changes) for changes in candidates if (used := share(replace(declared, **changes))) <= 1]
+        if fitting:
+            changes = max(fitting, key=lambda fit: fit[0])[1]
+            promoted = {"promote_every": _USUAL_PROMOTION, **changes}
+            if "accumulator_bits" in changes and share(replace(declared, **promoted)) <= 1:
+                changes = promoted
+            meanings = dict.fromkeys(_MEANINGS.get(name, name.replace("_", " ")) for name in changes)
+            return [
+                Finding(f"errors fit {' and '.join(meanings)}"),
+                Finding(
+                    "looser", f"if that is intended, this case passes with numerics={replace(declared, **changes)!r}"
+                ),
+            ]
+    return []
+
+
+def _rounds(steps: list[tuple[str, Any]], one_sided: bool) -> Iterator[list[dict[str, Any]]]:
+    """One field loosened, then two. An accumulator is the first suspect or the last."""
+    of_accumulator = [dict([step]) for step in steps if step[0] in _ACCUMULATOR]
+    others = [dict([step]) for step in steps if step[0] not in _ACCUMULATOR]
+    yield from (of_accumulator, others) if one_sided else (others, of_accumulator)
+    yield from ([dict(pair)] for pair in itertools.combinations(steps, 2) if pair[0][0] != pair[1][0])
+
+
+def _loosens(declared: Numerics, name: str, value: Any) -> bool:
+    current = getattr(declared, name)
+    if name in ("intermediates", "probabilities"):
+        return float_format(value).precision < float_format(current).precision
+    if name == "accumulator_bits":
+        return bool(value < current)
+    if name in ("activation_block", "split_k"):
+        return bool(value > (current or 0))
+    return bool(value != current)
