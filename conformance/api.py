@@ -66,7 +66,7 @@ class Numerics:
             self._count("promote_every", 1, 1 << 20)
         if self.split_k is not None:
             self._count("split_k", 1, 256)
-        self._count("accumulator_bits", 8, 53)
+        self._count("accumulator_bits", 2, 53)
         if not (isinstance(self.min_scale, int | float) and 0 <= self.min_scale < math.inf):
             raise InputError(f"Numerics: min_scale must be a finite number >= 0, not {self.min_scale!r}")
         if self.fp8_max not in (None, 224, 240):
