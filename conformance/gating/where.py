@@ -25,8 +25,8 @@ def _tree(text: str) -> ast.expr:
         raise InputError(f"where {text[:40]!r}... is longer than {_MOST_CHARACTERS} characters")
     try:
         return ast.parse(text.strip(), mode="eval").body
-    except (SyntaxError, ValueError) as error:
-        raise InputError(f"where {text!r}: {error.args[0]}") from None
+    except (SyntaxError, ValueError, MemoryError, RecursionError) as error:
+        raise InputError(f"where {text!r}: {next(iter(error.args), 'it is nested too deep')}") from None
 
 
 def check(text: str, dimensions: Collection[str]) -> None:
@@ -41,14 +41,24 @@ def check(text: str, dimensions: Collection[str]) -> None:
 
 def holds(text: str, dimensions: Mapping[str, int | None]) -> bool:
     """Whether the condition holds. A part of it that needs an unset dimension restricts nothing."""
-    return _truth(_tree(text), dimensions) is not False
+    return _holds(text, tuple((name, dimensions[name]) for name in _names(_tree(text))))
+
+
+@lru_cache(maxsize=4096)
+def _holds(text: str, dimensions: tuple[tuple[str, int | None], ...]) -> bool:
+    return _truth(_tree(text), dict(dimensions)) is not False
+
+
+@lru_cache(maxsize=4096)
+def _names(node: ast.expr) -> frozenset[str]:
+    return frozenset(part.id.lower() for part in ast.walk(node) if isinstance(part, ast.Name))
 
 
 def _truth(node: ast.expr, dimensions: Mapping[str, int | None]) -> bool | None:
     if isinstance(node, ast.BoolOp):
         decisive, results = isinstance(node.op, ast.Or), [_truth(value, dimensions) for value in node.values]
         return decisive if decisive in results else None if None in results else not decisive
-    if any(isinstance(part, ast.Name) and dimensions[part.id.lower()] is None for part in ast.walk(node)):
+    if any(dimensions[name] is None for name in _names(node)):
         return None
     try:
         return bool(_value(node, dimensions))

@@ -1,10 +1,10 @@
 """How each status shows in pytest. Only `passed` looks like a pass."""
 
-import json
 from collections.abc import Sequence
 
 import pytest
 
+from conformance.results.files import dump_case
 from conformance.results.model import FAILING, SKIPPED, CaseResult
 from conformance.results.outcome import is_required_skip
 
@@ -16,7 +16,7 @@ _LETTERS = {
 
 def set_outcome(report: pytest.TestReport, result: CaseResult, required: Sequence[str]) -> None:
     """Give the report the outcome that the result calls for, and the result to carry."""
-    vars(report).update(conformance=json.dumps(result.to_json()), conformance_status=result.status)
+    vars(report).update(conformance=dump_case(result).decode(), conformance_status=result.status)
     if result.status in FAILING or is_required_skip(result, required):
         asked = ", and --require asks for it" if result.status in SKIPPED else ""
         repeat = f"\nrepeat with: {result.replay}" if result.replay else ""

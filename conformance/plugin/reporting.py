@@ -4,7 +4,7 @@ import json
 import signal
 import sys
 import threading
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -108,7 +108,7 @@ class Reporter:
             head.environment.setdefault("machines", {}).setdefault(plan.machine, plan.environment)
         if not plan.total:
             self._journal = None
-        self._write("rewrite", head)
+        self._write(lambda journal: journal.rewrite(head))
 
     def refuse(self, *mistakes: str) -> None:
         self.mistakes |= dict.fromkeys(mistakes)
@@ -121,10 +121,10 @@ class Reporter:
             signal.signal(signal.SIGTERM, interrupt)
             self.config.add_cleanup(lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL) and None)
 
-    def _write(self, action: str, what: Results | CaseResult) -> None:
+    def _write(self, action: Callable[[Journal], None]) -> None:
         try:
             if self._journal is not None:
-                getattr(self._journal, action)(what)
+                action(self._journal)
         except InputError as error:
             self.refuse(str(error))
             self._stop("the results cannot be written")
@@ -138,12 +138,12 @@ class Reporter:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if line := vars(report).pop("conformance", None):  # pytest keeps every report until the run ends
             result = CaseResult.model_validate(json.loads(line))
-            self._write("add", result)
+            self._write(lambda journal: journal.add(result.key, line.encode()))
             self._cases.append(Brief.of(result))
             known = self._head.backends.setdefault(result.backend, {})
             if (described := vars(report).pop("conformance_backend", None)) and "description" not in known:
                 known.update(described)
-                self._write("rewrite", self._head)
+                self._write(lambda journal: journal.rewrite(self._head))
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_report_teststatus(self, report: pytest.TestReport) -> tuple[str, str, str] | None:
@@ -154,7 +154,7 @@ class Reporter:
             plan = self._plan
             missing = plan.planned + self._resumed - len(self._cases)
             self._head.complete = missing <= 0 and not self.mistakes and exitstatus != pytest.ExitCode.USAGE_ERROR
-            self._write("finish", self._head)
+            self._write(lambda journal: journal.finish(self._head))
             self._objections = [] if self.mistakes else list(self._judge(plan, missing))
             if exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED and plan.total and not self.option("lf", False):
                 session.exitstatus = pytest.ExitCode.OK  # an empty shard, or nothing was left to resume

@@ -1,6 +1,7 @@
 """What one pytest process holds while it collects and runs cases."""
 
 import contextlib
+import gc
 import os
 from collections.abc import Callable, Generator, Iterator
 from functools import cached_property
@@ -19,6 +20,7 @@ from conformance.loading.claims import BackendInfo
 from conformance.ops import get_op
 from conformance.plugin.messages import Briefing, Plan
 from conformance.plugin.outcomes import set_outcome
+from conformance.plugin.protocol import phases_are_idle, run_plainly
 from conformance.results import CaseResult
 from conformance.running.environment import describe_backend, describe_environment
 from conformance.running.plan import BATCH_CASES, Task, in_batches, tasks_of
@@ -27,6 +29,7 @@ from conformance.running.selection import digest, shard_of
 from conformance.suite.case import Case
 from conformance.suite.loader import add_case, load_suite
 from conformance.suite.shipped import is_shipped, load_cases, shipped_files
+from conformance.worker.libc import keep_freed_memory
 from conformance.worker.pool import Pool
 
 RUN = pytest.StashKey["Run"]()
@@ -59,6 +62,7 @@ class Run:
         self._cases: dict[str, Case] = {}
         self._taken: set[str] = set()
         self._described: set[str] = set()
+        self._runs_plainly = False
         try:
             self._ops = {get_op(name.lower()).name for name in config.getoption("op")}
         except InputError as error:
@@ -72,6 +76,7 @@ class Run:
     def pool(self) -> Pool:
         threads = max(usable_cores() // self.briefing.neighbours, 1)
         threadpool_limits(1 if os.environ.get("OMP_NUM_THREADS") == "1" else threads)
+        keep_freed_memory()
         pool = Pool(threads, rank=self.briefing.rank)
         self.config.add_cleanup(pool.close)
         return pool
@@ -187,6 +192,9 @@ class Run:
         if not (plan.mistakes or self.config.getoption("collectonly")):
             plan.environment = describe_environment(self.pool.machine)
         self._announce(plan)
+        is_marked = any(next(item.iter_markers(), None) for item in session.items)
+        self._runs_plainly = plan.planned == len(session.items) and not is_marked and phases_are_idle(self.config)
+        gc.freeze()  # the items live as long as the run, so no later collection need walk them
 
     def run(self, task: Task) -> CaseResult:
         listed = self.known_failures.listing(*task.key)
@@ -197,26 +205,30 @@ class Run:
         result.machine = self.briefing.machine
         return result
 
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
         """`--forked` gives each case a fresh worker. This process runs no backend, so it is not forked itself."""
-        if not (isinstance(item, TaskItem) and self.config.getoption("forked", False)):
-            return (yield)
-        self.config.option.forked = False
-        try:
-            outcome = yield
+        if not isinstance(item, TaskItem):
+            return None
+        if self._runs_plainly:
+            run_plainly(item, lambda report: self._complete(item, report))
+        else:
+            self.config.pluginmanager.get_plugin("runner").pytest_runtest_protocol(item, nextitem)  # type: ignore[union-attr]
+        if self.config.getoption("forked", False):
             self.pool.stop(item.task.backend.spec)
-            return outcome
-        finally:
-            self.config.option.forked = True
+        return True
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        if isinstance(item, TaskItem) and item.result is not None:
-            result, item.result = item.result, None
+        if isinstance(item, TaskItem):
+            self._complete(item, report)
+        return report
+
+    def _complete(self, item: TaskItem, report: pytest.TestReport) -> None:
+        result, item.result = item.result, None
+        if result is not None:
             set_outcome(report, result, self.config.getoption("require"))
             if result.backend not in self._described and result.backend in self.runner.descriptions:
                 self._described.add(result.backend)
                 vars(report)["conformance_backend"] = self.runner.descriptions[result.backend]
-        return report

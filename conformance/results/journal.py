@@ -54,10 +54,10 @@ class Journal:
         except (InputError, OSError) as error:
             raise self._give_up(error) from None
 
-    def add(self, case: CaseResult) -> None:
-        line = dump_case(case)
+    def add(self, key: Key, line: bytes) -> None:
+        """`line` is the case as `dump_case` gives it."""
         piece = encoded(self.path, (b",\n" if self._lines else b"") + line)
-        self._lines[case.key] = line
+        self._lines[key] = line
         if self._descriptor is None:
             return
         # Room is claimed first, with bytes that a reader skips, so that a full disk cannot tear the file.

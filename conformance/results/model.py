@@ -34,14 +34,16 @@ class CaseResult(_Open):
     message: str = Field("", description="The diagnosis and the evidence, or the reason that it did not run.")
     suite: str = ""
     variant: str = Field("", description="The number format or block type.")
-    params: dict[str, Any] = {}
+    params: dict[str, Any] = Field(default_factory=dict, description="The case's parameters that are set.")
     seed: int = 0
     check: str = Field("", description="The check that failed, or came nearest to its limit.")
     share: float | None = Field(None, description="That check's error over its limit; absent where none is finite.")
     cause: str = Field("", description="Equal for failures that are reported together.")
-    diagnosis: list[str] = []
+    diagnosis: list[str] = Field(default_factory=list)
     behaviour: str = Field("", description="What it does where no standard fixes the answer.")
-    not_observed: list[str] = Field([], description="Checks that could see nothing, as for a staged backend.")
+    not_observed: list[str] = Field(
+        default_factory=list, description="Checks that could see nothing, as for a staged backend."
+    )
     error_map: dict[str, Any] | None = None
     replay: str = Field("", description="The command that repeats a failure.")
     observed: Status | None = Field(None, description="The status that a listed case would have had without the list.")

@@ -97,7 +97,8 @@ class Runner:
         if unmet := self.gate.after_start(task, started.facts):
             return self.result(task, unmet.status, unmet.reason)
         problems = self.problems(task.case)
-        refusals = [method.refusal(problem.params) for problem in problems]  # real tensors bring their own shapes
+        # Real tensors bring their own shapes.
+        refusals = [method.refusal(problem.params) if task.case.source else None for problem in problems]
         if all(refusals):
             return self.result(task, "unsupported", str(refusals[0]))
         claimed = [problem for problem, refusal in zip(problems, refusals, strict=True) if not refusal]
@@ -107,17 +108,19 @@ class Runner:
     def _examine(
         self, task: Task, method: Method, problems: Sequence[Problem], libraries: Sequence[Outputs | None]
     ) -> CaseResult:
-        worker = self.pool.start(task.backend.spec).worker
-        worker.forget_output()
-        clock = _Clock(worker, method, self.case_timeout)
-        clock.request("hook", "before_case")
+        started = self.pool.start(task.backend.spec)
+        started.worker.forget_output()
+        clock = _Clock(started.worker, method, self.case_timeout)
+        if "before_case" in started.hooks:
+            clock.request("hook", "before_case")
         verdicts: list[Verdict] = []
         for problem, library in zip(problems, libraries, strict=True):
             standard = Standard(method.numerics, task.case.tolerances, library)
             verdicts.append(examine(problem, clock.call, standard, relations=not verdicts))
             if not verdicts[-1].measure.passed:
                 break
-        clock.request("hook", "after_case")
+        if "after_case" in started.hooks:
+            clock.request("hook", "after_case")
         verdict = max(verdicts, key=lambda verdict: verdict.measure.share)
         measure = verdict.measure
         details: dict[str, Any] = {

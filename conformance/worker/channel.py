@@ -6,7 +6,7 @@ import struct
 from collections.abc import Callable
 from typing import Any
 
-_HEADER = struct.Struct("Q")
+_HEADER = struct.Struct("QQ")  # the size of the pickle, and the number of arrays that follow it
 # Larger arrays go straight from their own memory to the socket, and from it into their new memory.
 _MOST_BYTES_INLINE = 1 << 16
 
@@ -23,8 +23,7 @@ def send(connection: socket.socket, message: Any, wait: Wait | None = None) -> N
         return buffer.raw().nbytes <= _MOST_BYTES_INLINE
 
     body = pickle.dumps(message, 5, buffer_callback=is_inline)
-    sizes = pickle.dumps([len(body), *map(len, buffers)])
-    head = _HEADER.pack(len(sizes)) + sizes
+    head = _HEADER.pack(len(body), len(buffers)) + struct.pack(f"{len(buffers)}Q", *map(len, buffers))
     for part in (head + body, *buffers) if len(body) <= _MOST_BYTES_INLINE else (head, body, *buffers):
         view = memoryview(part)
         while view:
@@ -51,5 +50,6 @@ def receive(connection: socket.socket, wait: Wait | None = None) -> Any:
                 wait(False)
         return content
 
-    body, *buffers = map(read, pickle.loads(read(*_HEADER.unpack(read(_HEADER.size)))))
-    return pickle.loads(body, buffers=buffers)
+    size, count = _HEADER.unpack(read(_HEADER.size))
+    sizes = struct.unpack(f"{count}Q", read(8 * count))
+    return pickle.loads(read(size), buffers=[read(size) for size in sizes])

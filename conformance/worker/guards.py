@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from conformance.checks.calls import POISONS
 from conformance.formats import Array
-from conformance.worker.tensors import as_integers, to_torch
+from conformance.worker.tensors import as_integers, integers_of, torch_dtype
 
 # A band is a few rows long, so that a tile which overhangs its tensor lands inside it.
 _LEAST_BAND, _MOST_BAND, _ALIGNMENT = 1 << 12, 1 << 20, 512
@@ -22,6 +22,7 @@ _MOST_HELD_BYTES, _MOST_HELD = 1 << 28, 256
 _UNINITIALIZED = {torch.empty, torch.empty_like, torch.empty_strided, torch.Tensor.new_empty}
 _FILLED = {torch.zeros, torch.zeros_like, torch.Tensor.new_zeros, torch.full, torch.full_like, torch.Tensor.new_full}
 _M_PERTURB = -6
+_mallopt = getattr(ctypes.CDLL(None), "mallopt", lambda *_: 0)
 
 
 @dataclass
@@ -48,10 +49,9 @@ class Arena(TorchFunctionMode):
 
     def place(self, name: str, array: Array, layout: str | None = None) -> torch.Tensor:
         """An input on the device, laid out as asked, with poison around it and in its gaps."""
-        source = to_torch(array)
         strides, offset = _layout(array.shape, array.itemsize, layout)
-        tensor, guarded = self._allocate(array.shape, strides, offset, source.dtype, self.device)
-        as_integers(tensor).copy_(as_integers(source))
+        tensor, guarded = self._allocate(array.shape, strides, offset, torch_dtype(array.dtype), self.device)
+        as_integers(tensor).copy_(integers_of(array))
         guarded.name, guarded.before = name, guarded.raw.clone()
         self._inputs.append(guarded)
         return tensor
@@ -109,7 +109,7 @@ class Arena(TorchFunctionMode):
         """What the call did to memory that was not its own."""
         for guarded in self._inputs:
             assert guarded.before is not None
-            if not torch.equal(guarded.raw.view(torch.int64), guarded.before.view(torch.int64)):
+            if not _same(guarded.raw, guarded.before):
                 inside = slice(guarded.start, guarded.stop)
                 changed = not torch.equal(guarded.raw[inside], guarded.before[inside])
                 yield f"changed its input {guarded.name}" if changed else f"wrote outside its input {guarded.name}"
@@ -117,11 +117,24 @@ class Arena(TorchFunctionMode):
             view = guarded.view()
             if view is not None and view.numel() > math.prod(guarded.shape):
                 continue  # it was resized, which takes up the band by right
+            if guarded.raw.is_cpu and _bands_hold(guarded):
+                continue
             for side, band in (("before", guarded.raw[: guarded.start]), ("past", guarded.raw[guarded.stop :])):
                 least, most = band.aminmax()
                 if not least == most == guarded.byte:
                     yield f"wrote {side} its buffer"
                     yield f"{int((band != guarded.byte).sum())} bytes {side} a buffer of shape {list(guarded.shape)}"
+
+
+def _same(first: torch.Tensor, second: torch.Tensor) -> bool:
+    if first.is_cpu and first.numel() <= _MOST_BAND:
+        return first.numpy().tobytes() == second.numpy().tobytes()
+    return torch.equal(first.view(torch.int64), second.view(torch.int64))
+
+
+def _bands_hold(guarded: _Guarded) -> bool:
+    raw, byte = guarded.raw.numpy(), bytes([guarded.byte])
+    return all(band.tobytes() == byte * len(band) for band in (raw[: guarded.start], raw[guarded.stop :]))
 
 
 def _layout(shape: Sequence[int], itemsize: int, layout: str | None) -> tuple[list[int], int]:
@@ -144,9 +157,8 @@ def _layout(shape: Sequence[int], itemsize: int, layout: str | None) -> tuple[li
 @contextlib.contextmanager
 def poisoned_malloc(poison: str) -> Iterator[None]:
     """Have glibc fill fresh host memory, which reaches what numpy and C code allocate."""
-    mallopt = getattr(ctypes.CDLL(None), "mallopt", lambda *_: 0)
-    mallopt(_M_PERTURB, 0x100 | (POISONS[poison] ^ 0xFF))
+    _mallopt(_M_PERTURB, 0x100 | (POISONS[poison] ^ 0xFF))
     try:
         yield
     finally:
-        mallopt(_M_PERTURB, 0)
+        _mallopt(_M_PERTURB, 0)

@@ -27,6 +27,7 @@ from conformance.worker.tensors import to_numpy, torch_dtype
 
 # Poisoning all that malloc gives out slows a large call, and a small one shows the same faults.
 _MOST_BYTES_FOR_MALLOC_POISON = 1 << 21
+_signature = functools.lru_cache(maxsize=256)(named_arguments)
 _HARNESS = (str(Path(__file__).parent), str(Path(contextlib.__file__)))
 
 
@@ -62,6 +63,13 @@ class Host:
         description = self.guarded("describe", self.backend.describe) or {}
         described = description if isinstance(description, Mapping) else {"library": description}
         return facts, {str(key): str(value) for key, value in described.items()}
+
+    def own_hooks(self) -> frozenset[str]:
+        """The hooks around a case that it has, so that the others cost no request."""
+        hooks = {name: getattr(self.backend, name) for name in ("before_case", "after_case")}
+        return frozenset(
+            name for name, hook in hooks.items() if getattr(hook, "__func__", 0) is not vars(Backend)[name]
+        )
 
     def hook(self, name: str) -> None:
         self.guarded(name, getattr(self.backend, name))
@@ -171,7 +179,8 @@ class Host:
 
 
 def _bound(function: Callable[..., Any], arguments: Arguments) -> Callable[[], Any]:
-    named, takes_all = named_arguments(function)
+    plain = getattr(function, "__func__", function)
+    named, takes_all = _signature(plain) if inspect.isfunction(plain) else named_arguments(function)
     return functools.partial(function, **{key: value for key, value in arguments.items() if takes_all or key in named})
 
 

@@ -35,6 +35,7 @@ class Started:
     worker: Worker
     facts: dict[str, Any]
     description: dict[str, str]
+    hooks: frozenset[str]
 
 
 class Pool:
@@ -107,7 +108,8 @@ class Pool:
         env = {**(hardware.own_gpu_first(os.environ, len(self.machine.gpus), self.rank) if self.rank else {}), **own}
         worker = self._server_for(spec, own).fork()
         try:
-            started = Started(worker, *worker.request("start", spec, self.threads, env, timeout=START_SECONDS))
+            facts, description = worker.request("start", spec, self.threads, env, timeout=START_SECONDS)
+            started = Started(worker, facts, description, worker.request("own_hooks", timeout=START_SECONDS))
         except WorkerLost as lost:
             worker.close()
             how = f"gave no answer within {START_SECONDS:g} s" if lost.status == "timeout" else lost.cause

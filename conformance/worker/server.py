@@ -24,7 +24,7 @@ from conformance.ops import all_ops
 from conformance.worker import channel
 from conformance.worker.devices import sticky_error
 from conformance.worker.host import Host
-from conformance.worker.lifetime import die_with_parent
+from conformance.worker.libc import die_with_parent
 from conformance.worker.process import WorkerLost
 
 

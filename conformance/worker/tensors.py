@@ -1,5 +1,6 @@
 """Between the harness's arrays and torch tensors, bit for bit."""
 
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from conformance.formats.dtypes import numpy_dtype
 _SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
+@cache
 def torch_dtype(dtype: Any) -> torch.dtype:
     """torch's dtype for a name, a numpy dtype or a torch dtype."""
     if isinstance(dtype, torch.dtype):
@@ -25,11 +27,21 @@ def as_integers(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def to_torch(array: Array) -> torch.Tensor:
-    plain = np.require(array, requirements="W").view("uint8" if array.itemsize == 1 else f"int{8 * array.itemsize}")
-    return torch.from_numpy(plain).view(torch_dtype(array.dtype))
+    return integers_of(array).view(torch_dtype(array.dtype))
+
+
+def integers_of(array: Array) -> torch.Tensor:
+    """`as_integers(to_torch(array))`, in fewer steps."""
+    writable = array if array.flags.writeable else array.copy()
+    return torch.from_numpy(writable.view("uint8" if array.itemsize == 1 else f"int{8 * array.itemsize}"))
 
 
 def to_numpy(tensor: torch.Tensor) -> Array:
     """A host array; it shares memory with a tensor that is on the host."""
-    name = str(tensor.dtype).removeprefix("torch.")
-    return as_integers(tensor.detach()).cpu().numpy().view(numpy_dtype(name))
+    plain = tensor.detach().resolve_neg() if tensor.requires_grad or tensor.is_neg() else tensor
+    return as_integers(plain).cpu().numpy().view(_numpy_dtype(tensor.dtype))
+
+
+@cache
+def _numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
+    return numpy_dtype(str(dtype).removeprefix("torch."))

@@ -1,0 +1,20 @@
+"""Settings of a whole process, through the C library. Where it lacks them, nothing is done."""
+
+import ctypes
+import signal
+
+_PR_SET_PDEATHSIG = 1
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def die_with_parent() -> None:
+    """Have Linux kill this process when its parent ends, however that ends."""
+    if prctl := getattr(ctypes.CDLL(None), "prctl", None):
+        prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL), 0, 0, 0)
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse the memory of numpy's temporaries. Otherwise each is mapped, and faulted in, afresh."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 128 << 20)
