@@ -42,8 +42,8 @@ class Method:
             value = getattr(params, name)
             if value is not None and value not in allowed:
                 return f"{name} {value} is not claimed"
-        for argument, name in op.optional.items():
-            if getattr(params, name) is not None and argument not in self.accepts:
+        for argument in op.needs(params):
+            if argument not in self.accepts:
                 return f"{self.name} takes no argument {argument}"
         layout = LAYOUT_CLAIMS.get(getattr(params, "layout", None) or "", "contiguous")
         if layout not in self.layouts:

@@ -84,6 +84,11 @@ def _import_file(path: Path) -> ModuleType:
 def _reference_as_backend(name: str) -> type[Backend]:
     """A library reference, dressed so that a worker can call it."""
     module = importlib.import_module(LIBRARIES[name])
-    methods = {op: staticmethod(implements(op)(getattr(module, op))) for op in all_ops() if hasattr(module, op)}
+    functions = {op: getattr(module, op) for op in all_ops() if hasattr(module, op)}
+    # A function that declares no claims of its own claims everything.
+    methods = {
+        op: staticmethod(function if hasattr(function, "conformance_declarations") else implements(op)(function))
+        for op, function in functions.items()
+    }
     hooks = {"setup": staticmethod(module.setup)} if hasattr(module, "setup") else {}
     return type("Reference", (Backend,), {"name": f"the {name} reference", **methods, **hooks})
