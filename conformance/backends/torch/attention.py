@@ -7,6 +7,7 @@ from itertools import pairwise
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from conformance.api import Backend, Numerics, implements
 
@@ -39,7 +40,8 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float, out: Tensor, lse: Ten
         band, keys, values = q[:, :, rows], k[:, :, : earlier + rows.stop], v[:, :, : earlier + rows.stop]
         mask = q.new_full((band.shape[2], keys.shape[2]), -math.inf).triu(earlier + start + 1)
         # SDPA would round q and k, each by the root of the scale; scaling one of them rounds half as much.
-        out[:, :, rows] = F.scaled_dot_product_attention(band * scale, keys, values, mask, scale=1.0)
+        with sdpa_kernel(SDPBackend.MATH):  # CUDA's fused float32 kernel multiplies in pieces of TF32
+            out[:, :, rows] = F.scaled_dot_product_attention(band * scale, keys, values, mask, scale=1.0)
         if lse is not None:
             lse[:, :, rows] = (band @ keys.mT * scale + mask).logsumexp(-1)
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from conformance.api import Backend, Numerics, implements
@@ -30,8 +31,11 @@ def _column_sums(b: Tensor, a_zero: Tensor | None) -> dict[str, Tensor | None]:
     return {"sums": sums * a_zero, "a_zero": None} if a_zero.numel() == 1 else {"sums": sums}
 
 
-def _column_major(a_scale: Tensor) -> dict[str, Tensor]:
-    return {"a_scale": a_scale.T.contiguous().T}
+def _in_fours(a: Tensor, a_scale: Tensor) -> dict[str, Any]:
+    """Tokens padded to a multiple of four, with their scales column by column, as vLLM does on Hopper."""
+    padding = (0, 0, 0, -len(a) % 4)
+    padded = F.pad(a.view(torch.uint8), padding).view(a.dtype)
+    return {"a": padded, "a_scale": F.pad(a_scale, padding).T.contiguous().T, "m": len(a)}
 
 
 def _fp8_repacked(x: Tensor, weight: Tensor, scale: Tensor, granularity: str, bias: Tensor | None) -> dict[str, Any]:
@@ -82,18 +86,18 @@ class ScaledMmKernels(Backend):
         "scaled_mm",
         format=["e4m3fn"],
         granularity=["block"],
-        where="m > 0 and m % 4 == 0 and n % 128 == 0 and k % 128 == 0",
+        where="m > 0 and n % 16 == 0 and k % 128 == 0",
         numerics=Numerics(accumulator_bits=14, promote_every=128),
         requires=_needs("sm>=90"),
-        prepare=_column_major,
+        prepare=_in_fours,
         **_CUTLASS,
     )
     def cutlass_blockwise(
-        self, a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out_dtype: torch.dtype
+        self, a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out_dtype: torch.dtype, m: int
     ) -> Tensor:
         out = a.new_empty((len(a), len(b)), dtype=out_dtype)
         kernels.cutlass_scaled_mm(out, a, b.T, a_scale, b_scale.T, None)
-        return out
+        return out[:m]
 
     @implements("fp8_weight_matmul", prepare=_fp8_repacked, **marlin.FLOAT16, **_MARLIN)
     @implements("fp8_weight_matmul", prepare=_fp8_repacked, **marlin.BFLOAT16, **_MARLIN)
