@@ -69,6 +69,9 @@ cases:
     inputs: [one_hot, zeros]
     grid: {qtype: *common, dtype: [bfloat16, float32], n: 64, k: 1024}
   - op: *products
+    inputs: far_apart
+    grid: {qtype: *common, n: 2, k: 8192}
+  - op: *products
     inputs: beyond_float16
     grid: {qtype: *common, dtype: [bfloat16, float32], n: 8, k: 256}
   - op: *products

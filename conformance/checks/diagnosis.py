@@ -89,11 +89,13 @@ def _describe_rounding(expected: Expected, got: Array, wrong: Array) -> Finding 
         description
         for description, rounding in _ROUNDINGS.items()
         if fits(lambda x, rounding=rounding: fmt.round(x, saturate=saturate, rounding=rounding))  # type: ignore[misc]
-    ] + [
-        f"rounds twice, first to {first.name}"
+    ]
+    twice = [
+        first.name
         for first in (FLOAT16, BFLOAT16)
         if fits(lambda x, first=first: fmt.round(first.round(x), saturate=saturate))  # type: ignore[misc]
     ]
+    found += [f"rounds twice, first to {' or '.join(twice)}"] if twice else []
     return Finding(found[0], ", or ".join(found), cause=True) if found else None
 
 
@@ -133,3 +135,9 @@ def falls_short(expected: Expected, got: Array) -> bool:
     value = expected.estimate.value
     off = np.isfinite(got) & (got != expected.ideal)
     return bool(np.count_nonzero(off) >= 16 and np.mean(np.abs(got[off]) < np.abs(value[off])) > 0.9)
+
+
+def is_gross(expected: Expected, got: Array) -> bool:
+    """Whether the errors are too large a share of the signal to come from any rounding."""
+    known = np.isfinite(expected.ideal) & ~expected.unbound
+    return not np.linalg.norm((got - expected.ideal)[known]) <= np.linalg.norm(expected.ideal[known]) / 5

@@ -80,5 +80,5 @@ def by_feature(wrong: Array, features: Iterable[tuple[str, Array]]) -> Iterator[
                 candidates.append((-precision, name, float(seen.min()), float(seen.max())))
     if candidates:
         _, name, least, most = min(candidates)
-        span = f"{least:.6g}" if least == most else f"from {least:.6g} to {most:.6g}"
+        span = f"{least:.8g}" if least == most else f"from {least:.8g} to {most:.8g}"
         yield Finding(f"wrong only for some values of {name}", f"only where {name} is {span}")

@@ -18,6 +18,8 @@ _GUARDED_LOSS = 0.3
 # Scales and zero points are shared by runs of at least this many terms, whose errors go together.
 _RUN = 32
 _INT8_MAX = 127
+# Kernels multiply scales in 16 bits for the types with a minimum and no sub-scales, whose codes have up to 5 bits.
+_GREATEST_CODE = 31
 
 
 def accumulator_window(numerics: Numerics, terms: Error) -> Error:
@@ -88,9 +90,12 @@ class Weights:
         fmt = arithmetic.intermediate
         parts = [self.value] if self.offset is None else [self.value + self.offset, self.offset]
         inexact = np.zeros(self.value.shape, bool)
-        for part in parts:
+        for part in (*parts, self.value):
             inexact |= fmt.round(part, saturate=True) != part
-        error = fmt.unit * (np.abs(parts[0]) + sum(np.abs(part) for part in parts)) + fmt.min_subnormal
+        error = (
+            fmt.unit * (np.maximum(np.abs(parts[0]), np.abs(self.value)) + sum(np.abs(part) for part in parts))
+            + fmt.min_subnormal
+        )
         return np.where(inexact, error, 0.0)
 
 
@@ -185,14 +190,41 @@ class _Product:
         """1 where some partial sum may need more than `precision` bits, and 0 where none can."""
         return 1.0 if self.grain is None else (self.absolute >= 2.0**precision * self.grain).astype(np.float64)
 
+    def windowed_loss(self) -> Array:
+        """A promoted accumulator's worst case, where a product shares its window only with those near to it in K."""
+        numerics = self.arithmetic.numerics
+        window = numerics.promote_every or self.x.shape[1]
+        groups = Groups(self.x.shape, 1, window)
+        counts = np.pad(groups.reduce((self.x != 0).astype(np.float64), np.add), ((0, 0), (1, 1)))
+        near = np.minimum(counts[:, :-2] + counts[:, 1:-1] + counts[:, 2:], window)
+        loss = 2 * accumulator_unit(numerics) * groups.spread(near) + FLOAT32.unit * counts.shape[1]
+        return np.asarray((np.abs(self.x) * loss) @ self.weights.magnitude.T)
+
     def with_accumulation(self, result: Estimate) -> Estimate:
         arithmetic = self.arithmetic
         bound, variance = accumulated(arithmetic, self.terms, self.total, self.size)
+        if not arithmetic.dense and np.any(accumulator_window(arithmetic.numerics, self.terms) < self.terms):
+            bound = np.minimum(bound, self.windowed_loss())
         inexact = self.inexact(min(arithmetic.numerics.accumulator_bits, FLOAT32.precision) - 1)
         result += Estimate(np.zeros(()), inexact * bound, inexact * variance)
         # Decoding a weight, scaling an activation and multiplying the two each round in float32.
         scale = np.sqrt(self.size + self.total**2) if arithmetic.dense else self.size
         return arithmetic.perturbed(result, 6 * FLOAT32.unit * scale).widened(self.terms * FLOAT32.min_subnormal)
+
+    def with_scale_products(self, result: Estimate, block: int) -> Estimate:
+        """The product of a block's two scales may be rounded to 16 bits before it meets the integer sum."""
+        fmt, weights, groups = self.arithmetic.intermediate, self.weights, Groups(self.x.shape, 1, block)
+        scale = groups.amax(self.x) / _INT8_MAX
+        if not self.arithmetic.dense:  # on dense data this is among the roundings that a run shares
+            inexact = groups.spread(~is_power_of_two(scale))
+            result = result.widened(fmt.unit * (np.abs(self.x) * inexact) @ weights.magnitude.T)
+        if weights.offset is None:
+            return result
+        # Where that product is subnormal, its error is absolute, and the whole integer sum multiplies it.
+        codes = groups.reduce(np.abs(self.x), np.add) / np.where(scale > 0, scale, 1.0)
+        each = fmt.min_subnormal / 2 * _GREATEST_CODE * codes
+        total = np.linalg.norm(each, 2 if self.arithmetic.dense else 1, axis=1, keepdims=True)
+        return self.arithmetic.perturbed(result, total)
 
     def with_narrow_stages(self, result: Estimate) -> Estimate:
         """Weights, products, runs and partial sums may each be rounded to 16 bits."""
@@ -211,6 +243,8 @@ class _Product:
             if weights.offset is not None:  # the product of an offset and a block's sum
                 x, offset = (np.abs(part) * ~is_power_of_two(part) for part in (self.x, weights.offset))
                 result = result.widened(fmt.unit * x @ offset.T)
+        if block := arithmetic.numerics.activation_block:
+            result = self.with_scale_products(result, block)
         if arithmetic.numerics.flush_subnormals:
             lost = arithmetic.flushed(Estimate(weights.value), fmt).bound
             result = result.widened(np.abs(self.x) @ np.asarray(lost).T)

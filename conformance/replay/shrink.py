@@ -44,7 +44,11 @@ def shrink(backend: Foreground, method: Method, failure: Examined, seed: int, se
             search.clear(name)
     finished = not search.late
     explained = backend.examine(search.best.case, method, [search.best.problem])
-    return Shrunk(case, search.best if explained.passed else explained, finished)
+    smallest = search.best if explained.passed else explained
+    if not any(finding.cause for finding in smallest.verdict.findings):  # too little evidence may be left
+        causes = [replace(each, text=f"in the whole case: {each}") for each in failure.verdict.findings if each.cause]
+        smallest = replace(smallest, verdict=replace(smallest.verdict, findings=causes + smallest.verdict.findings))
+    return Shrunk(case, smallest, finished)
 
 
 def _signature(failure: Examined) -> tuple[object, ...]:
@@ -66,8 +70,6 @@ def _smaller_sizes(size: int) -> list[int]:
 def _simpler_values(case: Case) -> Iterator[Mapping[str, Any]]:
     for name, param in case.op.parameters.items():
         value = case.values[name]
-        if value is not None and param.default is None and name != "repeat":
-            yield {name: None}
         if param.kind == "count" and param.from_source and value:
             yield from ({name: size} for size in _smaller_sizes(value))
     lengths = {name: value for name, value in case.values.items() if isinstance(value, tuple)}
@@ -76,6 +78,9 @@ def _simpler_values(case: Case) -> Iterator[Mapping[str, Any]]:
             yield {name: value[:index] + value[index + 1 :] for name, value in lengths.items()}
         for name, value in lengths.items():
             yield from ({name: (*value[:index], size, *value[index + 1 :])} for size in _smaller_sizes(value[index]))
+    for name, param in case.op.parameters.items():
+        if case.values[name] is not None and param.default is None and name != "repeat":
+            yield {name: None}
 
 
 def _window(array: Array, shape: Sequence[int], *, at_end: bool) -> Array:

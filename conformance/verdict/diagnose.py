@@ -9,7 +9,7 @@ import numpy as np
 from conformance.api import Numerics
 from conformance.checks import places
 from conformance.checks.calls import POISONS, Call, Outputs, Refuted
-from conformance.checks.diagnosis import Finding, describe_values, falls_short, multiple
+from conformance.checks.diagnosis import Finding, describe_values, falls_short, is_gross, multiple
 from conformance.checks.limits import Expected, error_shares
 from conformance.checks.statistics import measured_gain
 from conformance.formats import Array
@@ -21,6 +21,9 @@ from conformance.verdict.looser import looser_declaration
 _Rerun = Callable[[Call], Outputs]
 # Each hypothesis and each looser declaration costs a reference, so larger problems are only described.
 _EXPERIMENT_ELEMENTS = 1 << 21
+INTERMITTENT = Finding(
+    "results differ from call to call", "results differ from call to call: repeated, this one passes"
+)
 
 
 def diagnose(judgement: Judgement, standard: Standard, rerun: _Rerun, call: Call, outputs: Outputs) -> list[Finding]:
@@ -39,17 +42,25 @@ def diagnose(judgement: Judgement, standard: Standard, rerun: _Rerun, call: Call
         values = [multiple(expected.name, gain, "on average ")]
     if op.elements(problem.params) > _EXPERIMENT_ELEMENTS:
         return values + where + inputs
-    if memory := explain_difference(rerun, call, outputs, standard.numerics.deterministic):
-        return memory + where
-    if call.layouts and standard.judge(problem, rerun(replace(call, layouts={}))).passed:
+    if (
+        call.layouts
+        and standard.judge(problem, rerun(replace(call, layouts={}))).passed
+        and not standard.judge(problem, rerun(call)).passed
+    ):
         kind, layout = "wrong only when its input is not contiguous and aligned", next(iter(call.layouts.values()))
         return [Finding(kind, f"wrong only on {layout} input", cause=True)]
+    if memory := explain_difference(rerun, call, outputs, standard.numerics.deterministic):
+        return memory + where
+    if not standard.numerics.deterministic and standard.judge(problem, rerun(call)).passed:
+        return [INTERMITTENT, *where]
     experiments = _Experiments(problem, outputs, standard, rerun, _worst_row(expected, got, wrong))
     if any(np.any(got) for _, got in judgement.comparisons) and (cause := experiments.matching_fault(judgement)):
         return [cause]
     if np.any(wrong) and not np.isfinite(got[wrong]).any():
         values = experiments.overflow() + values
-    looser = looser_declaration(op, standard.numerics, experiments.share, one_sided=falls_short(expected, got))
+    looser = looser_declaration(
+        op, standard.numerics, experiments.share, one_sided=falls_short(expected, got), gross=is_gross(expected, got)
+    )
     if values and values[0].cause:
         return values + where + looser[1:]
     if looser and where and np.mean(wrong) < 0.05 and judgement.worst.share > 2:

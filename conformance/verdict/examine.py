@@ -7,10 +7,11 @@ import numpy as np
 from conformance.checks.calls import Call, Caller, Outputs, Refuted, TooLarge
 from conformance.checks.diagnosis import Finding
 from conformance.checks.limits import Measure
+from conformance.checks.relations import Relation
 from conformance.checks.verdict import Verdict
 from conformance.loading.claims import Declined
 from conformance.ops.base import Problem
-from conformance.verdict.diagnose import diagnose, explain_difference
+from conformance.verdict.diagnose import INTERMITTENT, diagnose, explain_difference
 from conformance.verdict.error_map import error_map
 from conformance.verdict.judge import Judgement, Standard, checked_outputs, identical
 
@@ -81,18 +82,24 @@ class _Examination:
         problem = self.problem
         related = problem.once("relations", lambda: list(problem.op.relations(problem, np.random.default_rng(0))))
         for relation in related:
-            restored = relation.restore(self.call(replace(first, arguments=relation.arguments)))
-            if relation.unrelated_rows is not None:
-                for output, original in zip(restored, outputs, strict=True):
-                    output[relation.unrelated_rows] = original[relation.unrelated_rows]
+            restored = self.restored(first, outputs, relation)
             if identical(outputs, restored):
                 continue
             judgement = self.standard.judge(problem, restored)
             if not judgement.passed:
                 message = f"{relation.description}: {judgement.worst.message}"
-                measure = Measure("relation", judgement.worst.share, message)
-                return Verdict(measure, [Finding(f"wrong {relation.description}")])
+                by_chance = self.standard.judge(problem, self.restored(first, outputs, relation)).passed
+                finding = INTERMITTENT if by_chance else Finding(f"wrong {relation.description}")
+                return Verdict(Measure("relation", judgement.worst.share, message), [finding])
         return None
+
+    def restored(self, first: Call, outputs: Outputs, relation: Relation) -> Outputs:
+        """What the related call says that the first one's outputs are."""
+        restored = relation.restore(self.call(replace(first, arguments=relation.arguments)))
+        if relation.unrelated_rows is not None:
+            for output, original in zip(restored, outputs, strict=True):
+                output[relation.unrelated_rows] = original[relation.unrelated_rows]
+        return restored
 
     def failure(self, judgement: Judgement, call: Call, outputs: Outputs) -> Verdict:
         findings = diagnose(judgement, self.standard, self.call, call, outputs) if self.explain else []

@@ -26,20 +26,23 @@ _MEANINGS = {
 }
 # These move the right answer. Every other field only widens its limits.
 _MOVING = {"min_scale", "fp8_max", "full_range"}
+_UNDERFLOW = {"flush_subnormals", "normalized_probabilities"}
 _ACCUMULATOR = {"accumulator_bits", "promote_every"}
 _USUAL_PROMOTION = 128
 
 
 def looser_declaration(
-    op: Op, declared: Numerics, share: Callable[[Numerics], float], *, one_sided: bool
+    op: Op, declared: Numerics, share: Callable[[Numerics], float], *, one_sided: bool, gross: bool
 ) -> list[Finding]:
     """What the errors fit, and the declaration.
 
     Args:
         share: The worst error as a share of its limit under a declaration.
         one_sided: The errors lean toward zero, which only an accumulator's do.
+        gross: They are too large for roundings, however wide some limit may be.
     """
     steps = [(name, value) for name, values in op.looser.items() for value in values if _loosens(declared, name, value)]
+    steps = [step for step in steps if not gross or step[0] in _MOVING | _UNDERFLOW]
     if not steps or (not _MOVING & op.looser.keys() and share(replace(declared, **dict(steps))) > 1):
         return []
     for candidates in _rounds(steps, one_sided):

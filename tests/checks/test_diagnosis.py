@@ -21,7 +21,7 @@ def nearest(x, **rest):
     [
         (nearest(VALUES * (1 + 1e-9)), "rounds ties away from zero"),
         (nearest(VALUES, rounding=np.trunc), "truncates toward zero instead of rounding to nearest"),
-        (nearest(FLOAT16.round(VALUES)), "rounds twice, first to float16"),
+        (nearest(FLOAT16.round(VALUES)), "rounds twice, first to float16 or bfloat16"),
         (E4M3FN.round(VALUES), "does not saturate"),
         (nearest(VALUES).clip(-240, 240), "saturates at 240, not at 448"),
         (nearest(VALUES) * (np.abs(nearest(VALUES)) >= E4M3FN.min_normal), "flushes subnormals to zero"),

@@ -76,5 +76,5 @@ def test_tiles_show_an_index_that_wraps(start, limit, op, kernel, name, axis, va
 def test_a_kernel_that_runs_out_of_memory_is_gated(start):
     case = make_case("fp8_quant", "huge", granularity="token", m=61)
     backend = start("fp8_quant", lambda x: np.empty(1 << 42, np.uint8))
-    with pytest.raises(Declined, match="gated.*more than"):
+    with pytest.raises(Declined, match=r"gated.*more than"):
         backend.examine(case, backend.info.methods[0], build_problems(case, 0))

@@ -16,6 +16,8 @@ from conformance.references.numpy.attention import Tile
 FUNCTION_ERROR = 8 * FLOAT32.unit
 # The root mean square of 1/m is 0.74 for mantissas m that are spread evenly in the logarithm.
 _OVER_A_BINADE = 0.8
+# Exponentials flush, clamp or coarsen their least results, so a weight under this may be anything under it.
+_NEGLIGIBLE = 2.0**-60
 
 
 def probability_format(arithmetic: Arithmetic) -> FloatFormat:
@@ -97,7 +99,8 @@ class TileModel:
 
     def estimate(self) -> Estimate:
         """The output, before it is rounded."""
-        return self._dense() if self.arithmetic.dense else self._probe()
+        estimate = self._dense() if self.arithmetic.dense else self._probe()
+        return estimate.widened(_NEGLIGIBLE * np.abs(self.tile.v).sum(axis=1, keepdims=True) + FLOAT32.min_normal)
 
     def _dense(self) -> Estimate:
         v, r, weights, arithmetic = self.tile.v, self.output, self.weights, self.arithmetic

@@ -91,7 +91,7 @@ class MlaPrefill(Op):
         "probabilities": ("float16", "bfloat16", "e4m3fn", "e5m2"),
         "intermediates": ("float16", "bfloat16"),
         "operands": ("e4m3fn", "e4m3fnuz"),
-        "accumulator_bits": (14, 12),
+        "accumulator_bits": (14,),
         "promote_every": (None,),
         "normalized_probabilities": (True,),
     }

@@ -33,6 +33,12 @@ def cancelling(rng: Rng, m: int, k: int, size: float) -> Array:
     return np.concatenate([half, -half], axis=1)
 
 
+def far_apart(m: int, k: int) -> Array:
+    """Four large terms, a gap, and then small ones, which a 14-bit accumulator loses unless it was emptied."""
+    columns = np.arange(k)
+    return np.broadcast_to(127 * np.select([columns < 4, columns >= 256], [16.0, 2.0**-13]), (m, k))
+
+
 def absorbing(m: int, k: int, ratio: float) -> Array:
     """One large block, then many that are `ratio` times as large: a narrow running sum loses them all."""
     return np.broadcast_to(127 * np.where(np.arange(k) < 2 * _BLOCK, 1.0, ratio), (m, k)) / 32

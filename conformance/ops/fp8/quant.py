@@ -163,7 +163,11 @@ class Fp8Quant(Op):
             cause: np.isclose(scale, wrong, rtol=1e-6, atol=0) | (wrong == 0) for cause, wrong in wrong_scales.items()
         }
         causes = [cause for cause, fit in fits.items() if fit.all() and np.any(wrong_scales[cause])]
-        if not causes and groups.reduce(np.isclose(np.abs(x), groups.spread(scale) * fmt.max, rtol=1e-6, atol=0)).all():
+        if (
+            not causes
+            and scale.all()
+            and groups.reduce(np.isclose(np.abs(x), groups.spread(scale) * fmt.max, rtol=1e-6, atol=0)).all()
+        ):
             causes = ["leaves some elements out of amax"]
         yield from (Hypothesis(cause, problem.changed(scale=scale)) for cause in causes)
 

@@ -108,6 +108,11 @@ def _absorbing(p: Params, rng: Rng) -> _Operands:
     return product_inputs.absorbing(p.m, p.k, 2.0**-10 if p.dtype == "bfloat16" else 2.0**-13) * signs * 16, rows
 
 
+def _far_apart(p: Params, rng: Rng) -> _Operands:
+    rows, signs = _one_sided(p, rng, p.k)
+    return product_inputs.far_apart(p.m, p.k) * signs, rows
+
+
 def _pattern(operands: Callable[[Params, Rng], _Operands], *, dense: bool, vector_calls: int = 1) -> Pattern:
     def build(p: Params, rng: Rng) -> list[Arguments]:
         pairs = (operands(p, rng) for _ in range(vector_calls if p.m == 1 else 1))
@@ -136,6 +141,7 @@ class GgufMatmul(Op):
         "positive": _pattern(_positive, dense=False),
         "cancelling": _pattern(_cancelling, dense=False),
         "absorbing": _pattern(_absorbing, dense=False),
+        "far_apart": _pattern(_far_apart, dense=False),
         "huge": _HUGE.pattern,
     }
     linear_in = "x"

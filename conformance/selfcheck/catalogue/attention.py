@@ -75,6 +75,7 @@ mla.legal(
     numerics=Numerics(probabilities="float16"),
     dtype=["float16"],
 )
+mla.legal("clamped_exponential", Attention(exp=lambda x: x.clamp_min(-87).exp()), dtype=["float8_e4m3fn"])
 mla.legal("lazy_maximum", replace(FLASH, peak=lazily), **BF16_P)
 mla.legal("fp8_probabilities", FP8, **FP8_P)
 mla.legal("fp8_probabilities_times_256", Attention(tile=64, probabilities=s.through_fp8("e4m3fn", 256)), **FP8_P)
@@ -230,7 +231,7 @@ mla.faulty(
     "undeclared_accumulator",
     "narrow",
     "narrow accumulator",
-    replace(FP8, tile=1 << 20, pv=sums.truncating(12)),
+    replace(FP8, tile=1 << 20, pv=sums.truncating(14)),
     **FP8_P,
 )
 mla.faulty(

@@ -94,7 +94,7 @@ quant.faulty(
 quant.faulty(
     "zero_group",
     "zero",
-    "NaN or Inf|zeros",
+    "NaN or Inf|scale of zero",
     Fp8Quant(guard=s.same),
     granularity=["group"],
     format=["e4m3fn"],
@@ -103,7 +103,7 @@ quant.faulty(
 quant.faulty(
     "zero_tensor",
     "zero",
-    "NaN or Inf|zeros",
+    "NaN or Inf|scale of zero",
     Fp8Quant(guard=s.same),
     granularity=["tensor"],
     dtype=["float16"],

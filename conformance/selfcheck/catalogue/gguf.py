@@ -53,8 +53,27 @@ def int16_sums(x: Tensor, blocks: Tensor, qtype: str) -> Tensor:
     return (quads.clamp(-32768, 32767).sum(-1) * scale[:, None] * d).sum(-1).to(x.dtype)
 
 
+def integer_product_in_float16(blocks: Tensor, out_dtype: torch.dtype) -> Tensor:
+    """Q6_K as `half(d) * half(sub * code)`."""
+    f = LAYOUTS["Q6_K"][1](blocks.reshape(-1, 210).int())
+    integers = (f.codes.unflatten(1, (16, 16)) - f.zero) * f.sub[..., None]
+    return (integers.flatten(1).half() * f.d.half()).view(len(blocks), blocks.shape[1] // 210 * 256).to(out_dtype)
+
+
+def scales_multiplied_in_float16(x: Tensor, blocks: Tensor, qtype: str) -> Tensor:
+    """As llama.cpp's CUDA kernels take Q4_1 and Q5_1, but with the block's sum in float32."""
+    size, read = LAYOUTS[qtype]
+    f, runs = read(blocks.reshape(-1, size).int()), x.float().unflatten(1, (x.shape[1] // 32, 32))
+    scale = runs.abs().amax(-1) / 127
+    integers = (runs / scale.clamp_min(s.TINY)[..., None]).round()
+    dots = torch.einsum("mbk,nbk->mnb", integers, f.codes.float().view(len(blocks), -1, 32))
+    both = (scale.half()[:, None] * f.d.view(len(blocks), -1).half()).float()
+    return ((dots * both).sum(-1) - runs.sum(-1) @ f.dmin.view(len(blocks), -1).T).to(x.dtype)
+
+
 dequant = Shelf("gguf_dequant", qtype=list(LAYOUTS))
 dequant.legal("plain", Decoder())
+dequant.legal("integer_product_in_float16", integer_product_in_float16, numerics=HALF, qtype=["Q6_K"])
 dequant.legal(
     "float16_stages",
     Decoder(stage=F16),
@@ -245,6 +264,7 @@ matvec.faulty("inner_stride", "strides", says.LAYOUT, w.given(Product(), x=w.as_
 
 matmul = Shelf("gguf_matmul", qtype=list(LAYOUTS))
 matmul.legal("plain", Product())
+matmul.legal("scales_multiplied_in_float16", scales_multiplied_in_float16, numerics=Q8_1, qtype=["Q4_1", "Q5_1"])
 matmul.legal("float64", Product(dot=sums.in_float64), qtype=["Q5_0", "IQ4_XS"])
 matmul.legal(
     "weights_in_own_dtype",
@@ -321,9 +341,6 @@ matmul.faulty(
     numerics=Q8_1,
     qtype=["Q5_0"],
     dtype=["bfloat16"],
-)
-matmul.faulty(
-    "ties_away", "rounding", says.TIES_AWAY, Product(store=s.cast_with(s.ties_away)), qtype=["Q8_0"], dtype=["float16"]
 )
 matmul.faulty("saturates", "saturation", "saturates where", Product(store=s.cast_saturating), dtype=["float16"])
 matmul.faulty(

@@ -89,7 +89,7 @@ quant.faulty(
     MxQuant(clamp=lambda t, most: t.clamp(-240, 240)),
     format=["mxfp8_e4m3"],
 )
-quant.faulty("float_log2", "scale", "power of two|scale rule", MxQuant(exponent=by_float_log2), scale_rule=["floor"])
+quant.faulty("float_log2", "scale", "exponent is 1 too high", MxQuant(exponent=by_float_log2), scale_rule=["floor"])
 quant.faulty(
     "ceil_for_rceil", "scale", "scale rule ceil", w.given(MxQuant(), scale_rule=lambda _: "ceil"), scale_rule=["rceil"]
 )
@@ -147,7 +147,10 @@ quant.faulty(
     "amax_misses_last_lane", "scale", "amax", MxQuant(magnitude=lambda x: x[..., :31].abs()), format=["mxfp6_e3m2"]
 )
 quant.faulty(
-    "exponent_wraps", "zero", "zeros|small", MxQuant(bounded=lambda e: torch.where(e < -127, 128, e.clamp_max(127)))
+    "exponent_wraps",
+    "zero",
+    "only where amax is",
+    MxQuant(bounded=lambda e: torch.where(e < -127, 128, e.clamp_max(127))),
 )
 quant.faulty(
     "exponent_floor_126",
