@@ -1,7 +1,8 @@
 """Build a checkpoint's model from transformers, in float32, around somebody else's quantized layers."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -104,12 +105,9 @@ def build_model(executor: Executor) -> Any:
     checkpoint, model = plan.checkpoint, _skeleton(plan)
     modules = dict(model.named_modules())
     place = partial(_place, checkpoint, model.base_model_prefix, modules)
-    stacks: dict[str, dict[tuple[int, int], Layer]] = {}
     for name, layer in checkpoint.layers.items():
         module, quantized = modules.get(place(name)), plan.scheme(layer).weight is not None
-        if module is None and (expert := _EXPERT.fullmatch(name)) and place(expert[1]) in modules:
-            stacks.setdefault(place(expert[1]), {})[int(expert[2]), _PLACES[expert[3]]] = layer
-        elif quantized and (isinstance(module, nn.Linear) or layer.transposed):
+        if quantized and (isinstance(module, nn.Linear) or layer.transposed):
             product = executor.product(layer)
             if (order := _rotary_order(model.config, checkpoint, name, layer.shape[0])) is not None:
                 product = partial(lambda inner, order, x: inner(x)[:, order], product, order)
@@ -119,9 +117,11 @@ def build_model(executor: Executor) -> Any:
             values = executor.weight(layer) if quantized else floats(stored.read())
             order = _rotary_order(model.config, checkpoint, name, len(values))
             _assign(module, "weight", values if order is None else values[order], stored.where)
-    for name, stack in stacks.items():
-        experts = list(_whole_experts(checkpoint, name, stack, getattr(modules[name], "num_experts", 0)))
-        model.set_submodule(name, Experts(executor, experts, modules[name].act_fn))
+    for name, experts in expert_stacks(checkpoint).items():
+        if (stack := modules.get(place(name))) is not None and place(experts[0][0].name) not in modules:
+            if len(experts) != getattr(stack, "num_experts", len(experts)):
+                raise InputError(f"{checkpoint.path}: {name} has {len(experts)} whole experts, not {stack.num_experts}")
+            model.set_submodule(place(name), Experts(executor, experts, stack.act_fn))
     _fill(model, checkpoint, place)
     for owner in checkpoint.attention_modules if plan.kv_cache_dtype else ():
         name = place(f"{owner}.attn_k").rpartition(".")[0] if checkpoint.method == "gguf" else place(owner)
@@ -181,13 +181,17 @@ def _rotary_order(config: Any, checkpoint: Checkpoint, name: str, rows: int) -> 
     return np.arange(rows).reshape(-1, config.head_dim // 2, 2).swapaxes(1, 2).reshape(-1)
 
 
-def _whole_experts(
-    checkpoint: Checkpoint, name: str, stack: dict[tuple[int, int], Layer], count: int
-) -> Iterator[list[Layer]]:
-    for expert in range(count or max(stack)[0] + 1):
-        if any((expert, place) not in stack for place in range(3)):
-            raise InputError(f"{checkpoint.path}: a weight of {name}.{expert} is missing")
-        yield [stack[expert, place] for place in range(3)]
+def expert_stacks(checkpoint: Checkpoint) -> dict[str, list[list[Layer]]]:
+    """For each module of routed experts, the gate, up and down of every expert that has all three."""
+    found: dict[str, dict[int, dict[int, Layer]]] = defaultdict(lambda: defaultdict(dict))
+    for name, layer in checkpoint.layers.items():
+        if match := _EXPERT.fullmatch(name):
+            found[match[1]][int(match[2])][_PLACES[match[3]]] = layer
+    stacks = {
+        name: [[parts[place] for place in range(3)] for parts in experts.values() if len(parts) == 3]
+        for name, experts in found.items()
+    }
+    return {name: experts for name, experts in stacks.items() if experts}
 
 
 def _assign(module: nn.Module, leaf: str, values: Tensor, where: str) -> None:

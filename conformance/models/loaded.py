@@ -73,9 +73,10 @@ def _check_layer(plan: Plan, layer: Layer, report: Report | None, noise: Noise, 
     family, seen = scheme.weight.family if scheme.weight else "", f"got {report.scheme}, expected {scheme}"
     if got == wanted[:1] != wanted and family == "fp8" and plan.route is None:
         behaviour.add("runs FP8 layers on the weight-only path")
+    elif got == [UNQUANTIZED] and family:
+        return _check_dequantized(plan, layer, report, noise, behaviour)
     elif got != wanted:
-        cause = "a quantized layer is left unquantized" if got == [UNQUANTIZED] else "a layer has the wrong scheme"
-        raise Wrong("scheme", "an ignored layer is quantized" if scheme.weight is None else cause, seen)
+        raise Wrong("scheme", "a layer has the wrong scheme" if family else "an ignored layer is quantized", seen)
     dtype = spelling_key(report.dtype)
     stays = dtype not in FLOAT_DTYPES and (family != "fp8" or dtype.startswith("e") or len(got) == 1)
     if (not stays and family in ("fp8", "int8") and plan.route != "emulated") or (
@@ -84,11 +85,31 @@ def _check_layer(plan: Plan, layer: Layer, report: Report | None, noise: Noise, 
         raise Wrong("dtype", "weights are held in the wrong dtype", f"got {report.dtype or 'none'} for {scheme}")
     if len(got) > 1 and scheme.activation and scheme.activation.static and family != "nvfp4":
         _check_input_scale(plan, layer, report, noise)
+    check = WeightCheck(plan, layer, noise, report.fnuz, weight_only=len(got) == 1)
+    share = check.run(_weight(layer, report), report.scales.get("weight"))
+    behaviour |= check.behaviour
+    return share
+
+
+def _weight(layer: Layer, report: Report) -> Array:
     if (weight := report.weight()) is None:
         raise Refuted("contract", "load_checkpoint reports no weight for a layer", layer.name)
-    check = WeightCheck(plan, layer, noise, report.fnuz, weight_only=len(got) == 1)
-    share = check.run(weight, report.scales.get("weight"))
-    behaviour |= check.behaviour
+    return weight
+
+
+def _check_dequantized(plan: Plan, layer: Layer, report: Report, noise: Noise, behaviour: set[str]) -> float:
+    """Holding a layer in 16 bits computes the same only if its activations were never to be quantized."""
+    scheme, cause = plan.scheme(layer), "a quantized layer is left unquantized"
+    seen = f"got {report.dtype}, expected {scheme}"
+    if plan.on_load(layer):
+        raise Wrong("scheme", cause, seen)
+    try:
+        share = WeightCheck(plan, layer, noise, fnuz=False, weight_only=True).run(_weight(layer, report), None)
+    except Wrong as wrong:
+        raise Wrong("scheme", f"{cause}, and {wrong.cause}", f"{seen}; {wrong.detail}") from None
+    if layer.scheme.activation or plan.route in ("native", "weight_only"):
+        raise Wrong("scheme", cause, seen)
+    behaviour.add("dequantizes weight-only layers as it loads them")
     return share
 
 

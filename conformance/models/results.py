@@ -1,7 +1,7 @@
 """What a model op brings back from a backend's worker."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from conformance.checks.verdict import Verdict
@@ -24,3 +24,16 @@ class Run:
     noise: Noise
     audit: Verdict | None = None
     details: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class LayerOutcome:
+    """How one layer fared in `check-model`. Those with the same `status` and `reason` are shown together."""
+
+    name: str
+    status: str
+    reason: str = ""
+    evidence: str = ""
+
+    def of(self, name: str) -> "LayerOutcome":
+        return replace(self, name=name)

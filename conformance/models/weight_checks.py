@@ -121,13 +121,15 @@ class WeightCheck:
     def _check_rounded(self, spec: Spec, weight: Array, scale: Array) -> float:
         """Each weight is a value of the format, and the nearest one to its source."""
         steps = np.where(scale > 0, scale, 1.0)
-        self._within(weight, spec.element.round(weight / steps, saturate=True) * steps, self._slack(weight))
-        return self._within(
-            weight, self.source, spec.element.ulp(self.source / steps) / 2 * scale + self._slack(self.source)
+        values, half = (
+            spec.element.round(weight / steps, saturate=True) * steps,
+            spec.element.ulp(self.source / steps) / 2,
         )
+        on_grid = self._within(weight, values, self._slack(weight))
+        return max(on_grid, self._within(weight, self.source, self._slack(self.source), half * scale))
 
-    def _within(self, weight: Array, wanted: Array, limit: Array) -> float:
-        shares = np.nan_to_num(np.abs(weight - wanted) / limit, nan=np.inf, posinf=np.inf)
+    def _within(self, weight: Array, wanted: Array, limit: Array, free: Array | float = 0.0) -> float:
+        shares = np.nan_to_num((np.abs(weight - wanted) - free) / limit, nan=np.inf, posinf=np.inf)
         if (share := float(shares.max(initial=0))) <= 1:
             return share
         row, column = np.unravel_index(np.argmax(shares), shares.shape)

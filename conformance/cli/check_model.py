@@ -1,0 +1,66 @@
+"""`conformance check-model`."""
+
+from typing import Annotated
+
+import typer
+
+from conformance.api import Unavailable
+from conformance.errors import InputError
+
+_ANSWERS = {
+    "yes": "yes, {} serves it, and all that was run is right",
+    "unserved": "no, {} cannot serve all of it",
+    "wrong": "no, {} gets it wrong",
+}
+
+
+def register(app: typer.Typer) -> None:
+    app.command("check-model")(check_model)
+
+
+def check_model(
+    path: Annotated[str, typer.Argument(metavar="PATH_OR_REPO", help="A folder, a GGUF file or a Hub repo.")],
+    backend: Annotated[list[str] | None, typer.Option(help="Repeatable; the default backends if left out.")] = None,
+    quantization: Annotated[str | None, typer.Option(help="Quantize a 16-bit model on load, as fp8 or mxfp4.")] = None,
+    kv_cache_dtype: Annotated[str, typer.Option(help="auto or fp8.")] = "auto",
+    route: Annotated[str | None, typer.Option(help="Allow only native, emulated or weight_only.")] = None,
+    all_layers: Annotated[bool, typer.Option("--all-layers", help="Run every layer of a large model.")] = False,
+    generate: Annotated[
+        bool, typer.Option("--generate", help="Also hold the whole model to its reference run.")
+    ] = False,
+    timeout: Annotated[float, typer.Option(min=1, help="Seconds for each backend.")] = 3600,
+) -> None:
+    """Tell whether a checkpoint is sound, and whether a backend runs it correctly."""
+    from conformance.models import check
+    from conformance.models.locate import locate
+    from conformance.models.plan import Plan
+    from conformance.ops import get_op
+    from conformance.running.plan import default_backends
+    from conformance.running.runner import Runner
+    from conformance.worker.pool import Pool
+
+    given = {"quantization": quantization, "kv_cache_dtype": kv_cache_dtype, "route": route}
+    settings = {name: get_op("generate").parameters[name].parse(value) for name, value in given.items()}
+    try:
+        plan = Plan(locate(path), **settings)
+    except Unavailable as reason:
+        raise InputError(f"{path}: {reason}") from None
+    check.describe(plan, typer.echo)
+    with Pool() as pool:
+        flaws = check.find_flaws(plan, typer.echo)
+        runner = Runner(pool, case_timeout=timeout)
+        answers = {
+            info.name: check.check_backend(
+                runner, info, plan, flaws, typer.echo, every_layer=all_layers, whole=generate
+            )
+            for info in pool.inspect(backend or default_backends())
+        }
+    lines = (
+        ["no, the checkpoint itself has problems"]
+        if flaws
+        else [_ANSWERS[answer].format(name) for name, answer in answers.items()]
+    )
+    typer.echo("\n" + "\n".join(f"Verdict: {line}" for line in lines))
+    # Of the backends that nobody asked for, one that serves the model is enough.
+    served = all(answer == "yes" for answer in answers.values()) or (not backend and "yes" in answers.values())
+    raise typer.Exit(0 if served and not flaws and "wrong" not in answers.values() else 1)
