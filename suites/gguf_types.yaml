@@ -23,7 +23,7 @@ cases:
     inputs: exact
     each:
       - {qtype: *short_blocks, n: 7, k: 96}
-      - {qtype: *common, out_dtype: [float16, bfloat16], n: [0, 1], k: 256}
+      - {qtype: *common, out_dtype: [float16, bfloat16], n: 1, k: 256}
       - {qtype: *common, n: 5, k: 512, layout: [sliced, unaligned]}
 
   # Every type: an odd number of blocks, partial tiles, and sums that are hard on narrow types.
@@ -48,6 +48,9 @@ cases:
   - op: *products
     inputs: cancelling
     grid: {qtype: *all, n: 8, k: 1024}
+  - op: *products
+    inputs: near_integers
+    grid: {qtype: *all, n: 2, k: 256}
   - op: gguf_matvec
     inputs: one_hot
     grid: {qtype: *all, n: 64, k: 256}

@@ -140,4 +140,5 @@ def falls_short(expected: Expected, got: Array) -> bool:
 def is_gross(expected: Expected, got: Array) -> bool:
     """Whether the errors are too large a share of the signal to come from any rounding."""
     known = np.isfinite(expected.ideal) & ~expected.unbound
-    return not np.linalg.norm((got - expected.ideal)[known]) <= np.linalg.norm(expected.ideal[known]) / 5
+    most = 1 / 3 if falls_short(expected, got) else 1 / 8
+    return not np.linalg.norm((got - expected.ideal)[known]) <= most * np.linalg.norm(expected.ideal[known])

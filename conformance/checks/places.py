@@ -20,7 +20,7 @@ def by_index(wrong: Array, axes: tuple[str, ...]) -> Iterator[Finding]:
     count = int(np.count_nonzero(wrong))
     for axis, name in enumerate(axes):
         indices = np.flatnonzero(wrong.any(axis=tuple(other for other in range(wrong.ndim) if other != axis)))
-        if found := _span(name, indices, wrong.shape[axis], count) or _residues(name, indices, wrong.shape[axis]):
+        if found := _residues(name, indices, wrong.shape[axis]) or _span(name, indices, wrong.shape[axis], count):
             yield found
 
 
@@ -46,7 +46,7 @@ def _residues(name: str, indices: Array, length: int) -> Finding | None:
         if period < length and indices[0] // period != indices[-1] // period
     ]
     share, period = min(spans, default=(1.0, 1))
-    if share > 0.5 or not _telling(share, len(indices)):
+    if share > min(0.5, (np.ptp(indices) + 1) / length / 2) or not _telling(share, len(indices)):
         return None
     first, last = (indices % period).min(), (indices % period).max()
     return Finding(f"only some {name}s", f"only {name}s {first}{f' to {last}' * bool(last > first)} mod {period}")

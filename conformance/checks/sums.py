@@ -122,10 +122,14 @@ def _quantized(arithmetic: Arithmetic, x: Estimate, block: int) -> Estimate:
     slip = groups.spread(np.asarray(scale_error))
     codes = x.value / step
     uncertain = x.bound + np.sqrt(x.variance) > 16 * FLOAT32.unit * np.abs(x.value)
-    off_grid = (np.abs(codes - np.rint(codes)) > 1e-9) | uncertain
+    distance = np.abs(codes - np.rint(codes))
+    error = ((distance > 1e-9) | uncertain) * (step + slip) / 2
+    if not arithmetic.dense:  # away from a tie the code is certain
+        certain = ~uncertain & (distance + np.abs(codes) * (slip / step + 4 * arithmetic.intermediate.unit) < 0.5)
+        error = np.where(certain, distance * step, error)
     # On dense data a normal scale's rounding is counted with the other roundings that a run shares.
     uncounted = (step < arithmetic.intermediate.min_normal) | (not arithmetic.dense)
-    return arithmetic.perturbed(x, off_grid * (step + slip) / 2).widened(np.abs(codes) * slip * uncounted)
+    return arithmetic.perturbed(x, error).widened((np.abs(codes) + 0.5 * (distance > 0)) * slip * uncounted)
 
 
 @dataclass(frozen=True)

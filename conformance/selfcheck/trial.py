@@ -60,7 +60,7 @@ class _Contestant:
         if result.passed:
             outcome.share = max(outcome.share, result.verdict.measure.share)
             return
-        outcome.failures.append((case.id, result.message.replace("\n", "; ")))
+        outcome.failures.append((case.id, "; ".join(result.message.splitlines()[:2])))
         for finding in result.verdict.findings if self.kernel.kind else ():
             if re.search(self.kernel.says, str(finding)):
                 outcome.named = True

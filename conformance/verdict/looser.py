@@ -63,11 +63,15 @@ def looser_declaration(
 
 
 def _rounds(steps: list[tuple[str, Any]], one_sided: bool) -> Iterator[list[dict[str, Any]]]:
-    """One field loosened, then two. An accumulator is the first suspect or the last."""
+    """One field loosened, then two. An unpromoted accumulator fits almost anything, so it needs evidence."""
     of_accumulator = [dict([step]) for step in steps if step[0] in _ACCUMULATOR]
     others = [dict([step]) for step in steps if step[0] not in _ACCUMULATOR]
-    yield from (of_accumulator, others) if one_sided else (others, of_accumulator)
-    yield from ([dict(pair)] for pair in itertools.combinations(steps, 2) if pair[0][0] != pair[1][0])
+    if one_sided:
+        yield from (of_accumulator, others)
+    else:
+        yield from (others, [{"promote_every": _USUAL_PROMOTION, **changes} for changes in of_accumulator])
+    paired = [step for step in steps if one_sided or step[0] not in _ACCUMULATOR]
+    yield from ([dict(pair)] for pair in itertools.combinations(paired, 2) if pair[0][0] != pair[1][0])
 
 
 def _loosens(declared: Numerics, name: str, value: Any) -> bool:

@@ -37,11 +37,12 @@ class Layer(NamedTuple):
     def expert(self, index: int) -> "Layer":
         return Layer(*(part[index] for part in self))
 
-    def weights(self) -> Weights:
-        """The decoded `W[out,in]`, with the zero points' share."""
+    def weights(self, excess: int = 0) -> Weights:
+        """The decoded `W[out,in]`, with the zero points' share. Those are read as `excess` more than they are."""
         scales = load(self.scales)
         offset = np.repeat(unpack_int32(self.zeros) * scales, len(self.weight) // len(scales), axis=0)
-        return Weights(awq.dequantize(self.weight, scales, self.zeros).T, offset.T)
+        shift = excess and excess * np.repeat(scales, len(self.weight) // len(scales), axis=0)
+        return Weights((awq.dequantize(self.weight, scales, self.zeros) - shift).T, (offset + shift).T)
 
 
 def objections(p: Params, inputs: Sequence[str], outputs: Sequence[str]) -> Iterator[tuple[str, str]]:

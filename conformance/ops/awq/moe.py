@@ -1,6 +1,7 @@
 """`awq_moe`: a fused mixture of experts with SiLU gating, on AWQ weights."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,28 @@ from conformance.references.numpy import awq
 _STEEPEST = 1.1
 
 
+@dataclass(frozen=True)
+class _Fault:
+    """A hypothesis that no change of the arguments can state: another activation, or zero points read too high."""
+
+    gate: Callable[[Array], Array] | None = None
+    zero_excess: int = 0
+
+
+def _other_gates(n: int) -> dict[str, Callable[[Array], Array]]:
+    def without_tail(tail: int) -> Callable[[Array], Array]:
+        return lambda g: g * awq.sigmoid(g) * (np.arange(n) < n - tail)
+
+    return {
+        "uses GELU in place of SiLU": lambda g: g * awq.sigmoid(1.59577 * (g + 0.044715 * g**3)),
+        "uses a sigmoid in place of SiLU": awq.sigmoid,
+        **{
+            f"leaves the last {tail} of N out of the second sum": without_tail(tail)
+            for tail in {n % 64, n % 128} - {0, n}
+        },
+    }
+
+
 def _silu(arithmetic: Arithmetic, gate: Estimate) -> Estimate:
     g = gate.value
     sigmoid = np.where(g >= LINEAR_GATE, 1.0, awq.sigmoid(g))
@@ -42,16 +65,21 @@ def _silu(arithmetic: Arithmetic, gate: Estimate) -> Estimate:
     return arithmetic.rounded(arithmetic.perturbed(gate.through(g * sigmoid, slope), error))
 
 
-def _expert(arithmetic: Arithmetic, x: Estimate, w13: Layer, w2: Layer, weight: Array) -> tuple[Estimate, Array]:
+def _expert(
+    arithmetic: Arithmetic, x: Estimate, w13: Layer, w2: Layer, weight: Array, fault: _Fault
+) -> tuple[Estimate, Array]:
     """One expert's weighted share of its tokens' outputs, and the tokens for which a stage overflows."""
-    hidden = arithmetic.rounded(dot(arithmetic, x, w13.weights()))
+    hidden = arithmetic.rounded(dot(arithmetic, x, w13.weights(fault.zero_excess)))
     n = hidden.value.shape[1] // 2
-    activation = arithmetic.rounded(_silu(arithmetic, hidden[:, :n]) * hidden[:, n:])
+    gated = _silu(arithmetic, hidden[:, :n])
+    if fault.gate is not None:
+        gated = replace(gated, value=fault.gate(hidden.value[:, :n])).widened(2.0**-10 * np.abs(hidden.value[:, :n]))
+    activation = arithmetic.rounded(gated * hidden[:, n:])
     # The routing weight may be applied before the second GEMM, with a rounding there, or after it.
     early = arithmetic.rounded(activation * Estimate(weight))
     size = np.where(weight == 0, 1.0, np.abs(weight))
     activation = Estimate(activation.value, early.bound / size, early.variance / size**2)
-    y = arithmetic.rounded(dot(arithmetic, activation, w2.weights()))
+    y = arithmetic.rounded(dot(arithmetic, activation, w2.weights(fault.zero_excess)))
     too_large = arithmetic.overflows(x.value, hidden.value, activation.value, y.value)
     return arithmetic.rounded(y * arithmetic.rounded(Estimate(weight))), too_large
 
@@ -79,7 +107,9 @@ def _expect(problem: Problem, numerics: Numerics) -> Expected:
     )
     for expert, tokens, places in awq.routes(np.where(free, -1, _local_ids(arguments))):
         weight = problem.values("topk_weights")[tokens, places, None]
-        share, too_large = _expert(arithmetic, x[tokens], w13.expert(expert), w2.expert(expert), weight)
+        share, too_large = _expert(
+            arithmetic, x[tokens], w13.expert(expert), w2.expert(expert), weight, arguments.get("fault", _Fault())
+        )
         parts = (share.value, share.bound, share.variance, np.abs(share.value), share.value != 0)
         for total, part in zip((value, bound, variance, size, terms), parts, strict=True):
             _add_rows(total, tokens, part)
@@ -193,6 +223,9 @@ class AwqMoe(Op):
             yield Hypothesis(
                 "takes local experts in order, not where expert_map says", problem.changed(expert_map=in_order)
             )
+        for cause, gate in _other_gates(problem.params.n).items():
+            yield Hypothesis(cause, problem.changed(fault=_Fault(gate)))
+        yield Hypothesis("adds 1 to the zero points", problem.changed(fault=_Fault(zero_excess=1)))
         halves = {name: np.roll(arguments[name], arguments[name].shape[-1] // 2, axis=-1) for name in W13}
         yield Hypothesis("swaps gate and up", problem.changed(**halves))
         if (ids < 0).any():

@@ -33,9 +33,10 @@ def assemble(p: Params, rng: Rng, x: Array, w13: _Make, w2: _Make, period: int |
     everywhere = 2 * p.experts + 1 if p.expert_map else p.experts
     arguments["topk_weights"], arguments["topk_ids"] = routing.route(p, rng, everywhere, period)
     if p.expert_map:
-        arguments["expert_map"] = rng.permutation(np.maximum(np.arange(everywhere) - p.experts - 1, -1)).astype(
-            np.int32
-        )
+        # The first and the last are here, so that an id of -1 finds one of them if it is clamped or wraps.
+        places = [everywhere - 1, 0, *1 + rng.permutation(everywhere - 2)][: p.experts]
+        arguments["expert_map"] = np.full(everywhere, -1, np.int32)
+        arguments["expert_map"][places] = np.arange(p.experts)
     return arguments
 
 

@@ -8,6 +8,7 @@ from conformance.checks.estimate import Arithmetic, Estimate
 from conformance.checks.limits import Expected
 from conformance.formats import Array
 from conformance.formats.dtypes import float_format, store
+from conformance.formats.groups import Groups
 from conformance.ops.base import Hypothesis, Op, Problem
 from conformance.ops.common.quantizer_model import MATRIX
 
@@ -45,3 +46,13 @@ def dropped_terms(problem: Problem, name: str = "x") -> Iterator[Hypothesis]:
     for tail in sorted(tail for tail in tails if 0 < tail < k):
         cut = store(np.where(np.arange(k) < k - tail, x, 0.0), dtype)
         yield Hypothesis(f"leaves the last {tail} of K out of the sum", problem.changed(**{name: cut}))
+
+
+def misquantized_activations(problem: Problem, name: str = "x") -> Iterator[Hypothesis]:
+    """Ways to get int8 activations wrong. Blocks of 32 and of 256 are tried."""
+    x, dtype = problem.values(name), problem.arguments[name].dtype.name
+    for block in (32, 256):
+        groups = Groups(x.shape, 1, block)
+        step = groups.spread(np.maximum(groups.amax(x), 1e-30)) / 127
+        truncated = store(np.trunc(x / step * (1 + 1e-9)) * step, dtype)
+        yield Hypothesis("truncates when it quantizes activations to int8", problem.changed(**{name: truncated}))

@@ -18,7 +18,7 @@ from conformance.formats.numbers import FLOAT16
 from conformance.ops.base import Comparison, Hypothesis, Op, Output, Pattern, Problem, Rng, Stored
 from conformance.ops.common import data, product_inputs
 from conformance.ops.common.huge import Huge
-from conformance.ops.common.product_model import LOOSER, dropped_terms, expected_result
+from conformance.ops.common.product_model import LOOSER, dropped_terms, expected_result, misquantized_activations
 from conformance.ops.gguf import blocks
 from conformance.ops.params import DTYPE, Params, dimension
 from conformance.references.gguf import decode
@@ -108,6 +108,12 @@ def _absorbing(p: Params, rng: Rng) -> _Operands:
     return product_inputs.absorbing(p.m, p.k, 2.0**-10 if p.dtype == "bfloat16" else 2.0**-13) * signs * 16, rows
 
 
+def _near_integers(p: Params, rng: Rng) -> _Operands:
+    """Every product is positive, so int8 activations that are not rounded to nearest all err the same way."""
+    rows, signs = _one_sided(p, rng, p.k)
+    return product_inputs.near_integers(rng, p.m, p.k) * signs, rows
+
+
 def _far_apart(p: Params, rng: Rng) -> _Operands:
     rows, signs = _one_sided(p, rng, p.k)
     return product_inputs.far_apart(p.m, p.k) * signs, rows
@@ -141,6 +147,7 @@ class GgufMatmul(Op):
         "positive": _pattern(_positive, dense=False),
         "cancelling": _pattern(_cancelling, dense=False),
         "absorbing": _pattern(_absorbing, dense=False),
+        "near_integers": _pattern(_near_integers, dense=False),
         "far_apart": _pattern(_far_apart, dense=False),
         "huge": _HUGE.pattern,
     }
@@ -193,6 +200,7 @@ class GgufMatmul(Op):
     def hypotheses(self, problem: Problem, outputs: Outputs) -> Iterator[Hypothesis]:
         yield from blocks.hypotheses(problem)
         yield from dropped_terms(problem)
+        yield from misquantized_activations(problem)
 
 
 class GgufMatvec(GgufMatmul):

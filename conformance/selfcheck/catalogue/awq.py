@@ -76,7 +76,9 @@ moe.faulty(
     Moe(second=Layer(zeros=lambda z: unpack(z, tuple(range(8)))), stage="own"),
     **BFLOAT,
 )
-moe.faulty("zeros_plus_one", "packing", "zero points .*1", both(Layer(zeros=lambda z: unpack(z) + 1)), group_size=[128])
+moe.faulty(
+    "zeros_plus_one", "packing", "adds 1 to the zero", both(Layer(zeros=lambda z: unpack(z) + 1)), group_size=[128]
+)
 moe.faulty(
     "zero_point_of_zero",
     "codes",
@@ -123,7 +125,7 @@ moe.faulty(
 )
 moe.faulty("gelu", "factor", "GELU", Moe(gate=gelu, stage="own"), **OWN)
 moe.faulty("gate_clamped", "saturation", "clamp", Moe(gate=lambda g: silu(g.clamp(-10, 10)), stage="own"), **BFLOAT)
-moe.faulty("silu_overflows", "narrow", "NaN or Inf", Moe(gate=lambda g: g * g.exp() / (1 + g.exp())))
+moe.faulty("silu_overflows", "narrow", "NaN or Inf|overflow", Moe(gate=lambda g: g * g.exp() / (1 + g.exp())))
 moe.faulty("hidden_in_float16", "narrow", "NaN or Inf|overflow", Moe(hidden=s.through(F16), stage="own"), **BFLOAT)
 moe.faulty(
     "float16_accumulator",

@@ -137,9 +137,16 @@ dequant.faulty(
 dequant.faulty("code_minus_128", "codes", "code|only where", reading(codes=replaced(-128, -127)), qtype=["Q8_0"])
 dequant.faulty("scale_without_sign", "codes", "-1×|sign", reading(d=torch.abs), qtype=["IQ2_XXS"])
 dequant.faulty(
-    "subnormal_scale", "rounding", says.SUBNORMALS, reading(d=s.flush(2.0**-14)), qtype=["Q4_K"], numerics=HALF
+    "subnormal_scale",
+    "rounding",
+    says.SUBNORMALS,
+    reading(d=s.flush(2.0**-14), dmin=s.flush(2.0**-14)),
+    qtype=["Q4_K"],
+    numerics=HALF,
 )
-dequant.faulty("least_exponents", "codes", "subnormal|small", reading(d=s.flush(s.TINY)), qtype=["MXFP4"])
+dequant.faulty(
+    "least_exponents", "codes", "subnormal|only where the reference", reading(d=s.flush(s.TINY)), qtype=["MXFP4"]
+)
 dequant.faulty("doubled", "factor", "2×", reading(d=lambda d: 2 * d), qtype=["MXFP4"])
 dequant.faulty("undeclared_float16", "narrow", "16-bit", Decoder(stage=F16), qtype=["Q2_K"], out_dtype=["float16"])
 dequant.faulty(
@@ -197,7 +204,7 @@ matvec.faulty(
 matvec.faulty(
     "activations_truncated",
     "rounding",
-    "activations.*truncat",
+    "truncates when it quantizes",
     int8(activations=replace(INT8, rounding=torch.trunc)),
     numerics=Q8_1,
     qtype=["Q4_0"],
@@ -226,7 +233,7 @@ matvec.faulty(
     numerics=Q8_1,
     qtype=["Q4_K"],
 )
-matvec.faulty("undeclared_int8", "narrow", "int8", Product(activations=Int8Blocks()), numerics=BFLOAT, qtype=["Q3_K"])
+matvec.faulty("undeclared_int8", "narrow", "int8", Product(activations=Int8Blocks()), numerics=HALF, qtype=["Q3_K"])
 matvec.faulty("odd_block_dropped", "tails", "last 32", int8(weights=s.without_tail(64)), numerics=Q8_1, qtype=["Q4_1"])
 matvec.faulty(
     "odd_super_block_dropped",

@@ -202,7 +202,7 @@ dequant.faulty(
 dequant.faulty(
     "one_code",
     "codes",
-    "code 33",
+    "code is 33",
     MxDequant(table=lambda t: put(t, 33, t[1])),
     format=["mxfp6_e3m2"],
     out_dtype=["bfloat16"],
@@ -210,14 +210,14 @@ dequant.faulty(
 dequant.faulty(
     "top_binade_is_nan",
     "codes",
-    "codes? |NaN or Inf",
+    "from 120 to 126",
     MxDequant(table=lambda t: torch.where(t.abs() >= 256, torch.nan, t)),
     format=["mxfp8_e4m3"],
 )
 dequant.faulty(
     "subnormal_code",
     "codes",
-    "codes? 1",
+    "its sign, is 1",
     MxDequant(table=lambda t: torch.where(t.abs() == 0.5, t * 1.5, t)),
     format=["mxfp4"],
     numerics=BFLOAT,
@@ -313,7 +313,7 @@ qdq.faulty(
 qdq.faulty(
     "epsilon_in_amax",
     "scale",
-    "small|floor on",
+    "only where amax is",
     MxQdq(MxQuant(magnitude=lambda x: x.abs().clamp_min(1e-12))),
     format=["mxfp4"],
 )
