@@ -10,6 +10,10 @@
 #else
 #define QC_GGUF_FN inline __attribute__((always_inline))
 #endif
+#if defined(__AVX2__) && !defined(__CUDACC__)
+#include <immintrin.h>
+#define QC_GGUF_AVX2
+#endif
 
 namespace qc::gguf {
 
@@ -98,6 +102,8 @@ QC_GGUF_FN float float_from_bits(uint32_t bits) {
 QC_GGUF_FN float half_from_bits(uint32_t bits) {
 #ifdef __CUDA_ARCH__
   return __half2float(__ushort_as_half(static_cast<uint16_t>(bits)));
+#elif defined(QC_GGUF_AVX2)
+  return _cvtsh_ss(static_cast<uint16_t>(bits));
 #else
   const uint32_t magnitude = bits & 0x7FFF;
   const float value = magnitude < 0x400    ? static_cast<float>(magnitude) * 0x1p-24f
@@ -169,18 +175,23 @@ struct NibbleTable {
   // The entries that the nibbles at `shift` (0 or 4) of each byte name.
   template <int N>
   static QC_GGUF_FN Codes<N> look_up(Codes<N> bytes, unsigned shift) {
-    for (uint32_t& word : bytes.word) {
-#ifdef __CUDA_ARCH__
-      word = __byte_perm(four(word), four(word >> 16), shift ? 0x7531 : 0x6420);
+#if defined(__CUDA_ARCH__)
+    for (uint32_t& word : bytes.word) word = __byte_perm(four(word), four(word >> 16), shift ? 0x7531 : 0x6420);
+#elif defined(QC_GGUF_AVX2)
+    __m128i all = {};
+    std::memcpy(&all, &bytes, N);
+    all = _mm_shuffle_epi8(_mm_setr_epi32(A, B, C, D), _mm_srli_epi16(all, shift) & _mm_set1_epi8(15));
+    std::memcpy(&bytes, &all, N);
 #else
+    for (uint32_t& word : bytes.word) {
       uint32_t entries = 0;
       for (unsigned i = 0; i < 32; i += 8) {
         const uint32_t index = word >> (i + shift) & 15;
         entries |= (kWords[index / 4] >> (index % 4 * 8) & 255) << i;
       }
       word = entries;
-#endif
     }
+#endif
     return bytes;
   }
 

@@ -43,47 +43,47 @@ __device__ __forceinline__ uint32_t encode_two_fp8(float first, float second) {
                                   std::is_same_v<Format, E4M3FN> ? __NV_E4M3 : __NV_E5M2);
 }
 
-// With two exponent bits, the code of a magnitude is the least of three lines and the greatest code. In units of the
-// least float32 subnormal, one fused multiply-add evaluates a line, rounds it, and leaves the code as its bits.
-template <class Format>
-__device__ __forceinline__ uint32_t encode_magnitude_by_lines(float x) {
-  constexpr float unit = 0x1p-149f, binade = unit * (1 << Format::mantissa);
-  const float quarter = fabsf(x) * 0.25f;
-  const float low = fminf(quarter * (4 * binade), fmaf(quarter, 2 * binade, binade));
-  const float high = fminf(fmaf(quarter, binade, 2 * binade), unit * Format::max_code);
-  return __float_as_uint(fminf(low, high));
+// E2M1's code for a magnitude is the least of three lines and the greatest code. In units of the least float32
+// subnormal, one fused multiply-add evaluates a line, rounds it, and leaves the code as its bits.
+__device__ __forceinline__ uint32_t e2m1_magnitude(float half_of_it) {
+  const auto line = [&](float slope, float offset) {
+    return __float_as_uint(fmaf(half_of_it, slope * 0x1p-149f, offset * 0x1p-149f));
+  };
+  return min(min(line(4, 0), line(2, 2)), min(line(1, 4), 7u));
 }
 
 template <class Format>
-__device__ __forceinline__ uint32_t encode_four(const float* x) {
+__device__ __forceinline__ uint32_t encode_four(const float* x, float factor) {
   uint32_t codes = 0;
   if constexpr (kFp8Instructions && (std::is_same_v<Format, E4M3FN> || std::is_same_v<Format, E5M2>)) {
-    codes = encode_two_fp8<Format>(x[0], x[1]) | encode_two_fp8<Format>(x[2], x[3]) << 16;
-  } else if constexpr (kFp8Instructions && std::is_same_v<Format, E3M2>) {
-    // E3M2 is the low end of E5M2, 2^12 times as large.
-    Floats<4> y;
-    for (int i = 0; i < 4; ++i) y.at[i] = fminf(fmaxf(x[i], -Format::max), +Format::max) * 0x1p-12f;
-    const uint32_t wide = encode_four<E5M2>(y.at), bytes = (wide & 0x1f1f1f1f) | (wide >> 2 & 0x20202020);
+    codes = encode_two_fp8<Format>(x[0] * factor, x[1] * factor) |
+            encode_two_fp8<Format>(x[2] * factor, x[3] * factor) << 16;
+  } else if constexpr (kFp8Instructions && Format::bits == 6) {
+    // Each FP6 format is the low end of the FP8 format with its mantissa. A magnitude of 32 goes back to 31.
+    using Wide = std::conditional_t<Format::mantissa == 3, E4M3FN, E5M2>;
+    const uint32_t wide = encode_four<Wide>(x, factor * power_of_two(Format::bias - Wide::bias));
+    const uint32_t bytes = ((wide - (wide >> 5 & 0x01010101)) & 0x1f1f1f1f) | (wide >> 2 & 0x20202020);
     const uint32_t pairs = (bytes & 0x003f003f) | (bytes >> 2 & 0x0fc00fc0);
     codes = (pairs & 0xfff) | (pairs >> 4 & 0xfff000);
-  } else if constexpr (Format::bits - Format::mantissa == 3) {
+  } else if constexpr (std::is_same_v<Format, E2M1>) {
     for (int i = 3; i >= 0; --i) {
-      codes = __funnelshift_l(__float_as_uint(x[i]), codes, 1) * Format::sign + encode_magnitude_by_lines<Format>(x[i]);
+      codes = __funnelshift_l(__float_as_uint(x[i]), codes, 1) * 8 + e2m1_magnitude(fabsf(x[i]) * (factor / 2));
     }
   } else {
-    for (int i = 0; i < 4; ++i) codes |= Format::encode(x[i]) << i * Format::bits;
+    for (int i = 0; i < 4; ++i) codes |= Format::encode(x[i] * factor) << i * Format::bits;
   }
   return codes;
 }
 
-// Saturates, and rounds to nearest, ties to even.
+// The codes of `x` times a positive factor: saturated, and rounded to nearest, ties to even. For FP6 the product must
+// lie under the power of two after the greatest code, as every MX scale rule makes it.
 template <class Format, int N>
-__device__ __forceinline__ uint64_t encode(const Floats<N>& x) {
+__device__ __forceinline__ uint64_t encode(const Floats<N>& x, float factor = 1) {
   if constexpr (N == 8) {
-    return encode_four<Format>(x.at) | uint64_t{encode_four<Format>(x.at + 4)} << 4 * Format::bits;
+    return encode_four<Format>(x.at, factor) | uint64_t{encode_four<Format>(x.at + 4, factor)} << 4 * Format::bits;
   } else {
     static_assert(N == 1);
-    return Format::encode(x.at[0]);
+    return Format::encode(x.at[0] * factor);
   }
 }
 

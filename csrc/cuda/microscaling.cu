@@ -16,7 +16,7 @@ struct Mx {
 
   __device__ uint32_t scale_code(float amax) const { return mx_scale_code<Format>(amax, rule); }
   __device__ uint64_t codes(const Floats<8>& x, uint32_t scale) const {
-    return encode<Format>(x * __uint_as_float((254 - scale) << 23));
+    return encode<Format>(x, __uint_as_float((254 - scale) << 23));
   }
   __device__ Floats<8> values(uint64_t codes, uint32_t scale) const {
     return decode<Format, 8>(codes) * e8m0_to_float(scale);
@@ -33,7 +33,7 @@ struct Nvfp4 {
   __device__ uint64_t codes(const Floats<8>& x, uint32_t scale) const {
     // A global scale near either end of float32 is moved by a power of two, so that the product stays normal.
     const float global = __ldg(global_scale), shift = global < 0x1p-100f ? 0x1p32f : global > 0x1p100f ? 0x1p-32f : 1;
-    return scale == 0 ? 0 : encode<E2M1>(x * shift * __frcp_rn(E4M3FN::decode(scale) * (global * shift)));
+    return scale == 0 ? 0 : encode<E2M1>(x * shift, __frcp_rn(E4M3FN::decode(scale) * (global * shift)));
   }
   __device__ Floats<8> values(uint64_t codes, uint32_t scale) const {
     return decode<E2M1, 8>(codes) * E4M3FN::decode(scale) * __ldg(global_scale);
