@@ -16,4 +16,6 @@ def run(context: typer.Context) -> None:
 
     # No conftest or configuration of the folder that the user stands in may change a verdict.
     own = ["-pconformance.plugin", "--shipped-suites", "--noconftest", f"--config-file={os.devnull}", "--rootdir=."]
-    raise typer.Exit(int(pytest.main([*own, "--confcutdir=.", "-opython_files=", *context.args])))
+    own += ["--confcutdir=.", "-opython_files="]
+    own += ["--assert=plain", "-pno:anyio", "-pno:hypothesispytest"]  # these serve test functions, and are slow to load
+    raise typer.Exit(int(pytest.main([*own, *context.args])))

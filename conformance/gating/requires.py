@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import operator
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -20,7 +21,10 @@ COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
 }  # fmt: skip
 _TOKEN = re.compile(r"""\s*(>=|<=|==|!=|[<>()]|"[^"]*"|'[^']*'|[A-Za-z0-9_][A-Za-z0-9_.+-]*)""")
 _FUNCTIONS = ("has", "hub", "package")
-_PACKAGES = ("torch", "numpy", "triton", "vllm", "aiter", "torchao", "transformers", "lm_eval", "gguf", "flashinfer")
+_PACKAGES = (
+    "torch", "numpy", "triton", "vllm", "aiter", "torchao", "transformers", "lm_eval", "lm-eval", "gguf", "flashinfer",
+)  # fmt: skip
+_QUANTITIES = ("sm", "gfx", "gpus", "gpu_memory", "memory", "cores")
 _UNITS = {
     "": 1,
     "kib": 1 << 10,
@@ -226,7 +230,11 @@ class _Parser:
             raise InputError(f"{value!r} is not a version") from None
 
     def quantity(self, name: str, value: str) -> float | str:
-        match = re.fullmatch(r"(\d+(?:\.\d+)?)([A-Za-z]*)", value)
+        if name not in _QUANTITIES and "." not in name:
+            raise InputError(
+                f"{name} holds or does not, so it cannot be compared; those that can: {', '.join(_QUANTITIES)}"
+            )
+        match = re.fullmatch(r"(\d{1,20}(?:\.\d+)?)([A-Za-z]*)", value)
         if not match or match.group(2).lower() not in _UNITS:
             if name == "gfx" or "." in name:
                 return value
@@ -243,6 +251,9 @@ class _Parser:
 
 def _check_package_name(name: str, value: str) -> None:
     """A name that is no fact must look like a package: a misspelt fact is not to pass for a missing one."""
-    if not (name in _PACKAGES or "-" in name or "." in value or package_version(name)):
-        hint = suggest(name, [*hardware_fact_names(), *_PACKAGES])
+    known = [*hardware_fact_names(), *_PACKAGES]
+    if name in _PACKAGES or package_version(name):
+        return
+    if not ("-" in name or "." in value) or difflib.get_close_matches(name.lower(), known, cutoff=0.85):
+        hint = suggest(name, known)
         raise InputError(f'{name!r} is no known fact; {hint} (for a package, write package("{name}"))')

@@ -7,7 +7,7 @@ import pytest
 
 _PHASES = ("pytest_runtest_setup", "pytest_runtest_call", "pytest_runtest_teardown", "pytest_runtest_makereport")
 # What these do in the phases concerns test functions only.
-_INDIFFERENT = {"_pytest", "_hypothesis_pytestplugin", "anyio", "conformance", "xdist"}
+_INDIFFERENT = {"_pytest", "_hypothesis_pytestplugin", "anyio", "conformance", "huggingface_hub", "xdist"}
 
 
 def phases_are_idle(config: pytest.Config) -> bool:
