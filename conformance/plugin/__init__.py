@@ -17,7 +17,7 @@ from conformance.suite.shipped import data_root
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    add_options(parser)
+    add_options(parser.getgroup("conformance", "quant-conformance").addoption)
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from conformance.plugin.session import RUN, TaskItem
-from conformance.suite.shipped import SUFFIXES, data_root, is_shipped
+from conformance.suite.shipped import SUFFIXES, data_root, is_shipped, suite_files
 
-_SUITE_KEY = re.compile(rb"""(^[^\w\s]*|\{\s*)["']?(suite|cases)["']?\s*:""", re.MULTILINE)
+_SUITE_KEY = re.compile(rb"""^[^\w\s#]*(suite|cases)["']?\s*:""", re.MULTILINE)
 _OTHER_KEY = re.compile(rb"""^\W*known_failures["']?\s*:""", re.MULTILINE)
 
 
@@ -42,6 +42,7 @@ class SuiteFile(pytest.Collector):
         return cls.from_parent(parent, name=path.name, path=path, nodeid=name)
 
     def collect(self) -> Iterator[pytest.Item]:
-        for task in self.config.stash[RUN].tasks(self.path):
+        run = self.config.stash[RUN]
+        for task in (task for file in suite_files([self.path]) for task in run.tasks(file)):
             method = f".{task.method.name}" if task.method else ""
             yield TaskItem.from_parent(self, name=f"{task.case.id}[{task.backend.name}{method}]", task=task)

@@ -31,6 +31,9 @@ class Distributor:
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_setupnodes(self, specs: Sequence[Any]) -> None:
         self._machines = [_machine(spec) for spec in specs]
+        for argument in self.config.getoption("file_or_dir"):  # a worker would end without a word
+            if not (self.config.getoption("pyargs") or os.path.exists(argument.partition("::")[0])):
+                raise pytest.UsageError(f"file or directory not found: {argument}")
         if all(spec.popen and not spec.chdir for spec in specs):
             return
         # xdist refuses any argument that names a file which it has not been told to copy.

@@ -2,8 +2,7 @@
 
 import argparse
 import re
-
-import pytest
+from collections.abc import Callable
 
 from conformance.running.runner import CASE_TIMEOUT
 from conformance.suite.case import PROFILES
@@ -30,8 +29,8 @@ def _shard(text: str) -> tuple[int, int]:
     return int(match[1]), int(match[2])
 
 
-def add_options(parser: pytest.Parser) -> None:
-    add = parser.getgroup("conformance", "quant-conformance").addoption
+def add_options(add: Callable[..., object]) -> None:
+    """`add` is argparse's `add_argument`, or pytest's like of it."""
 
     def add_list(flag: str, metavar: str, text: str) -> None:
         add(flag, action="append", default=[], metavar=metavar, help=f"{text}; repeatable")
@@ -53,4 +52,5 @@ def add_options(parser: pytest.Parser) -> None:
         metavar="SECONDS",
         help=f"the backend's time for one case (default: {CASE_TIMEOUT:g})",
     )
-    add("--shipped-suites", action="store_true", help="collect the shipped suites if no path is given")
+    # With this, which `conformance run` passes, each process collects its own copy of the shipped suites.
+    add("--shipped-suites", action="store_true", help=argparse.SUPPRESS)

@@ -19,7 +19,7 @@ from conformance.results.journal import Journal, read_to_resume
 from conformance.results.model import FAILING, Brief, CaseResult, Results
 from conformance.results.outcome import is_required_skip, objections
 from conformance.running.plan import default_backends
-from conformance.suite.shipped import edition
+from conformance.suite.shipped import SUFFIXES, edition
 
 _MOST_NOTES = 20
 
@@ -42,6 +42,8 @@ class Reporter:
         self._runs_nothing = any(self.option(name, False) for name in ("collectonly", "setuponly", "setupplan", "help"))
         self._path = Path(self.option("results")).expanduser() if self.option("results") is not None else None
         if self._path and not self._runs_nothing:
+            if self._path.suffix.lower() in (*SUFFIXES, ".py"):
+                raise InputError(f"--results writes JSON, and would replace {self._path}; name a .json file")
             check_writable(self._path)
         earlier = self._earlier_run() if self.option("resume") else None
         finished = [case for case in earlier.cases if case.status not in ("error", "not_run")] if earlier else []

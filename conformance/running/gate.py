@@ -10,6 +10,7 @@ from conformance.gating.requires import Unmet
 from conformance.running.plan import Task
 from conformance.sources import hub
 from conformance.worker.pool import Pool
+from conformance.worker.process import WorkerLost
 
 # An input, the copy that shows whether it was changed, and an output.
 _DEVICE_BYTES_PER_ELEMENT = 8
@@ -54,7 +55,10 @@ class Gate:
 
     def missing_symbol(self, name: str) -> str | None:
         if name not in self._symbols:
-            self._symbols[name] = self._pool.ask_once("missing_symbol", name)
+            try:
+                self._symbols[name] = self._pool.ask_once("missing_symbol", name)
+            except WorkerLost as lost:
+                self._symbols[name] = f"the process that imported {name} {lost.cause}"
         return self._symbols[name]
 
     def missing_repo(self, repo: str) -> str | None:

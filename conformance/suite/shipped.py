@@ -38,12 +38,14 @@ def is_shipped(path: Path) -> bool:
 
 
 def suite_files(paths: Iterable[Path]) -> Iterator[Path]:
-    """The files that `paths` name, and the YAML files in the folders that they name."""
+    """The files that `paths` name, the YAML files in the folders that they name, and those of the index."""
     for path in paths:
         if path.is_dir():
             if not (files := sorted(file for file in path.rglob("*") if file.suffix.lower() in SUFFIXES)):
                 raise InputError(f"{path}: there is no suite file in this folder")
             yield from files
+        elif path.resolve() == data_root() / "suites.yaml":
+            yield from shipped_files()
         else:
             yield path
 

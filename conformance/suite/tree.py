@@ -102,6 +102,8 @@ def _syntax_mistakes(error: yaml.MarkedYAMLError, lines: list[str]) -> list[tupl
     message = str(error.problem)
     if lines[line - 1].startswith("```"):
         message = "this is the fence of a Markdown code block; delete the line"
+    elif "nesting depth" in message:
+        message = f"it is nested deeper than the limit of {MOST_DEPTH} levels"
     elif "alias" in str(error.context):
         message = "a value that starts with * must be in quotes"
     elif "mapping values are not allowed" in message:

@@ -6,8 +6,8 @@ import torch
 
 # How CUDA and ROCm word them, for a library whose context torch does not share.
 _STICKY = re.compile(
-    r"(an )?illegal (memory access|instruction|address)|misaligned address|device-side assert triggered|hardware stack error"
-    r"|unspecified launch failure|launch timed out|uncorrectable ECC|memory access fault"
+    r"(an )?illegal (memory access|instruction|address)|misaligned address|device-side assert triggered"
+    r"|hardware stack error|unspecified launch failure|launch timed out|uncorrectable ECC|memory access fault"
     r"|(cuda|hip)Error(Illegal\w+|MisalignedAddress|LaunchFailure|Assert)|CUDA_ERROR_(ILLEGAL_\w+|LAUNCH_FAILED)",
     re.IGNORECASE,
 )

@@ -162,7 +162,7 @@ class Host:
         module, _, attribute = name.partition(":")
         try:
             functools.reduce(getattr, filter(None, attribute.split(".")), importlib.import_module(module))
-        except Exception as error:
+        except BaseException as error:
             return _summary(error)
         return None
 

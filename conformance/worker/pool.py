@@ -85,7 +85,10 @@ class Pool:
     @cached_property
     def machine(self) -> hardware.Machine:
         """This machine. Its GPUs are asked about in a worker, so that CUDA never starts here."""
-        reported = self.ask_once("gpus") if hardware.gpu_driver() else []
+        try:
+            reported = self.ask_once("gpus") if hardware.gpu_driver() else []
+        except (WorkerLost, RuntimeError):  # a broken driver gates the GPU's cases, and leaves the CPU's to run
+            reported = []
         return hardware.this_host(tuple(hardware.rotated(list(map(hardware.gpu_from_torch, reported)), self.rank)))
 
     def start(self, spec: str) -> Started:
