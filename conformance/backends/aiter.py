@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from conformance.api import Backend, Numerics, implements
-from conformance.backends.optional import require
+from conformance.backends.libraries import require
 
 _QUERY_TILE, _KEY_TILE = 256, 128
 _VLLM_MODULE = "vllm.v1.attention.backends.mla.rocm_aiter_mla"

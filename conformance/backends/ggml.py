@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from conformance.api import Backend, Numerics, implements
-from conformance.backends.optional import extra, require
+from conformance.backends.libraries import extra, require
 
 # Activations become Q8_0 or Q8_1, with float16 scales, for these types, and Q8_K, with float32 scales, for the rest.
 _SHORT = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL", "MXFP4", "NVFP4"]

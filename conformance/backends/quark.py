@@ -2,35 +2,31 @@
 
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from importlib import metadata
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from conformance.api import Backend, Numerics, implements
-from conformance.backends.optional import extra, require
+from conformance.backends.libraries import extra, implements_each, require
 from conformance.backends.torch.layout import pack, unpack
 
-_Method = TypeVar("_Method", bound=Callable[..., Any])
 _CPU = torch.device("cpu")
 _PACKED = ["mxfp4", "mxfp6_e2m3", "mxfp6_e3m2"]
 _RULES = ["floor", "even", "ceil"]
 _FP8: dict[str, Any] = {"format": ["e4m3fn", "e5m2"]}
-_INTEGER: dict[str, Any] = {"full_range": True, "min_scale": torch.finfo(torch.float32).eps}
+_EPS = torch.finfo(torch.float32).eps
+# Quark keeps its scales, and divides, in the input's dtype. `_EPS` is the floor of an integer scale, and takes the
+# place of an FP8 scale that underflows.
+_DTYPES = ("float32", "float16", "bfloat16")
+_FP8_NUMERICS = {name: Numerics(intermediates=name, min_scale=_EPS if name == "float16" else 0.0) for name in _DTYPES}
+_INTEGER_NUMERICS = {name: Numerics(intermediates=name, min_scale=_EPS, full_range=True) for name in _DTYPES}
 
 
-def _in_each_dtype(op: str, arithmetic: Mapping[str, Any], **claims: Any) -> Callable[[_Method], _Method]:
-    """Quark keeps its scales, and divides, in the input's dtype."""
-
-    def mark(method: _Method) -> _Method:
-        for dtype in ("float32", "float16", "bfloat16"):
-            numerics = Numerics(intermediates=dtype, **arithmetic)
-            method = implements(op, dtype=[dtype], numerics=numerics, where="m > 0", **claims)(method)
-        return method
-
-    return mark
+def _by_dtype(numerics: Mapping[str, Numerics], **claims: Any) -> list[dict[str, Any]]:
+    return [{"dtype": [name], "numerics": each, "where": "m > 0", **claims} for name, each in numerics.items()]
 
 
 class _Library(Backend):
@@ -91,7 +87,7 @@ class Quark(_Library):
         loader.scale = scale
         return loader(codes).to(dtype)
 
-    @_in_each_dtype("fp8_quant", {}, granularity=["tensor", "token"], **_FP8)
+    @implements_each("fp8_quant", _by_dtype(_FP8_NUMERICS, granularity=["tensor", "token"], **_FP8))
     def fp8_quant(self, x: Tensor, format: str, granularity: str, scale: Tensor | None) -> tuple[Tensor, Tensor]:
         spec = self._fp8_spec(format, granularity)
         exporter = self._exporter(spec, self._calibrated(spec, x, scale), x.dtype)
@@ -101,7 +97,7 @@ class Quark(_Library):
     def fp8_dequant(self, q: Tensor, scale: Tensor, format: str, granularity: str, out_dtype: torch.dtype) -> Tensor:
         return self._loaded(self._fp8_spec(format, granularity), q, scale.flatten(), out_dtype)
 
-    @_in_each_dtype("int8_quant", _INTEGER)
+    @implements_each("int8_quant", _by_dtype(_INTEGER_NUMERICS))
     def int8_quant(
         self, x: Tensor, granularity: str, scheme: str, scale: Tensor | None, zero_point: Tensor | None
     ) -> tuple[Tensor, ...]:
@@ -115,7 +111,7 @@ class Quark(_Library):
         results = exporter.to_real_quantize_params(x), exporter.scale.float().reshape(-1, 1)
         return results if scheme == "symmetric" else (*results, exporter.zero_point.reshape(-1, 1))
 
-    @_in_each_dtype("int4_quant", _INTEGER)
+    @implements_each("int4_quant", _by_dtype(_INTEGER_NUMERICS))
     def int4_quant(self, x: Tensor, format: str, group_size: int) -> tuple[Tensor, ...]:
         spec = self._spec(f"{format.capitalize()}PerGroup", ch_axis=-1, group_size=group_size)
         fitted = self._calibrated(spec, x)

@@ -1,17 +1,16 @@
 """torchao's quantization primitives, with their default settings."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from importlib import metadata
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from conformance.api import Backend, Numerics, implements
-from conformance.backends.optional import extra, require
+from conformance.backends.libraries import extra, implements_each, require
 from conformance.backends.torch.layout import pack, unpack
 
-_Method = TypeVar("_Method", bound=Callable[..., Any])
 _ELEMENTS: dict[str, tuple[torch.dtype | str, int]] = {
     "mxfp4": (torch.float4_e2m1fn_x2, 4),
     "mxfp6_e2m3": ("fp6_e2m3", 6),
@@ -21,38 +20,24 @@ _ELEMENTS: dict[str, tuple[torch.dtype | str, int]] = {
 }
 _DENSE: dict[str, Any] = {"where": "m > 0", "layouts": ["unaligned"]}
 _BLOCKED: dict[str, Any] = {"dtype": ["bfloat16", "float32"], **_DENSE}
-# The granularities of FP8 whose groups divide the matrix.
-_WHOLE = (
-    (["tensor", "token"], "m > 0"),
-    (["group"], "m > 0 and k % group_size == 0"),
-    (["block"], "m > 0 and m % group_size == 0 and k % group_size == 0"),
-)
-
-
-def _stacked(op: str, declarations: list[dict[str, Any]]) -> Callable[[_Method], _Method]:
-    def mark(method: _Method) -> _Method:
-        for declaration in declarations:
-            method = implements(op, **(_DENSE | declaration))(method)
-        return method
-
-    return mark
-
-
+# FP8's groups must divide the matrix.
+_FP8_GROUPS = [
+    {**_DENSE, "granularity": ["tensor", "token"]},
+    {**_DENSE, "granularity": ["group"], "where": "m > 0 and k % group_size == 0"},
+    {**_DENSE, "granularity": ["block"], "where": "m > 0 and m % group_size == 0 and k % group_size == 0"},
+]
 # Scales are computed in the input's dtype. Integer ones are no less than its least normal number.
 _DTYPES = {name: torch.finfo(getattr(torch, name)).tiny for name in ("float32", "float16", "bfloat16")}
-_FP8_GROUPS = [{"granularity": granularities, "where": where} for granularities, where in _WHOLE]
-_FP8 = [{"dtype": [name], "numerics": Numerics(intermediates=name), **each} for name in _DTYPES for each in _FP8_GROUPS]
+_FP8 = [{**each, "dtype": [name], "numerics": Numerics(intermediates=name)} for name in _DTYPES for each in _FP8_GROUPS]
 _INTEGER = [
-    {"dtype": [name], "numerics": Numerics(intermediates=name, min_scale=least, full_range=True)}
+    {**_DENSE, "dtype": [name], "numerics": Numerics(intermediates=name, min_scale=least, full_range=True)}
     for name, least in _DTYPES.items()
 ]
 
 
 def _block(x: Tensor, granularity: str, group_size: int | None = None) -> list[int]:
-    m, k = x.shape
-    return {"tensor": [m, k], "token": [1, k], "group": [1, group_size or k], "block": [group_size or k] * 2}[
-        granularity
-    ]
+    width = group_size or x.shape[1]
+    return [{"tensor": len(x), "block": width}.get(granularity, 1), width]
 
 
 class Torchao(Backend):
@@ -66,7 +51,7 @@ class Torchao(Backend):
     def describe(self) -> Mapping[str, str]:
         return {"library": f"torchao {metadata.version('torchao')}"}
 
-    @_stacked("fp8_quant", _FP8)
+    @implements_each("fp8_quant", _FP8)
     def fp8_quant(
         self,
         x: Tensor,
@@ -81,7 +66,7 @@ class Torchao(Backend):
             scale = self.affine._choose_scale_float8(x, _block(x, granularity, group_size), dtype, hp_value_ub=scale_ub)
         return self.affine._quantize_affine_float8(x, scale, dtype), scale
 
-    @_stacked("fp8_dequant", _FP8_GROUPS)
+    @implements_each("fp8_dequant", _FP8_GROUPS)
     def fp8_dequant(self, q: Tensor, scale: Tensor, out_dtype: torch.dtype) -> Tensor:
         return self.affine._dequantize_affine_float8(q, scale, out_dtype)
 
@@ -103,13 +88,13 @@ class Torchao(Backend):
         q = self.affine.quantize_affine(x, block, scale, zero_point, torch.int8, *limits)
         return (q, scale) if symmetric else (q, scale, zero_point)
 
-    @_stacked("int8_quant", _INTEGER)
+    @implements_each("int8_quant", _INTEGER)
     def int8_quant(
         self, x: Tensor, granularity: str, scheme: str, scale: Tensor | None, zero_point: Tensor | None
     ) -> tuple[Tensor, ...]:
         return self._integers(x, _block(x, granularity), (-128, 127), scheme == "symmetric", scale, zero_point)
 
-    @_stacked("int4_quant", _INTEGER)
+    @implements_each("int4_quant", _INTEGER)
     def int4_quant(self, x: Tensor, format: str, group_size: int) -> tuple[Tensor, ...]:
         q, *parameters = self._integers(x, [1, group_size], (-8, 7) if format == "int4" else (0, 15), format == "int4")
         return pack(q & 15, 4), *parameters

@@ -1,0 +1,107 @@
+"""The GPU faults of docs/findings.md, each on its smallest input, with the kernel called directly.
+
+Each test asserts the wrong value that the named release gives, and is skipped under any other release.
+"""
+
+import math
+from importlib import metadata
+
+import gguf
+import numpy as np
+import pytest
+import torch
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+Type = gguf.GGMLQuantizationType
+ONE = [0x00, 0x3C]  # float16
+
+
+def cuda(values, dtype):
+    return torch.tensor(values, dtype=dtype, device="cuda")
+
+
+@pytest.fixture(scope="module")
+def vllm():
+    from conformance.backends.vllm import kernels
+
+    try:
+        kernels.load()
+    except ImportError as error:
+        pytest.skip(str(error))
+    if kernels.version() != "0.22.1":
+        pytest.skip("seen in vLLM 0.22.1")
+    return kernels
+
+
+@pytest.fixture(scope="module")
+def quark():
+    module = pytest.importorskip("quark.torch.kernel.mx")
+    if metadata.version("amd-quark") != "0.13":
+        pytest.skip("seen in amd-quark 0.13")
+    return module
+
+
+def test_vllm_iq3_s_codebook_has_15_and_a_half_for_15(vllm):
+    blocks = np.array([[*ONE, *range(64)] + [0] * 44], np.uint8)
+    expected = gguf.dequantize(blocks, Type.IQ3_S)
+    got = vllm.ggml_dequantize(cuda(blocks, torch.uint8), Type.IQ3_S, 1, 256, torch.float32).cpu().numpy()
+    wrong = got != expected
+    assert (set(expected[wrong]), set(got[wrong])) == ({15.0}, {15.5})
+
+
+@pytest.mark.parametrize(("activation", "finite"), [(2032.0, True), (2048.0, False)])
+def test_vllm_block_sum_overflows(vllm, activation, finite):
+    zeros = cuda([ONE + [0x88] * 16], torch.uint8)
+    y = vllm.ggml_mul_mat_vec_a8(zeros, cuda([[activation] * 32], torch.float16), Type.Q4_0, 1).item()
+    assert y == (0 if finite else -math.inf)
+
+
+@pytest.mark.parametrize(("beyond", "finite"), [(0x00, True), (0xFF, False)])
+def test_vllm_mmq_reads_past_the_weights(vllm, beyond, finite):
+    ones = cuda(ONE + [1] * 32 + [beyond] * 4096, torch.uint8)[None, :34]
+    y = vllm.ggml_mul_mat_a8(ones, cuda([[127.0] * 32], torch.float16), Type.Q8_0, 1).item()
+    assert y == 32 * 127 if finite else math.isnan(y)
+
+
+def test_vllm_iq4_nl_writes_past_its_output(vllm):
+    blocks = cuda((ONE + [0] * 16) * 8, torch.uint8)[None, :18]
+    neighbours = [torch.zeros(128, device="cuda") for _ in range(4096)]
+    del neighbours[-8]  # the output takes this one's place
+    vllm.ggml_dequantize(blocks, Type.IQ4_NL, 1, 32, torch.float32)
+    assert torch.stack(neighbours).count_nonzero() == 128
+
+
+def test_vllm_quantizers_launch_an_empty_grid(vllm):
+    x, probe = torch.empty(0, 256, dtype=torch.float16, device="cuda"), torch.zeros(1, device="cuda")
+    q, scale = torch.empty_like(x, dtype=torch.float8_e4m3fn), torch.ones(1, device="cuda")
+    with pytest.raises(RuntimeError, match="CUDA error: invalid"):
+        vllm.static_scaled_fp8_quant(q, x, scale, None)
+        probe.add_(1)
+
+
+def test_vllm_static_int8_wraps(vllm):
+    q = torch.zeros(1, 1, dtype=torch.int8, device="cuda")
+    vllm.static_scaled_int8_quant(q, cuda([[-3e9]], torch.float32), cuda([1], torch.float32), cuda([-1], torch.int32))
+    assert q.item() == 127
+
+
+def test_vllm_merge_reads_an_empty_part(vllm):
+    ones, out = torch.ones(1, 1, 8, device="cuda"), torch.zeros(1, 1, 8, device="cuda")
+    vllm.merge_attn_states(
+        out, None, ones, cuda([[0]], torch.float32), ones * math.nan, cuda([[-math.inf]], torch.float32), None
+    )
+    assert out.isnan().all()
+
+
+@pytest.mark.parametrize("amax", [2.0**-23, 57344.0])
+def test_quark_qdq_gives_nan_at_the_ends_of_float16(quark, amax):
+    assert quark.qdq_mxfp4_hip(cuda([[amax] + [0] * 63], torch.float16))[0, :32].isnan().any()
+
+
+@pytest.mark.parametrize(
+    ("code", "dtype", "got"),
+    [(127 + 16, torch.float16, 16384), (255, torch.float16, 0), (255, torch.bfloat16, math.inf)],
+)
+def test_quark_dq_clamps_the_scale(quark, code, dtype, got):
+    halves = cuda([[0x11] * 256], torch.uint8)
+    assert quark.dq_mxfp4_hip(halves, cuda([[code] * 16], torch.uint8), dtype)[0, 0].item() == got
