@@ -44,6 +44,14 @@ cases:
     grid: {dtype: *dtypes, m: 131, k: 384}
     each: *granularities
   - op: fp8_quant
+    inputs: outliers
+    grid: {format: [e4m3fnuz, e5m2, e5m2fnuz]}
+    each:
+      - {granularity: block, group_size: 128, dtype: [float16, bfloat16], m: 131, k: 139}
+      - {granularity: [tensor, token], dtype: float16, m: 259, k: 32}
+      - {granularity: [tensor, token], dtype: bfloat16, m: 2, k: 4128}
+      - {granularity: group, group_size: 128, dtype: bfloat16, m: 2, k: 4224}
+  - op: fp8_quant
     inputs: peaks
     grid: {dtype: bfloat16}
     each:
@@ -58,7 +66,7 @@ cases:
 
   - op: fp8_quant
     inputs: outliers
-    grid: {format: *formats, dtype: bfloat16, scale_ub: 12.5, m: 19, k: 256}
+    grid: {format: *formats, dtype: bfloat16, scale_ub: 12.3, m: 19, k: 256}
     each: *granularities
   - op: fp8_quant
     grid: {dtype: bfloat16, m: 11, k: 256, pad_rows_to: [8, 17]}

@@ -12,7 +12,8 @@ define:
 
 cases:
   - op: gguf_dequant
-    grid: {qtype: *all, out_dtype: float16, n: 64, k: 1024}
+    grid: {qtype: *all}
+    each: [{out_dtype: float16, n: 260, k: 256}, {out_dtype: bfloat16, n: 1, k: 4352}]
   - op: gguf_dequant
     inputs: every_scale
     grid: {qtype: *all, out_dtype: [float16, bfloat16, float32], n: 43, k: 768}
@@ -41,22 +42,28 @@ cases:
     grid: {qtype: *all, dtype: bfloat16, n: 19, k: 512}
   - op: *products
     inputs: outliers
-    grid: {qtype: *all, dtype: bfloat16, n: 64, k: 256}
+    grid: {qtype: *all, dtype: bfloat16, n: 260, k: 256}
   - op: *products
     inputs: [zeros, large]
     grid: {qtype: *all, n: 32, k: 256}
   - op: *products
     inputs: cancelling
     grid: {qtype: *all, n: 8, k: 1024}
-  - op: *products
+  - op: gguf_matvec
     inputs: near_integers
-    grid: {qtype: *all, n: 2, k: 256}
+    grid: {qtype: *all, n: 2, k: 4352}
+  - op: gguf_matmul
+    inputs: near_integers
+    grid: {qtype: *all, m: 2, n: 2, k: 4352}
+  - op: gguf_matvec
+    inputs: beyond_float16
+    grid: {qtype: *all, dtype: bfloat16, n: 8, k: 256}
   - op: gguf_matvec
     inputs: one_hot
     grid: {qtype: *all, n: 64, k: 256}
   - op: gguf_matmul
     inputs: one_hot
-    grid: {qtype: *all, m: 256, n: 16, k: 256}
+    grid: {qtype: *all, m: 259, n: 16, k: 256}
   - op: *products
     grid: {qtype: *all, dtype: float32, n: 32, k: 256}
   - op: *products
@@ -78,6 +85,9 @@ cases:
     inputs: beyond_float16
     grid: {qtype: *common, dtype: [bfloat16, float32], n: 8, k: 256}
   - op: *products
+    inputs: faint
+    grid: {qtype: [Q4_0, Q5_1, Q8_0, Q4_K, Q6_K, IQ4_NL], n: 8, k: 256}
+  - op: *products
     inputs: overflowing
     grid: {qtype: [Q8_0, IQ4_NL], n: 8, k: 256}
   - op: gguf_matmul
@@ -86,7 +96,7 @@ cases:
   - op: *products
     grid: {qtype: [Q4_0, Q4_K], n: 32, k: 8192, repeat: 6}
   - op: gguf_matmul
-    grid: {qtype: *common, m: [0, 1, 2], n: 5, k: 256}
+    grid: {qtype: *common, m: [0, 1], n: 5, k: 256}
   - op: *products
     grid: {qtype: [Q4_0, Q8_0, Q4_K], n: 16, k: 256, layout: *layouts}
 

@@ -30,7 +30,13 @@ cases:
       - {scale_rule: [even, ceil], dtype: float16}
   - op: *quantizers
     inputs: outliers
-    grid: {format: *formats, scale_rule: even, dtype: bfloat16, m: 131, k: 160}
+    grid: {format: *formats, scale_rule: even, dtype: bfloat16, m: 259, k: 96}
+  - op: *quantizers
+    inputs: outliers
+    grid: {format: *formats}
+    each:
+      - {scale_rule: floor, dtype: float16, m: 259, k: 32}
+      - {scale_rule: [floor, even], dtype: bfloat16, m: 1, k: 4128}
   - op: *quantizers
     inputs: every_value
     grid: {scale_rule: even, dtype: [float16, bfloat16], m: 16, k: 4128}
@@ -57,7 +63,8 @@ cases:
   - op: mx_dequant
     grid: {format: *formats, out_dtype: bfloat16}
     each:
-      - {m: 131, k: 96}
+      - {m: 259, k: 96}
+      - {m: 1, k: 4128}
       - {m: 9, k: 128, layout: [sliced, unaligned]}
   - op: mx_dequant
     each:

@@ -15,6 +15,7 @@ from conformance.api import Unavailable
 from conformance.loading.claims import Declined, Method
 from conformance.ops import all_ops
 from conformance.ops.base import Problem
+from conformance.ops.models import ModelOp
 from conformance.replay.foreground import Foreground
 from conformance.selfcheck import catalogue, upstream
 from conformance.selfcheck.score import Outcome, Selection
@@ -84,8 +85,10 @@ def try_op(selection: Selection, op: str, seed: int, with_upstream: bool) -> lis
     torch.set_num_threads(1)
     threadpool_limits(1)
     contestants = [_Contestant(kernel, seed) for kernel in _selected(selection) if kernel.op == op]
+    # No case of a model op is in quick.
+    profile = "standard" if isinstance(all_ops()[op], ModelOp) and selection.profile == "quick" else selection.profile
     for case in _cases():
-        if case.op_name != op or not case.in_profile(selection.profile):
+        if case.op_name != op or not case.in_profile(profile):
             continue
         turns = [(contestant, method) for contestant in contestants for method in contestant.methods(case)]
         try:

@@ -113,9 +113,9 @@ def _sink(batch: Batch, rng: Rng) -> _Operands:
 
 
 def _shifted(batch: Batch, rng: Rng) -> _Operands:
-    """Ladders around -220 and +220, where the exponential underflows or overflows unless the peak is taken off."""
+    """Ladders around ±220 and ±1770: the exponential needs the peak taken off, and 16 bits lose the rungs."""
     q, k, v, scale = _ladder(batch, rng)
-    q[..., 0], k[..., 0] = 20 * data.signs(rng, batch.q[:2]), 16
+    q[..., 0], k[..., 0] = rng.choice([-160, -20, 20, 160], batch.q[:2]), 16
     return q, k, v, scale
 
 

@@ -68,6 +68,11 @@ def _large(p: Params, rng: Rng) -> _Operands:
     return 32 * np.abs(64 * product_inputs.integers(rng, p.m, p.k)).clip(96), blocks.generate(p, rng, size=2.0**-7)
 
 
+def _faint(p: Params, rng: Rng) -> _Operands:
+    """Activations so small that their int8 scale is subnormal in float16, and smaller than a careless epsilon."""
+    return 2.0**-12 * product_inputs.integers(rng, p.m, p.k), blocks.generate(p, rng, size=16, exact=True)
+
+
 def _beyond_float16(p: Params, rng: Rng) -> _Operands:
     """Activations that the other types hold and float16 does not."""
     return 2.0**16 * product_inputs.integers(rng, p.m, p.k), blocks.generate(p, rng, size=2.0**-8, exact=True)
@@ -141,6 +146,7 @@ class GgufMatmul(Op):
         "exact": _pattern(_exact, dense=True),
         "zeros": _pattern(_zeros, dense=True),
         "large": _pattern(_large, dense=True),
+        "faint": _pattern(_faint, dense=True),
         "beyond_float16": _pattern(_beyond_float16, dense=True),
         "overflowing": _pattern(_overflowing, dense=False),
         "one_hot": _pattern(_one_hot, dense=False, vector_calls=2),
