@@ -26,7 +26,8 @@ def env(as_json: AsJson = False) -> None:
     from conformance.worker.pool import Pool
 
     with Pool() as pool:
-        environment = describe_environment(pool.machine) | {"backends": sorted(named_backends())}
+        environment = describe_environment(pool.machine)
+    environment["backends"] = sorted(named_backends())
     if as_json:
         typer.echo(json.dumps(environment, indent=1))
         return

@@ -20,7 +20,7 @@ def run(context: typer.Context) -> None:
         return
     # No conftest or configuration of the folder that the user stands in may change a verdict.
     own = ["-pconformance.plugin", "--shipped-suites", "--noconftest", f"--config-file={os.devnull}", "--rootdir=."]
-    own += ["--confcutdir=.", "-opython_files="]
+    own += ["--confcutdir=.", "-opython_files=", "--no-header"]
     own += ["--assert=plain", "-pno:anyio", "-pno:hypothesispytest"]  # these serve test functions, and are slow to load
     raise typer.Exit(int(pytest.main([*own, *context.args])))
 

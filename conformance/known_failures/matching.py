@@ -4,7 +4,7 @@ import difflib
 import fnmatch
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
 from conformance.errors import suggest
 from conformance.formats.dtypes import spelling_key
@@ -75,7 +75,7 @@ class KnownFailures:
         patterns = ((place, pattern) for entry in self.entries for pattern, place in entry.cases.items())
         return [(place, pattern) for place, pattern in patterns if not any(map(is_used, _spellings(pattern)))]
 
-    def notes(self, ids: Collection[str], methods: dict[str, Sequence[str]]) -> Iterator[str]:
+    def notes(self, ids: Collection[str], methods: Mapping[str, Sequence[str]]) -> Iterator[str]:
         """What is listed in vain, given all cases' ids and each backend's methods."""
         for number, (place, pattern) in enumerate(self.unmatched(ids)):
             near = [case_id for case_id in ids if case_id[:6] == pattern[:6]] if number < _MOST_SUGGESTIONS else []

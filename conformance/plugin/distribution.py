@@ -27,6 +27,7 @@ class Distributor:
         self._channels: dict[Any, Any] = {}
         self._plans: list[Plan] = []
         self._paths: list[str] | None = None
+        self._is_any_ready = False
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_setupnodes(self, specs: Sequence[Any]) -> None:
@@ -67,6 +68,7 @@ class Distributor:
             plan = Plan.model_validate_json(channel.receive(timeout=0))  # it was sent before the collection
         except (channel.TimeoutError, EOFError):
             return  # the worker met no suite
+        self._is_any_ready |= not plan.mistakes
         self._plans[:] = [plan]
         mode = self.config.getoption("dist")
         if mode == "each" and plan.planned:
@@ -75,8 +77,8 @@ class Distributor:
             name, _ = next(iter(plan.limited.values()))
             self.reporter.refuse(f"{name} sets max_workers, which needs --dist load, the default")
         self.reporter.accept(plan)
-        if self.reporter.mistakes and not plan.mistakes:
-            raise pytest.UsageError
+        if self.reporter.mistakes and self._is_any_ready:
+            raise pytest.UsageError  # the reporter prints them; workers that all have mistakes end by themselves
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:

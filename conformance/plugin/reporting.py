@@ -119,9 +119,12 @@ class Reporter:
         def interrupt(*_: object) -> None:
             raise KeyboardInterrupt("terminated")
 
+        def restore() -> None:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
         if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             signal.signal(signal.SIGTERM, interrupt)
-            self.config.add_cleanup(lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL) and None)
+            self.config.add_cleanup(restore)
 
     def _write(self, action: Callable[[Journal], None]) -> None:
         try:
@@ -189,7 +192,7 @@ class Reporter:
         if self._cases and self._plan is not None and not self._runs_nothing:
             from conformance.reports.terminal import render, skip_reasons, summary_table
 
-            terminalreporter.section("conformance")
+            terminalreporter.section(f"conformance: profile {self.option('profile')}, seed {self.option('seed')}")
             terminalreporter.write(render(summary_table(self._cases), colour=terminalreporter.hasmarkup))
             for line in skip_reasons(self._cases):
                 terminalreporter.line(line)

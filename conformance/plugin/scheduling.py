@@ -27,6 +27,12 @@ class CaseScheduling(LoadScheduling):  # type: ignore[misc]
         self._plans, self._machine = plans, machine
         self._holders: dict[tuple[str, str], set[WorkerController]] = defaultdict(set)
 
+    def schedule(self) -> None:
+        super().schedule()
+        if self._plans and self.collection:
+            for node in self.nodes:  # a worker starts an item only once it has the next, and some were given one
+                self.check_schedule(node)
+
     def check_schedule(self, node: WorkerController, duration: float = 0) -> None:
         if not (self._plans and self.pending):
             super().check_schedule(node, duration)

@@ -33,6 +33,7 @@ from conformance.worker.libc import keep_freed_memory
 from conformance.worker.pool import Pool
 
 RUN = pytest.StashKey["Run"]()
+_LEAST_START_SECONDS = 120.0
 
 
 class TaskItem(pytest.Item):
@@ -49,7 +50,9 @@ class TaskItem(pytest.Item):
         self.result = self.config.stash[RUN].run(self.task)
 
     def reportinfo(self) -> tuple[Path, int, str]:
-        return self.path, max(self.task.case.line - 1, 0), self.name
+        # The heading is not the name, in which `-v` would turn each dot into `::`.
+        case_id, *method = self.task.key
+        return self.path, max(self.task.case.line - 1, 0), f"{case_id} on {'.'.join(filter(None, method))}"
 
 
 class Run:
@@ -77,7 +80,8 @@ class Run:
         threads = max(usable_cores() // self.briefing.neighbours, 1)
         threadpool_limits(1 if os.environ.get("OMP_NUM_THREADS") == "1" else threads)
         keep_freed_memory()
-        pool = Pool(threads, rank=self.briefing.rank)
+        start_seconds = max(2 * self.config.getoption("case_timeout"), _LEAST_START_SECONDS)
+        pool = Pool(threads, rank=self.briefing.rank, start_seconds=start_seconds)
         self.config.add_cleanup(pool.close)
         return pool
 

@@ -28,27 +28,31 @@ class CaseResult(_Open):
 
     id: str
     backend: str
-    method: str = Field("", description="Empty if no method claims the case.")
+    method: str = Field(default="", description="Empty if no method claims the case.")
     op: str
     status: Status
-    message: str = Field("", description="The diagnosis and the evidence, or the reason that it did not run.")
+    message: str = Field(default="", description="The diagnosis and the evidence, or the reason that it did not run.")
     suite: str = ""
-    variant: str = Field("", description="The number format or block type.")
+    variant: str = Field(default="", description="The number format or block type.")
     params: dict[str, Any] = Field(default_factory=dict, description="The case's parameters that are set.")
     seed: int = 0
-    check: str = Field("", description="The check that failed, or came nearest to its limit.")
-    share: float | None = Field(None, description="That check's error over its limit; absent where none is finite.")
-    cause: str = Field("", description="Equal for failures that are reported together.")
+    check: str = Field(default="", description="The check that failed, or came nearest to its limit.")
+    share: float | None = Field(
+        default=None, description="That check's error over its limit; absent where none is finite."
+    )
+    cause: str = Field(default="", description="Equal for failures that are reported together.")
     diagnosis: list[str] = Field(default_factory=list)
-    behaviour: str = Field("", description="What it does where no standard fixes the answer.")
+    behaviour: str = Field(default="", description="What it does where no standard fixes the answer.")
     not_observed: list[str] = Field(
         default_factory=list, description="Checks that could see nothing, as for a staged backend."
     )
     error_map: dict[str, Any] | None = None
-    replay: str = Field("", description="The command that repeats a failure.")
-    observed: Status | None = Field(None, description="The status that a listed case would have had without the list.")
-    known_reason: str = Field("", description="The reason that the list gives.")
-    machine: str = Field("", description="With remote workers, its key in the environment's `machines`.")
+    replay: str = Field(default="", description="The command that repeats a failure.")
+    observed: Status | None = Field(
+        default=None, description="The status that a listed case would have had without the list."
+    )
+    known_reason: str = Field(default="", description="The reason that the list gives.")
+    machine: str = Field(default="", description="With remote workers, its key in the environment's `machines`.")
     seconds: float = 0.0
 
     @property
@@ -83,6 +87,8 @@ class Results(_Open):
 
     format: int = FORMAT
     complete: bool = Field(description="False if the run was cut short.")
-    environment: dict[str, Any] = Field({}, description="The machine, the versions and the run's options.")
-    backends: dict[str, dict[str, Any]] = Field({}, description="Each backend's claims and description, by name.")
+    environment: dict[str, Any] = Field(default={}, description="The machine, the versions and the run's options.")
+    backends: dict[str, dict[str, Any]] = Field(
+        default={}, description="Each backend's claims and description, by name."
+    )
     cases: list[CaseResult]

@@ -12,7 +12,7 @@ def matches(pattern: str, result: CaseResult | Brief) -> bool:
     return pattern in result.id or any(fnmatch.fnmatchcase(name, pattern) for name in names)
 
 
-def is_required_skip(result: CaseResult, patterns: Iterable[str]) -> bool:
+def is_required_skip(result: CaseResult | Brief, patterns: Iterable[str]) -> bool:
     return result.status in SKIPPED and any(matches(pattern, result) for pattern in patterns)
 
 

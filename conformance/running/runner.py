@@ -63,8 +63,7 @@ class Runner:
             result = self._failure(task, "failed", refuted.cause, refuted.detail, check=refuted.check)
         except WorkerLost as lost:
             self.pool.stop(task.backend.spec, gently=False)
-            cause = f"gave no answer within {self.case_timeout:g} s" if lost.status == "timeout" else lost.cause
-            result = self._failure(task, lost.status, f"the worker {cause}", lost.output)
+            result = self._failure(task, lost.status, f"the worker {lost.cause}", lost.output)
         except InputError as error:
             result = self.result(task, "error", str(error), cause=str(error))
         except Exception as error:
@@ -213,12 +212,16 @@ class _Clock:
     """Requests to a worker that share one case's allowance of time. The harness's own work is not counted."""
 
     def __init__(self, worker: Worker, method: Method, seconds: float) -> None:
-        self._worker, self._method, self._left = worker, method, seconds
+        self._worker, self._method, self._seconds, self._left = worker, method, seconds, seconds
 
     def request(self, name: str, *arguments: Any) -> Any:
         started = time.monotonic()
         try:
             return self._worker.request(name, *arguments, timeout=max(self._left, 0.0))
+        except WorkerLost as lost:
+            if lost.status == "timeout":
+                lost.cause = f"gave no answer within {self._seconds:g} s"
+            raise
         finally:
             self._left -= time.monotonic() - started
 

@@ -24,8 +24,8 @@ def send(connection: socket.socket, message: Any, wait: Wait | None = None) -> N
 
     body = pickle.dumps(message, 5, buffer_callback=is_inline)
     head = _HEADER.pack(len(body), len(buffers)) + struct.pack(f"{len(buffers)}Q", *map(len, buffers))
-    for part in (head + body, *buffers) if len(body) <= _MOST_BYTES_INLINE else (head, body, *buffers):
-        view = memoryview(part)
+    opening = [head + body] if len(body) <= _MOST_BYTES_INLINE else [head, body]
+    for view in [*(memoryview(part) for part in opening), *buffers]:
         while view:
             try:
                 view = view[connection.send(view) :]

@@ -41,7 +41,7 @@ class Arena(TorchFunctionMode):
     """The memory of one call. While it is entered, torch's factory functions allocate from it."""
 
     def __init__(self, poison: str, device: torch.device) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.poison, self.device = poison, device
         self._inputs: list[_Guarded] = []
         self._buffers: list[_Guarded] = []

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from conformance.api import Backend, Unavailable
 from conformance.checks.calls import Arguments, Call, Refuted, Reply
@@ -138,7 +139,7 @@ class Host:
         elif not hasattr(item, "__dlpack__"):
             raise Refuted("contract", "returns something that is no tensor", f"got {type(item).__name__}")
         try:
-            return np.array(to_numpy(item if isinstance(item, torch.Tensor) else torch.from_dlpack(item)), order="C")
+            return to_numpy(item if isinstance(item, torch.Tensor) else from_dlpack(item)).copy()
         except Exception as error:
             raise Refuted("contract", "returns a tensor that cannot be read", _summary(error)) from None
 

@@ -41,11 +41,18 @@ class Started:
 class Pool:
     """When it is full, the worker that was used longest ago is stopped.
 
-    `rank` is its place among the pools of one machine, and chooses its GPU.
+    `rank` is its place among the pools of one machine, and chooses its GPU. `start_seconds` bounds a
+    backend's import and its `setup`.
     """
 
-    def __init__(self, threads: int | None = None, max_alive: int = MAX_ALIVE, rank: int = 0) -> None:
-        self.threads, self.max_alive, self.rank = threads, max_alive, rank
+    def __init__(
+        self,
+        threads: int | None = None,
+        max_alive: int = MAX_ALIVE,
+        rank: int = 0,
+        start_seconds: float = START_SECONDS,
+    ) -> None:
+        self.threads, self.max_alive, self.rank, self.start_seconds = threads, max_alive, rank, start_seconds
         self._server = ForkServer()
         self._own_servers: dict[str, ForkServer] = {}
         self._infos: dict[str, BackendInfo] = {}
@@ -62,7 +69,7 @@ class Pool:
     def ask_once(self, name: str, *arguments: Any) -> Any:
         """One request to a worker that is thrown away afterwards."""
         with contextlib.closing(self._server.fork()) as worker:
-            return worker.request(name, *arguments, timeout=START_SECONDS)
+            return worker.request(name, *arguments, timeout=self.start_seconds)
 
     def inspect(self, specs: Iterable[str]) -> list[BackendInfo]:
         """What each backend claims. Raises `InputError` with the mistakes of all of them."""
@@ -111,12 +118,11 @@ class Pool:
         env = {**(hardware.own_gpu_first(os.environ, len(self.machine.gpus), self.rank) if self.rank else {}), **own}
         worker = self._server_for(spec, own).fork()
         try:
-            facts, description = worker.request("start", spec, self.threads, env, timeout=START_SECONDS)
-            started = Started(worker, facts, description, worker.request("own_hooks", timeout=START_SECONDS))
+            facts, description = worker.request("start", spec, self.threads, env, timeout=self.start_seconds)
+            started = Started(worker, facts, description, worker.request("own_hooks", timeout=self.start_seconds))
         except WorkerLost as lost:
             worker.close()
-            how = f"gave no answer within {START_SECONDS:g} s" if lost.status == "timeout" else lost.cause
-            error = WorkerLost("crashed", f"{how} while the backend was set up", lost.output)
+            error = WorkerLost(lost.status, f"{lost.cause} while the backend was set up", lost.output)
             self._failed_starts[spec] += _START_ATTEMPTS if lost.status == "timeout" else 1
             if self._failed_starts[spec] >= _START_ATTEMPTS:
                 self._refused[spec] = error

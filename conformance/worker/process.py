@@ -118,7 +118,7 @@ class Worker:
             poll.register(self._status, select.POLLIN)
             ready = dict(poll.poll(None if deadline is None else max(deadline - time.monotonic(), 0) * 1000))
             if not ready:
-                raise WorkerLost("timeout", "gave no answer in time", self._output_of_hang())
+                raise WorkerLost("timeout", f"gave no answer within {timeout:g} s", self._output_of_hang())
             if self._connection.fileno() not in ready:
                 raise EOFError
 

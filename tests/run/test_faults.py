@@ -92,6 +92,10 @@ class BadSetup(Good):
     def setup(self):
         os.abort()
 
+class SlowSetup(Good):
+    def setup(self):
+        time.sleep(1e6)
+
 class Hooked(Good):
     calls = 0
 
@@ -172,6 +176,16 @@ def test_setup_and_hooks(pool, spec):
     assert dying.status == "crashed" and "SIGABRT while the backend was set up" in dying.message
     first, second = run(Runner(pool), spec("Hooked"), {"m": 1}, {"m": 2})
     assert (first.status, second.status, second.cause) == ("passed", "failed", "after_case raises AssertionError")
+
+
+def test_a_setup_that_hangs_is_waited_for_once(pool, spec, monkeypatch):
+    backends = pool.inspect([spec("SlowSetup")])
+    (task,) = tasks_of(make_case("fp8_quant"), backends)
+    monkeypatch.setattr(pool, "start_seconds", 0.5)
+    first = Runner(pool).run(task)
+    assert first.status == "timeout" and "0.5 s while the backend was set up" in first.message
+    monkeypatch.undo()
+    assert Runner(pool).run(task).message == first.message
 
 
 def test_a_backend_that_always_crashes_is_given_up_on(pool, spec):

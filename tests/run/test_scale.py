@@ -47,11 +47,13 @@ class Gated(Good):
 """
 # A plugin that notes each time that a case's inputs are built.
 SPY = """
+import sys
 from conformance.running import runner
 
 build = runner.build_problems
 
 def build_problems(case, seed):
+    assert "torch" not in sys.modules  # so no release or setting of torch can change the inputs
     with open("builds.log", "a") as file:
         file.write(f"{case.id}\\n")
     return build(case, seed)
@@ -97,6 +99,11 @@ def test_max_workers(folder):
     done = folder.run("-n2", backends=["Single", "Logging"], suite="s.yaml")
     assert (done.returncode, done.statuses()) == (0, ["passed"] * 80), done.output
     assert (len(take(folder, "Single.setups")), len(take(folder, "Logging.setups"))) == (1, 2)
+
+
+def test_max_workers_with_fewer_cases_than_processes(folder):
+    done = folder.run("-n3", "-k", "tensor", backends=["Single"])
+    assert (done.returncode, done.statuses()) == (0, ["passed"] * 2), done.output
 
 
 def test_fifty_backends_share_each_cases_inputs(folder):

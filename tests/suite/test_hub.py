@@ -40,6 +40,9 @@ for repo in sys.argv[2:]:
 
 class Handler(http.server.BaseHTTPRequestHandler):
     def do_HEAD(self):
+        if "/resolve/" not in self.path:
+            self.send_error(404)
+            return
         name = self.path.split("/")[2]
         self.server.requests.append((self.command, name))
         if name == "silent":
@@ -77,7 +80,8 @@ def fetch(server, tmp_path):
     def fetch(*repos, seconds=60, port=server.server_port, **extra):
         env = {key: value for key, value in os.environ.items() if not (key.startswith("HF_") or "proxy" in key.lower())}
         env |= {"HF_ENDPOINT": f"http://127.0.0.1:{port}", "HF_HOME": str(tmp_path), "HF_HUB_DISABLE_XET": "1"}
-        env |= {"HF_HUB_ETAG_TIMEOUT": "1500000000", "HF_HUB_DOWNLOAD_TIMEOUT": "1500000000", **extra}
+        env |= {"HF_HUB_ETAG_TIMEOUT": "1500000000", "HF_HUB_DOWNLOAD_TIMEOUT": "1500000000"}
+        env |= {"HF_HUB_DISABLE_TELEMETRY": "1", **extra}
         command = [sys.executable, "-c", CLIENT, str(seconds), *repos]
         done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=240)
         assert done.returncode == 0, done.stderr
