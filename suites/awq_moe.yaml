@@ -44,8 +44,9 @@ cases:
       - {m: 33, routing: dropped, experts: 4, dtype: *dtypes}
       - {m: 33, expert_map: true, experts: 4, topk: 3, dtype: bfloat16}
       - {m: 33, expert_map: true, experts: 4, topk: 3, routing: dropped}
-      - {m: 64, experts: 64, topk: 6}
-      - {m: 80, experts: 260, topk: 8, group_size: 32, n: 32, k: 32, dtype: bfloat16}
+      - {m: 23, experts: 64, topk: 6}
+      - {m: 5, experts: 17, topk: 4, dtype: bfloat16}
+      - {m: 33, experts: 260, topk: 8, group_size: 32, n: 32, k: 32, dtype: bfloat16}
       - {m: 9, experts: 260, topk: 4, group_size: 32, n: 32, k: 32}
       - {m: 2, experts: 1, topk: 1, group_size: [-1, 32], n: 1056, k: 32, dtype: *dtypes}
       - {m: 2, experts: 1, topk: 1, group_size: [-1, 32], n: 32, k: 1056, dtype: *dtypes}

@@ -23,7 +23,7 @@ cases:
   - op: gguf_dequant
     inputs: exact
     each:
-      - {qtype: *short_blocks, n: 7, k: 96}
+      - {qtype: *short_blocks, n: 7, k: [96, 352]}
       - {qtype: *common, out_dtype: [float16, bfloat16], n: 1, k: 256}
       - {qtype: *common, n: 5, k: 512, layout: [sliced, unaligned]}
 
@@ -68,7 +68,8 @@ cases:
     grid: {qtype: *all, dtype: float32, n: 32, k: 256}
   - op: *products
     inputs: exact
-    grid: {qtype: *short_blocks, n: 33, k: 96}
+    grid: {qtype: *short_blocks, n: 33}
+    each: [{k: 352}, {k: 96, dtype: bfloat16}]
   - op: gguf_matmul
     grid: {qtype: *all, m: 3, n: 8, k: 256, layout: sliced}
 

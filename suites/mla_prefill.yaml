@@ -52,8 +52,12 @@ cases:
     grid: {dtype: *dtypes, lengths: [[40, 9]]}
     each: [{descale: true}, {return_lse: true}]
   - op: mla_prefill
-    inputs: [shifted, indicator]
+    inputs: shifted
     grid: {dtype: *main, heads: 1, lengths: [[140]], descale: true, return_lse: true}
+  - op: mla_prefill
+    inputs: indicator
+    grid: {heads: 1, lengths: [[270]], return_lse: true}
+    each: *types
   - op: mla_prefill
     inputs: [indicator, needle, normal]
     grid: {dtype: *main, lengths: [[5, 0, 70, 1]], key_lengths: [[133, 4, 71, 257]]}

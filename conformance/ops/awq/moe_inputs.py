@@ -55,13 +55,16 @@ def _normal(p: Params, rng: Rng) -> Arguments:
 def _random(p: Params, rng: Rng, x: Array, gain: float) -> dict[str, Array]:
     """Any codes and zero points, with gates about `gain` times as large as the activations."""
     first, second = (2.0 ** -np.round(np.log2(width) / 2) for width in (p.k, p.n))
-    return assemble(
+    arguments = assemble(
         p,
         rng,
         x,
         lambda _: layers.random(p, rng, (p.k, 2 * p.n), gain * first),
         lambda _: layers.random(p, rng, (p.n, p.k), second / max(gain, 1)),
     )
+    if p.experts > 8 and not (p.routing or p.expert_map):  # chance would leave some out: take all, the last first
+        arguments["topk_ids"] = np.resize(np.arange(p.experts, dtype=np.int32)[::-1], (p.m, p.topk))
+    return arguments
 
 
 def _wide(p: Params, rng: Rng) -> Arguments:

@@ -20,12 +20,9 @@ def integers(rng: Rng, m: int, k: int) -> Array:
     return x.reshape(m, x.shape[1] * _BLOCK)[:, :k] / 64
 
 
-def near_integers(rng: Rng, m: int, k: int) -> Array:
-    """Small values beside a 127 in each block: just under an integer in the first half, and just over in the second."""
-    columns = np.arange(k)
-    return (
-        np.where(columns % _BLOCK == 5, 127, rng.integers(1, 4, (m, k)) + np.where(columns < k // 2, -1, 1) / 16) / 64
-    )
+def near_integers(rng: Rng, m: int, k: int, offset: float) -> Array:
+    """Small integers plus `offset`, beside a 127 in each block."""
+    return np.where(np.arange(k) % _BLOCK == 5, 127, rng.integers(1, 4, (m, k)) + offset) / 64
 
 
 def one_hot(rng: Rng, m: int, k: int, dtype: str) -> Array:

@@ -113,10 +113,11 @@ def _absorbing(p: Params, rng: Rng) -> _Operands:
     return product_inputs.absorbing(p.m, p.k, 2.0**-10 if p.dtype == "bfloat16" else 2.0**-13) * signs * 16, rows
 
 
-def _near_integers(p: Params, rng: Rng) -> _Operands:
+def _near_integers(p: Params, rng: Rng) -> list[Arguments]:
     """Every product is positive, so int8 activations that are not rounded to nearest all err the same way."""
     rows, signs = _one_sided(p, rng, p.k)
-    return product_inputs.near_integers(rng, p.m, p.k) * signs, rows
+    activations = (product_inputs.near_integers(rng, p.m, p.k, offset) * signs for offset in (-1 / 16, 1 / 16))
+    return [{"x": store(x, p.dtype), "blocks": rows} for x in activations]
 
 
 def _far_apart(p: Params, rng: Rng) -> _Operands:
@@ -153,7 +154,7 @@ class GgufMatmul(Op):
         "positive": _pattern(_positive, dense=False),
         "cancelling": _pattern(_cancelling, dense=False),
         "absorbing": _pattern(_absorbing, dense=False),
-        "near_integers": _pattern(_near_integers, dense=False),
+        "near_integers": Pattern(_near_integers),
         "far_apart": _pattern(_far_apart, dense=False),
         "huge": _HUGE.pattern,
     }
