@@ -136,7 +136,9 @@ def copy_bandwidth(device: torch.device) -> float:
     """Bytes read and written in a second, by a copy far larger than the caches."""
     source = torch.rand((1024 if device.type == "cuda" else 128) * _MIB // 4, device=device)
     target = torch.empty_like(source)
-    return 2 * source.nbytes / _median_seconds(lambda: target.copy_(source), device)
+    # In a CUDA graph a plain copy goes to a copy engine, which is a third slower than a kernel.
+    copies = (functools.partial(target.copy_, source), functools.partial(torch.neg, source, out=target))
+    return 2 * source.nbytes / min(_median_seconds(copy, device) for copy in copies)
 
 
 def matmul_rate(device: torch.device, eight_bits: bool) -> float:

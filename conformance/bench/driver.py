@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from conformance.api import Backend
 from conformance.bench import clocks
 from conformance.bench.copies import copies_to_judge, repeat
 from conformance.bench.sample import Repetition
@@ -61,8 +60,8 @@ def start_clock(host: Host, key: int, call: Call, repetitions: Sequence[Repetiti
     """Warm the method up, and keep it ready for `sample`. Gives the name of its clock."""
     host.hook("before_case")
     run, _ = _at_full_size(host, key, call, repetitions)
-    on_torch_stream = type(host.backend).synchronize is Backend.synchronize and not host.backend.staged
-    _clocks[key] = host.guarded("", lambda: clocks.clock_for(run, host.device, host.synchronize, on_torch_stream))
+    capture = not host.backend.staged
+    _clocks[key] = host.guarded("", lambda: clocks.clock_for(run, host.device, host.synchronize, capture))
     return _clocks[key].name
 
 

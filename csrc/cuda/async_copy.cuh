@@ -12,11 +12,6 @@ __device__ __forceinline__ void copy_async(uint32_t shared, const uint8_t* globa
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared), "l"(global) : "memory");
 }
 
-// Only the first `bytes` are read, and the rest become zeros.
-__device__ __forceinline__ void copy_async(uint32_t shared, const uint8_t* global, int bytes) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared), "l"(global), "r"(bytes) : "memory");
-}
-
 // Closes a group of this thread's copies.
 __device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

@@ -28,7 +28,8 @@ struct Merge {
     const float leading = 1 / (1 + ratio), trailing = ratio * leading;
     const float weight_a = a_leads ? leading : trailing, weight_b = a_leads ? trailing : leading;
     Floats<N> merged;
-    for (int i = 0; i < N; ++i) merged.at[i] = weight_a * (has_a ? in.a.at[i] : 0) + weight_b * (has_b ? in.b.at[i] : 0);
+    for (int i = 0; i < N; ++i)
+      merged.at[i] = weight_a * (has_a ? in.a.at[i] : 0) + weight_b * (has_b ? in.b.at[i] : 0);
     out.store(index, merged);
     if (lse && index == in.head * runs_per_head) lse[in.head] = fmaxf(in.lse_a, in.lse_b) + log1pf(ratio);
   }

@@ -56,8 +56,8 @@ template <class Format>
 __device__ __forceinline__ uint32_t encode_four(const float* x, float factor) {
   uint32_t codes = 0;
   if constexpr (kFp8Instructions && (std::is_same_v<Format, E4M3FN> || std::is_same_v<Format, E5M2>)) {
-    codes = encode_two_fp8<Format>(x[0] * factor, x[1] * factor) |
-            encode_two_fp8<Format>(x[2] * factor, x[3] * factor) << 16;
+    codes = encode_two_fp8<Format>(x[0] * factor, x[1] * factor) | encode_two_fp8<Format>(x[2] * factor, x[3] * factor)
+                                                                       << 16;
   } else if constexpr (kFp8Instructions && Format::bits == 6) {
     // Each FP6 format is the low end of the FP8 format with its mantissa. A magnitude of 32 goes back to 31.
     using Wide = std::conditional_t<Format::mantissa == 3, E4M3FN, E5M2>;

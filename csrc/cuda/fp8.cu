@@ -60,7 +60,8 @@ struct CacheQuant {
   };
   __device__ Loaded load(int64_t index) const {
     const int64_t token = index / runs_per_token, run = index - token * runs_per_token, slot = slot_mapping[token];
-    return {x.load<N>(index), scales[run / runs_per_scale], slot < 0 || slot >= slots ? -1 : slot * runs_per_token + run};
+    return {x.load<N>(index), scales[run / runs_per_scale],
+            slot < 0 || slot >= slots ? -1 : slot * runs_per_token + run};
   }
   __device__ void store(int64_t, const Loaded& in) const {
     if (in.place >= 0) store_run<N>(cache, in.place, encode<Format>(in.values / Divisor(in.scale)));

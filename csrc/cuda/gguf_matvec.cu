@@ -14,7 +14,7 @@ namespace cuda {
 namespace {
 
 constexpr int kSegment = 32 * kWarp;
-constexpr int kMostWarps = 8, kMostRows = 64;  // of a block
+constexpr int kMostWarps = 8, kMostThreads = kMostWarps * kWarp, kMostRows = 64;  // of a block
 constexpr int kStageRows = 4, kStages = 2;
 constexpr int kWarpsPerMultiprocessor = 16;
 
@@ -42,10 +42,13 @@ struct Activations {
     const float reciprocal = __frcp_rn(scale);
     for (int i = 0; i < 8; ++i) {
       // Adding 1.5 * 2^23 rounds to an integer, and leaves that in the low byte.
-      const auto code = [&](int j) { return __float_as_uint(fmaf(runs[i / 2].at[i % 2 * 4 + j], reciprocal, 0x1.8p23f)); };
+      const auto code = [&](int j) {
+        return __float_as_uint(fmaf(runs[i / 2].at[i % 2 * 4 + j], reciprocal, 0x1.8p23f));
+      };
       word[i] = __byte_perm(__byte_perm(code(0), code(1), 0x40), __byte_perm(code(2), code(3), 0x40), 0x5410);
     }
-    for (int half = 0; half < 2; ++half) sum[half] = float(dot(half, {{gguf::kOnes, gguf::kOnes, gguf::kOnes, gguf::kOnes}}, 0));
+    for (int half = 0; half < 2; ++half)
+      sum[half] = float(dot(half, {{gguf::kOnes, gguf::kOnes, gguf::kOnes, gguf::kOnes}}, 0));
   }
 
   __device__ __forceinline__ int dot(int half, const gguf::Codes<16>& codes, int total) const {
@@ -82,7 +85,7 @@ __device__ __forceinline__ float sum_over_warp(const float (&v)[kStageRows], int
 // Block b takes the rows b, b + gridDim.x and so on. Those are a multiple of 16 bytes apart, so they all start equally
 // far from a boundary, and the loop has next to no address arithmetic.
 template <class Type>
-__global__ void __launch_bounds__(kMostWarps * kWarp, 2)
+__global__ void __launch_bounds__(kMostThreads, 2)
     matvec_kernel(const FloatArray x, const uint8_t* blocks, int64_t n, int64_t k, const FloatArray out) {
   constexpr int kRowBytes = Ring<Type>::kRowBytes, kStageBytes = kStageRows * kRowBytes;
   extern __shared__ uint4 rings[];
@@ -116,7 +119,13 @@ __global__ void __launch_bounds__(kMostWarps * kWarp, 2)
         for (int i = 0; i < min(rows - from, kStageRows); ++i, source += step) {
 #pragma unroll 1
           for (int at = 0; at < left; at += 16 * kWarp) {
-            copy_async(target + stage + i * kRowBytes + at, source + at, min(left - at, 16));
+            const int offset = stage + i * kRowBytes + at;
+            if (from + i < whole_rows || at + 16 <= left) {
+              copy_async(target + offset, source + at);
+            } else {
+#pragma unroll 1
+              for (int byte = 0; at + byte < left; ++byte) ring[16 * lane + offset + byte] = source[at + byte];
+            }
           }
         }
       }
@@ -162,7 +171,8 @@ void matvec(const Context& context, Tensor x, Tensor blocks, Tensor out) {
   const int64_t n = blocks.size(0), k = x.size(1), segments = ceil_div(k, kSegment);
   const int warps = int(ceil_div(segments, ceil_div(segments, kMostWarps)));
   const int resident = attribute(context, cudaDevAttrMultiProcessorCount) * (kWarpsPerMultiprocessor / warps);
-  const int64_t wanted = std::max(std::min<int64_t>(resident, ceil_div(n, kStageRows)) / 16, ceil_div(n, 16 * kMostRows));
+  const int64_t wanted =
+      std::max(std::min<int64_t>(resident, ceil_div(n, kStageRows)) / 16, ceil_div(n, 16 * kMostRows));
   const Grid grid{std::min(16 * wanted, n), warps * kWarp, warps * Ring<Type>::kBytes};
   launch(context, matvec_kernel<Type>, grid, FloatArray(x), blocks.as<uint8_t>(), n, k, FloatArray(out));
 }

@@ -34,7 +34,8 @@ void launch(const Context& context, void (*kernel)(Params...), Grid grid, Args..
   if (grid.shared_bytes > 32 << 10) {
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared_bytes));
   }
-  kernel<<<unsigned(grid.blocks), grid.threads, grid.shared_bytes, static_cast<cudaStream_t>(context.stream)>>>(args...);
+  const auto stream = static_cast<cudaStream_t>(context.stream);
+  kernel<<<unsigned(grid.blocks), grid.threads, grid.shared_bytes, stream>>>(args...);
   check(cudaGetLastError());
 }
 

@@ -50,7 +50,8 @@ struct StoreCodes {
     const int part = threadIdx.x % Scheme::kLanes;
     if constexpr (Scheme::Element::bits == 6) {
       const uint64_t next = __shfl_down_sync(kAllLanes, codes, 1);
-      if (inside && part < 3) store_run<8>(packed, (index >> 2) * 3 + part, codes >> 16 * part | next << (48 - 16 * part));
+      if (inside && part < 3)
+        store_run<8>(packed, (index >> 2) * 3 + part, codes >> 16 * part | next << (48 - 16 * part));
     } else if (inside) {
       store_run<Scheme::Element::bits>(packed, index, codes);
     }
@@ -82,7 +83,8 @@ __global__ void __launch_bounds__(kElementwiseThreads)
 #pragma unroll
   for (int i = 0; i < kRunsPerThread; ++i) {
     float amax = held[i].amax();
-    for (int step = 1; step < Scheme::kLanes; step *= 2) amax = max_or_nan(amax, __shfl_xor_sync(kAllLanes, amax, step));
+    for (int step = 1; step < Scheme::kLanes; step *= 2)
+      amax = max_or_nan(amax, __shfl_xor_sync(kAllLanes, amax, step));
     const uint32_t scale = scheme.scale_code(amax);
     store(scheme, start + first + i * kWarp, first + i * kWarp < left, scheme.codes(held[i].floats(), scale), scale);
   }
@@ -128,15 +130,13 @@ void dequantize_blocks(const Context& context, Tensor packed, Tensor scale, Sche
 }  // namespace cuda
 
 void mx_quant(const Context& context, Tensor x, MxFormat format, ScaleRule rule, Tensor packed, Tensor scale) {
-  with_mx(format, [&](auto element) {
-    cuda::quantize_to_codes(context, x, cuda::Mx<decltype(element)>{rule}, packed, scale);
-  });
+  with_mx(format,
+          [&](auto element) { cuda::quantize_to_codes(context, x, cuda::Mx<decltype(element)>{rule}, packed, scale); });
 }
 
 void mx_dequant(const Context& context, Tensor packed, Tensor scale, MxFormat format, Tensor out) {
-  with_mx(format, [&](auto element) {
-    cuda::dequantize_blocks(context, packed, scale, cuda::Mx<decltype(element)>{}, out);
-  });
+  with_mx(format,
+          [&](auto element) { cuda::dequantize_blocks(context, packed, scale, cuda::Mx<decltype(element)>{}, out); });
 }
 
 void mx_qdq(const Context& context, Tensor x, MxFormat format, ScaleRule rule, Tensor out) {

@@ -5,7 +5,7 @@ namespace qc {
 namespace cuda {
 namespace {
 
-constexpr int kRowsPerBlock = 4;
+constexpr int kRowsPerBlock = 4, kThreads = kRowsPerBlock * kWarp;
 
 // An integer above zero that orders (logit, id) pairs. NaN has a place too, so that ids are always valid and distinct.
 __device__ __forceinline__ uint64_t rank_of(float logit, uint32_t id) {
@@ -19,7 +19,7 @@ __device__ __forceinline__ float sum_over_warp(float x) {
 }
 
 template <class T>
-__global__ void __launch_bounds__(kRowsPerBlock * kWarp)
+__global__ void __launch_bounds__(kThreads)
     topk_kernel(const T* x, int64_t rows, int experts, int topk, bool renormalize, float* weights, int32_t* ids) {
   const int64_t row = int64_t{blockIdx.x} * kRowsPerBlock + threadIdx.x / kWarp;
   if (row >= rows) return;
@@ -60,7 +60,7 @@ __global__ void __launch_bounds__(kRowsPerBlock * kWarp)
 void moe_topk(const Context& context, Tensor x, bool renormalize, Tensor topk_weights, Tensor topk_ids) {
   with_float(x.dtype, [&](auto tag) {
     using T = decltype(tag);
-    const cuda::Grid grid{ceil_div(x.size(0), cuda::kRowsPerBlock), cuda::kRowsPerBlock * cuda::kWarp};
+    const cuda::Grid grid{ceil_div(x.size(0), cuda::kRowsPerBlock), cuda::kThreads};
     cuda::launch(context, cuda::topk_kernel<T>, grid, x.as<T>(), x.size(0), int(x.size(1)), int(topk_ids.size(1)),
                  renormalize, topk_weights.as<float>(), topk_ids.as<int32_t>());
   });

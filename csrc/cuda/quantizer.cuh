@@ -23,9 +23,7 @@ struct Extent {
     above = max_or_nan(above, other.above);
     if constexpr (NEEDS_LOW) below = max_or_nan(below, other.below);
   }
-  __device__ __forceinline__ void add(float x) {
-    add(NEEDS_LOW && x < 0 ? Extent{0, fabsf(x)} : Extent{fabsf(x), 0});
-  }
+  __device__ __forceinline__ void add(float x) { add(NEEDS_LOW && x < 0 ? Extent{0, fabsf(x)} : Extent{fabsf(x), 0}); }
   template <class T>
   __device__ __forceinline__ void add(const Eight<T>& x) {
     if constexpr (NEEDS_LOW) {
@@ -88,7 +86,8 @@ __global__ void __launch_bounds__(kMostThreads)
   const int64_t first = (tile.start + row * tiling.columns >> 3) + run;
   const int64_t step = FLAT ? team.run_step : team.row_step * (tiling.columns >> 3) + team.run_step;
   const auto inside = [&](int i) {
-    return working && (FLAT || row + i * team.row_step < int(tile.height)) && 8 * (run + i * team.run_step) < int(tile.width);
+    return working && (FLAT || row + i * team.row_step < int(tile.height)) &&
+           8 * (run + i * team.run_step) < int(tile.width);
   };
 
   Eight<T> held[kHeldRuns] = {};
@@ -149,7 +148,8 @@ __global__ void __launch_bounds__(kElementwiseThreads)
   for (int64_t first = int64_t{blockIdx.x} * kRunsPerBlock + threadIdx.x; first < runs; first += stride) {
     Eight<T> held[kRunsPerThread];
 #pragma unroll
-    for (int i = 0; i < kRunsPerThread; ++i) held[i] = Eight<T>::load(x, min(first + i * kElementwiseThreads, runs - 1));
+    for (int i = 0; i < kRunsPerThread; ++i)
+      held[i] = Eight<T>::load(x, min(first + i * kElementwiseThreads, runs - 1));
 #pragma unroll
     for (int i = 0; i < kRunsPerThread; ++i) extent.add(held[i]);
   }
@@ -216,7 +216,8 @@ void quantize(const Context& context, Tensor x, Granularity granularity, int64_t
     using T = decltype(tag);
     if (holds) {
       const Team team = Team::of(int(tiling.height), int(runs));
-      const Grid grid = team.threads > kWarp ? Grid{tiles, team.threads} : Grid{ceil_div(tiles * team.threads, 128), 128};
+      const Grid grid =
+          team.threads > kWarp ? Grid{tiles, team.threads} : Grid{ceil_div(tiles * team.threads, 128), 128};
       const bool flat = tiling.rows == 1 && tiling.columns % tiling.width == 0;
       const auto kernel = flat ? quantize_held<T, Codec, true> : quantize_held<T, Codec, false>;
       launch(context, kernel, grid, x.as<T>(), q.as<uint8_t>(), tiling, tiles, team, codec);
