@@ -27,6 +27,7 @@ from conformance.ops.base import Problem
 NEW_TOKENS = 6
 # Each position or document is a sample of a twin's error, so few twins are needed.
 GENERATION_TWINS, SCORE_TWINS = 4, 2
+_LIBRARIES = ("torch", "transformers")
 _CAUSES = {
     "logits": "the logits differ from the reference run's",
     "tokens": "the tokens are not the greedy ones",
@@ -117,21 +118,12 @@ def _run(problem: Problem, caller: Caller, **arguments: Any) -> Run:
 def _reference(function: str, run: Run, *arguments: Any, key: object = None) -> Path:
     """The folder that `function` fills for the run's plan. It is kept for all backends of the same arithmetic."""
     plan = replace(run.plan, route=run.plan.route if run.plan.route == "weight_only" else None)
-    ours = source_digest(
-        "models/*.py", "models/tasks/*", "references/checkpoint/*.py", "references/numpy/mx.py", "formats/*.py"
-    )
-    key = (
-        function,
-        plan,
-        fingerprint(plan.checkpoint.path),
-        run.noise,
-        arguments,
-        ours,
-        versions(["torch", "transformers"]),
-        key,
-    )
+    # What no twin shows is left out, so that more backends share one entry.
+    noise = replace(run.noise, flush_subnormals=False, min_scale=run.noise.min_scale * (run.noise.min_scale > 1e-9))
+    ours = source_digest("models/*.py", "models/tasks/*", "references/checkpoint/*.py", "formats/*.py")
+    key = (function, plan, fingerprint(plan.checkpoint.path), noise, arguments, ours, versions(_LIBRARIES), key)
     name = f"conformance.models.{function}"
-    return cached_folder("references", key, lambda folder: side_worker.ask(name, folder, plan, run.noise, *arguments))
+    return cached_folder("references", key, lambda folder: side_worker.ask(name, folder, plan, noise, *arguments))
 
 
 def _verdict(measures: Sequence[Measure], details: dict[str, Any]) -> Verdict:

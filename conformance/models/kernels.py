@@ -61,7 +61,12 @@ class Kernels:
         method, params = chosen
         op = get_op(name)
         arguments = {key: arguments.get(key) for key in (*op.arguments, *op.optional)}
-        kind = (method.key, *(item for item in vars(params).items() if item[0] != "m"), dimensions.get("m") == 1)
+        kind = (
+            method.key,
+            *(item for item in vars(params).items() if item[0] != "m"),
+            dimensions.get("m") == 1,
+            self.trying,
+        )
         if kind not in self.audited and op.elements(params) <= self._most_audited:
             self.audited.add(kind)
             self._audit(op, method, params, arguments)

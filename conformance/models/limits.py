@@ -68,7 +68,8 @@ def score_range(reference: Score, twins: Sequence[Score]) -> tuple[float, float]
     """The least and the greatest legal score."""
     shift, reach = _shift(reference, twins), _reach(reference, twins)
     ends = [reference.of_sum(sum(reference.parts) + end) for end in (min(shift, 0) - reach, max(shift, 0) + reach)]
-    return min(ends), max(ends)
+    is_share = set(reference.parts) <= {0, 1}
+    return (max(min(ends), 0), min(max(ends), 1)) if is_share else (min(ends), max(ends))
 
 
 def _strays(reference: Score, twins: Sequence[Score]) -> Array:

@@ -180,7 +180,8 @@ def compare_reports(first: Mapping[str, Report], second: Mapping[str, Report]) -
         one, other = first.get(name, Report()), second.get(name, Report())
         pairs: dict[str, Any] = {"scheme": (one.formats, other.formats), "weight": (one.weight(), other.weight())}
         pairs |= {
-            f"{role} scale": (one.scales.get(role), other.scales.get(role)) for role in {*one.scales, *other.scales}
+            f"{role} scale": (one.scales.get(role), other.scales.get(role))
+            for role in sorted({*one.scales, *other.scales})
         }
         for what, sides in pairs.items():
             if not np.array_equal(*(np.ravel(side) for side in sides)):

@@ -26,6 +26,7 @@ class Noise:
     accumulator_bits: int = 24
     promote_every: int | None = None
     min_scale: float = 0.0
+    flush_subnormals: bool = False
 
     @classmethod
     def of(cls, dtypes: Collection[str], declared: Collection[Numerics], *, engine: bool = False) -> "Noise":
@@ -42,4 +43,5 @@ class Noise:
             min(narrowest.accumulator_bits, 24),
             narrowest.promote_every if narrowest.accumulator_bits < 24 else None,
             max(n.min_scale for n in declared),
+            any(n.flush_subnormals for n in declared),
         )

@@ -59,6 +59,8 @@ class WeightCheck:
                 "a weight has the wrong shape",
                 f"got {list(weight.shape)}, expected {list(self.source.shape)}",
             )
+        if self.noise.flush_subnormals:
+            weight = self._unflushed(weight)
         wanted, step = self.source, 0.0
         if spec and spec.family == "mx" and on_load:
             wanted = quantize_dequantize(self.source, spec)
@@ -71,6 +73,13 @@ class WeightCheck:
         if spec and spec.family in ("int4", "gguf"):  # a kernel may subtract the offset after it has rounded
             step = self.noise.unit * np.abs(wanted).max(axis=1, keepdims=True)
         return self._within(weight, wanted, step + self._slack(wanted))
+
+    def _unflushed(self, weight: Array) -> Array:
+        """`weight`, with the stored value wherever a subnormal code or result has become zero."""
+        stored, tiny = self.layer.read(), np.abs(self.source) < FLOAT16.min_normal
+        if stored.spec and stored.spec.family == "fp8":
+            tiny |= np.abs(stored.codes()) < stored.spec.element.min_normal
+        return np.where(tiny & (weight == 0), self.source, weight)
 
     def _slack(self, values: Array) -> Array:
         return np.asarray(_ROUNDINGS * self.noise.unit * np.abs(values) + FLOAT16.min_subnormal)

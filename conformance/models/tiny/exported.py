@@ -78,3 +78,15 @@ def _export(export: Export, source: Path, target: Path) -> None:
         export_safetensors(model, target, custom_mode=export.layout, pack_method=export.pack_method)
     for file in source.glob("tokenizer*"):
         shutil.copy(file, target)
+    if export.layout == "awq":
+        _restore_names(target / "model.safetensors")
+
+
+def _restore_names(file: Path) -> None:
+    """Since transformers 5.6, Quark's AWQ export also renames the embedding's and the norms' weights to `qweight`."""
+    from safetensors.torch import load, save_file
+
+    tensors = load(file.read_bytes())
+    for name in [name for name in tensors if name.endswith(".qweight") and tensors[name].is_floating_point()]:
+        tensors[name.removesuffix("qweight") + "weight"] = tensors.pop(name)
+    save_file(tensors, file, {"format": "pt"})

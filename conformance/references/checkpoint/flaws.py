@@ -28,6 +28,9 @@ def header_flaws(checkpoint: Checkpoint) -> Iterator[str]:
             yield f"{tensor.where} is {tensor.qtype or tensor.dtype} of {list(tensor.shape)}, which is no known layout"
         elif ROLES.get(leaf) == "scale" and f"{owner}.weight" not in checkpoint.tensors:
             yield f"{tensor.where} is a scale, but {owner}.weight is missing"
+    for tensor in checkpoint.tensors.values():
+        if tensor.name.endswith(".qweight") and tensor.dtype in FLOATS:
+            yield f"{tensor.where} is {tensor.dtype}, so loaders will look for it as `weight`"
     yield from _kv_flaws(checkpoint)
     yield from _depth_flaws(checkpoint)
 

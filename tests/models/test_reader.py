@@ -1,0 +1,194 @@
+import json
+
+import numpy as np
+import pytest
+
+from conformance.errors import InputError
+from conformance.formats.dtypes import load, store
+from conformance.models import tiny
+from conformance.models.tiny.model import Model, random_model
+from conformance.models.tiny.written import WRITERS
+from conformance.references.checkpoint.configs import matches
+from conformance.references.checkpoint.flaws import header_flaws, value_flaws
+from conformance.references.checkpoint.reader import open_checkpoint
+
+Q = "model.layers.0.self_attn.q_proj"
+
+
+def flaws(path):
+    checkpoint = open_checkpoint(path)
+    return [*header_flaws(checkpoint), *value_flaws(checkpoint)]
+
+
+def read(folder, settings, **tensors):
+    Model({"quantization_config": settings}, {f"fc.{name}": value for name, value in tensors.items()}).save(folder)
+    return open_checkpoint(folder).layers["fc"].read()
+
+
+def words(*rows):
+    return np.array(rows, np.uint32).view(np.int32)
+
+
+def compressed(format, **weights):
+    groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
+    return {"quant_method": "compressed-tensors", "format": format, "config_groups": groups}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_a_sound_checkpoint_has_no_flaws_and_reads_back_near_its_source(name):
+    checkpoint = open_checkpoint(tiny.checkpoint(name))
+    assert flaws(checkpoint.path) == []
+    kind = checkpoint.settings.get("model_type", "llama")
+    source = random_model(kind, faint_values=checkpoint.dtype == "bfloat16").tensors
+    names = (
+        {"blk.0.attn_v": "model.layers.0.self_attn.v_proj"}
+        if name == "llama-gguf"
+        else {n: n for n in checkpoint.layers}
+    )
+    for stored, original in names.items():
+        wanted = load(source[f"{original}.weight"])
+        error = np.linalg.norm(checkpoint.layers[stored].read().dequantized() - wanted) / np.linalg.norm(wanted)
+        assert error < (0.12 if "int4" in name or "awq" in name else 0.03)
+
+
+def test_awq_nibbles_are_interleaved(tmp_path):
+    settings = {"quant_method": "awq", "bits": 4, "group_size": -1}
+    tensors = {
+        "qweight": words([0x75316420]),
+        "qzeros": words([0x11111111]),
+        "scales": np.full((1, 8), 0.5, np.float16),
+    }
+    assert read(tmp_path, settings, **tensors).dequantized().tolist() == [[(code - 1) / 2] for code in range(8)]
+
+
+def test_quark_int4_is_twos_complement(tmp_path):
+    weight = {"dtype": "int4", "qscheme": "per_group", "group_size": 1, "symmetric": True}
+    settings = {"quant_method": "quark", "global_quant_config": {"weight": weight}, "export": {"pack_method": "order"}}
+    weights = read(tmp_path, settings, weight=words([0xFE987210]), weight_scale=np.full((1, 8), 2, np.float16))
+    assert weights.dequantized()[:, 0].tolist() == [0, 2, 4, 14, -16, -14, -4, -2]
+
+
+def test_compressed_int4_is_offset_and_follows_its_group_index(tmp_path):
+    settings = compressed("pack-quantized", num_bits=4, type="int", strategy="group", group_size=4)
+    scale, index = np.array([[1, 10]], np.float16), np.array([1, 0] * 4, np.int32)
+    weights = read(tmp_path, settings, weight_packed=words([0xFEDCBA90]), weight_scale=scale, weight_g_idx=index)
+    assert weights.dequantized().tolist() == [[-80, 1, 20, 3, 40, 5, 60, 7]]
+
+
+def test_compressed_nvfp4_divides_by_its_global_scale(tmp_path):
+    settings = compressed("nvfp4-pack-quantized", num_bits=4, type="float", strategy="tensor_group", group_size=16)
+    scales = {"weight_scale": store([[3]], "e4m3fn"), "weight_global_scale": np.array([4], np.float32)}
+    weights = read(tmp_path, settings, weight_packed=np.full((1, 8), 0xF1, np.uint8), **scales)
+    assert weights.dequantized().tolist() == [[0.375, -4.5] * 8]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "layer", "matched"),
+    [
+        ("mlp.gate", "model.layers.0.mlp.gate", True),
+        ("mlp.gate", "model.layers.0.mlp.gate_up_proj", False),
+        ("model.layers.1", "model.layers.10.mlp.up_proj", False),
+        ("*.qkv_proj", "model.layers.0.self_attn.v_proj", True),
+        ("re:.*gate$", "model.layers.0.mlp.gate_proj", False),
+    ],
+)
+def test_ignore_lists_match_whole_names(pattern, layer, matched):
+    assert matches(pattern, layer) is matched
+
+
+def test_one_kv_scale_serves_both_sides_and_two_stay_apart():
+    single = open_checkpoint(tiny.checkpoint("llama-fp8-kv-scale")).kv_scales()["model.layers.0.self_attn"]
+    split = open_checkpoint(tiny.checkpoint("llama-fp8-k-v-scales")).kv_scales()["model.layers.0.self_attn"]
+    assert single == pytest.approx((5 / 448, 5 / 448))
+    assert split == pytest.approx((5 / 448, 13 / 2048 / 448))
+
+
+def test_a_checkpoint_larger_than_memory_is_read_a_layer_at_a_time(tmp_path):
+    size = 1 << 40
+    huge = {"dtype": "F16", "shape": [1 << 20, 1 << 19], "data_offsets": [4, 4 + size]}
+    header = json.dumps(
+        {"a.weight": {"dtype": "F16", "shape": [1, 2], "data_offsets": [0, 4]}, "b.weight": huge}
+    ).encode()
+    (tmp_path / "config.json").write_text("{}")
+    with (tmp_path / "model.safetensors").open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header + np.array([1, 2], np.float16).tobytes())
+        file.truncate(file.tell() + size)  # sparse
+    layers = open_checkpoint(tmp_path).layers
+    assert layers["a"].read().dequantized().tolist() == [[1, 2]]
+    assert layers["b"].shape == (1 << 20, 1 << 19)
+    (tmp_path / "model.safetensors").unlink()
+
+
+@pytest.mark.parametrize(("name", "file"), [("llama-fp8", "model.safetensors"), ("llama-gguf", "model.gguf")])
+def test_a_truncated_file_names_itself_and_the_tensor(copied, name, file):
+    path = copied(name) / file
+    path.write_bytes(path.read_bytes()[:-5000])
+    with pytest.raises(InputError, match=rf"{file}: [\w.]+\.weight is truncated"):
+        open_checkpoint(path.parent)
+    path.write_bytes(path.read_bytes()[:100])
+    with pytest.raises(InputError, match=f"{file}: truncated inside its header"):
+        open_checkpoint(path.parent)
+
+
+def test_a_missing_shard_names_a_tensor_of_it(copied):
+    folder = copied("llama-fp8-k-v-scales")
+    (folder / "model-00002-of-00003.safetensors").unlink()
+    with pytest.raises(InputError, match=r"00002-of-00003.safetensors: this shard is missing; it should hold model\."):
+        open_checkpoint(folder)
+
+
+def test_pickles_are_refused(tmp_path):
+    (tmp_path / "pytorch_model.bin").write_bytes(b"")
+    with pytest.raises(InputError, match=r"pytorch_model\.bin: pickled"):
+        open_checkpoint(tmp_path)
+
+
+def test_an_unknown_method_names_the_file_and_a_tensor(copied):
+    folder = copied("llama-fp8", lambda tensors, config: config["quantization_config"].update(quant_method="fp9"))
+    with pytest.raises(InputError, match=r"config.json: the quant_method 'fp9' is unknown.*_proj\.weight"):
+        open_checkpoint(folder)
+
+
+def put(name, value):
+    return lambda tensors, config: tensors.update({name: np.asarray(value, np.float32)})
+
+
+def drop(name):
+    return lambda tensors, config: tensors.pop(name)
+
+
+def configure(**settings):
+    return lambda tensors, config: config["quantization_config"].update(settings)
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "said"),
+    [
+        ("llama-fp8", put(f"{Q}.weight_scale", np.nan), f"{Q}.weight_scale is NaN"),
+        ("llama-fp8", put(f"{Q}.weight_scale", 0), f"{Q}.weight_scale is zero"),
+        ("llama-fp8", put(f"{Q}.input_scale", -1), f"{Q}.input_scale is negative"),
+        ("llama-fp8", put(f"{Q}.weight_scale", np.ones(7)), f"{Q}.weight_scale has the shape [7]"),
+        ("llama-fp8", drop(f"{Q}.weight_scale"), f"{Q}.weight_scale is missing"),
+        ("llama-fp8", drop(f"{Q}.input_scale"), f"{Q}.input_scale is missing"),
+        ("llama-fp8", drop(f"{Q}.weight"), f"{Q}.weight is missing"),
+        ("llama-fp8", configure(ignored_layers=[Q]), "the config leaves this layer unquantized"),
+        ("llama-fp8", configure(kv_cache_scheme="static"), "self_attn.k_scale is missing"),
+        ("llama-fp8", lambda tensors, config: config.pop("quantization_config"), "leaves this layer unquantized"),
+        ("llama-fp8", lambda tensors, config: config.update(hidden_size=512), "hidden_size calls for 512"),
+        ("llama-fp8", lambda tensors, config: config.update(num_hidden_layers=3), "3 decoder layers"),
+        ("llama-fp8-skip-qkv", configure(ignored_layers=[]), "is float16, but the config says e4m3fn"),
+        ("llama-fp8-k-v-scales", drop("model.layers.1.self_attn.v_scale"), "1.self_attn.v_scale is missing"),
+        ("llama-fp8-kv-scale", put("model.layers.0.self_attn.kv_scale", np.inf), "kv_scale is infinite"),
+        ("llama-compressed-int8", put(f"{Q}.weight_scale", 1), "needs [256, 1]"),
+        ("moe-awq", configure(group_size=32), "scales has the shape"),
+    ],
+)
+def test_flaws_are_named(copied, name, change, said):
+    assert any(said in flaw for flaw in flaws(copied(name, change)))
+
+
+def test_a_row_of_zeros_may_have_a_zero_scale(copied):
+    def prune(tensors, config):
+        tensors[f"{Q}.weight"][3] = tensors[f"{Q}.weight_scale"][3] = 0
+
+    assert flaws(copied("llama-compressed-int8", prune)) == []
