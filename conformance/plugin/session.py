@@ -124,6 +124,7 @@ class Run:
         if path not in self._files:
             self.pool  # noqa: B018 - torch is imported in the background while the file is read
             self._files[path] = []
+            gc.disable()
             try:
                 self._files[path] = [task for case in self._chosen(path) for task in tasks_of(case, self.backends)]
             except InputError as error:
@@ -137,6 +138,16 @@ class Run:
             if case.in_profile(profile) and (not self._ops or case.op_name in self._ops) and case.id not in self._taken:
                 self._taken.add(case.id)
                 yield case
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collection(self) -> Generator[None, Any, Any]:
+        """Items live as long as the run, so the garbage collector need not walk them, now or later."""
+        try:
+            return (yield)
+        finally:
+            if self._files:
+                gc.freeze()
+                gc.enable()
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
@@ -198,7 +209,6 @@ class Run:
         self._announce(plan)
         is_marked = any(next(item.iter_markers(), None) for item in session.items)
         self._runs_plainly = plan.planned == len(session.items) and not is_marked and phases_are_idle(self.config)
-        gc.freeze()  # the items live as long as the run, so no later collection need walk them
 
     def run(self, task: Task) -> CaseResult:
         listed = self.known_failures.listing(*task.key)

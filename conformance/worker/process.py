@@ -21,9 +21,11 @@ from conformance.worker import channel
 _LOG_READ_BYTES, _LOG_SHOWN = 1 << 15, 2000
 _EXIT_SECONDS, _IMPORT_SECONDS = 5.0, 600.0
 _SOCKET_BYTES = 1 << 22
+# torch imports sooner without the garbage collector.
+_SERVER = "import gc; gc.disable(); from conformance.worker.server import main; main()"
 # The lines of a fatal error's dump that are about the harness.
 _NOISE = re.compile(
-    r'^(  File "(<frozen .*|.*/conformance/worker/\w+\.py)".*|Extension modules: .*|)(\n|\Z)', re.MULTILINE
+    r'^(  File "(<frozen .*|<string>|.*/conformance/worker/\w+\.py)".*|Extension modules: .*|)(\n|\Z)', re.MULTILINE
 )
 
 
@@ -50,7 +52,7 @@ class ForkServer:
         self._log, self._has_workers = _log_file(), False
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "conformance.worker.server", str(theirs.fileno())],
+                [sys.executable, "-P", "-c", _SERVER, str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,

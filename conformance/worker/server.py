@@ -31,6 +31,7 @@ from conformance.worker.process import WorkerLost
 def serve(control: socket.socket) -> None:
     all_ops()
     gc.freeze()  # a collection in a worker would otherwise copy every page that it shares with this process
+    gc.enable()
     wake, wakeup = socket.socketpair()
     wakeup.setblocking(False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -127,6 +128,6 @@ def _answer(host: Host, name: str, arguments: tuple[Any, ...]) -> tuple[bool, An
     return False, error
 
 
-if __name__ == "__main__":
+def main() -> NoReturn:
     serve(socket.socket(fileno=int(sys.argv[1])))
     os._exit(0)
