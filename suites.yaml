@@ -2,7 +2,7 @@
 # `edition` and `sealed`. A sealed digest is what lets that edition's certificates verify, so it is never removed.
 edition: 1
 sealed:
-  1: "d2e14ea5dbbfcc7b88967b724d08fb7f397cff121cb128e7eef16d015bab930b"
+  1: "674518e1559d91e7dd47d2f02bde7d1e4f6a6f00fef58d9612e22a3e09fefc8a"
 
 suites:
   fp8_quant: [suites/fp8_quant.yaml, suites/fp8_ops.yaml]
@@ -10,6 +10,7 @@ suites:
   gguf_types: [suites/gguf_types.yaml, suites/gguf_types_libraries.yaml]
   awq_moe: [suites/awq_moe.yaml, suites/awq_ops.yaml]
   mla_prefill: [suites/mla_prefill.yaml, suites/mla_ops.yaml]
+  models: [suites/models.yaml, suites/models_upstream.yaml]
 
 profiles:
   quick: The smallest set that catches every planted fault. It needs no network.
@@ -37,7 +38,7 @@ certification:
         probabilities: [float16, bfloat16]
         flush_subnormals: [true]
       at_most: *floors
-      accumulators: &promoted [{bits: 22}, {bits: 14, promote_every: 128}]
+      accumulators: &promoted [{bits: 22}, {bits: 14, promote_every: 256}]
     C:
       title: 8-bit activations or probabilities
       allows: &byte
@@ -70,16 +71,18 @@ certification:
       precision: B
       cases:
         - op: fp8_quant
-          having: {format: e4m3fn, granularity: &plain [tensor, token], dtype: &halves [float16, bfloat16]}
+          having: {format: e4m3fn, granularity: tensor, dtype: &halves [float16, bfloat16]}
           where: &rows m > 0 and k % 16 == 0
+        - {op: fp8_quant, having: {format: e4m3fn, granularity: token, static: null, dtype: *halves}, where: *rows}
         - op: scaled_mm
-          having: {format: e4m3fn, granularity: *plain, out_dtype: *halves}
+          having: {format: e4m3fn, granularity: &plain [tensor, token], out_dtype: *halves}
           where: &tiles m > 0 and n % 16 == 0 and k % 16 == 0
     fp8-w8a8-fnuz:
       title: FP8 W8A8 (fnuz)
       precision: B
       cases:
-        - {op: fp8_quant, having: {format: e4m3fnuz, granularity: *plain, dtype: *halves}, where: *rows}
+        - {op: fp8_quant, having: {format: e4m3fnuz, granularity: tensor, dtype: *halves}, where: *rows}
+        - {op: fp8_quant, having: {format: e4m3fnuz, granularity: token, static: null, dtype: *halves}, where: *rows}
         - {op: scaled_mm, having: {format: e4m3fnuz, granularity: *plain, out_dtype: *halves}, where: *tiles}
     fp8-block:
       title: FP8 block-scaled
@@ -107,7 +110,8 @@ certification:
       title: INT8 W8A8
       precision: B
       cases:
-        - {op: int8_quant, having: {scheme: symmetric, dtype: *halves}, where: *rows}
+        - {op: int8_quant, having: {scheme: symmetric, granularity: tensor, dtype: *halves}, where: *rows}
+        - {op: int8_quant, having: {scheme: symmetric, granularity: token, static: null, dtype: *halves}, where: *rows}
         - {op: scaled_mm, having: {format: int8, granularity: *plain, out_dtype: *halves}, where: *tiles}
     mxfp4:
       title: MXFP4

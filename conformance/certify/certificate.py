@@ -74,7 +74,7 @@ def _certified(assessment: Assessment) -> Iterator[str]:
             "Tested": markdown("; ".join(_tested(record))),
             "Only where": code(method.where or ""),
             "Only the layouts": markdown(", ".join(method.layouts)) if set(method.layouts) != set(LAYOUTS) else "",
-            "Arguments": markdown(", ".join(sorted(method.accepts))),
+            "Arguments taken": markdown(", ".join(sorted(method.accepts))),
             "Requires": code(method.requires or ""),
             "Precision class": f"{precision}, {markdown(rules.precision_classes[precision].title)}"
             if precision

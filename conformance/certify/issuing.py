@@ -1,24 +1,26 @@
 """Run an edition's plan on a backend, and put the bundle together."""
 
-import json
 import secrets
 from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import BrokenExecutor
+from contextlib import closing
 
 from conformance.certify.assessment import Assessment
 from conformance.certify.bundle import CERTIFICATE, EDITION, run_file
 from conformance.certify.certificate import write_certificate
 from conformance.certify.edition import Edition
-from conformance.certify.plan import Duty, fresh_plan, main_plan
+from conformance.certify.executing import Outcome, execute
+from conformance.certify.plan import fresh_plan, main_plan
 from conformance.loading.claims import BackendInfo
 from conformance.results import CaseResult, Results
 from conformance.results.files import dump_results
 from conformance.running.environment import describe_backend, describe_environment
 from conformance.running.plan import Task
-from conformance.running.runner import Runner
 from conformance.suite.case import Case
 from conformance.worker.pool import Pool
 
-Progress = Callable[[list[Duty], int], Iterable[Duty]]
+# Passes the outcomes on as they come; it is told how many of them are claimed.
+Progress = Callable[[Iterable[Outcome], int], Iterable[Outcome]]
 
 
 def fresh_seed() -> int:
@@ -32,7 +34,8 @@ def run_edition(
     pool: Pool,
     backend: BackendInfo,
     case_timeout: float,
-    progress: Progress = lambda duties, _: duties,
+    processes: int = 1,
+    progress: Progress = lambda outcomes, _: outcomes,
 ) -> list[Results]:
     """The run under seed 0, and then those under fresh seeds. Ctrl-C gives what has finished, as incomplete."""
     duties = main_plan(edition, backend)
@@ -42,15 +45,17 @@ def run_edition(
     environment = describe_environment(pool.machine) | {"profile": edition.rules.profile}
     described = describe_backend(backend)
     finished: dict[int, list[CaseResult]] = {seed: [] for seed in plans}
+    jobs = [
+        (Task(cases[duty.entry.id], backend, duty.method, duty.unsupported), seed)
+        for seed, plan in plans.items()
+        for duty in plan
+    ]
     try:
-        for seed, plan in plans.items():
-            runner = Runner(pool, seed, case_timeout, keep=1)
-            for duty in progress(plan, seed):
-                finished[seed].append(runner.run(Task(cases[duty.entry.id], backend, duty.method, duty.unsupported)))
-                if "facts" not in described and backend.name in runner.descriptions:
-                    facts = json.loads(json.dumps(runner.backend_facts[backend.name], default=str))
-                    described |= runner.descriptions[backend.name] | {"facts": facts}
-    except KeyboardInterrupt:
+        with closing(execute(jobs, pool, case_timeout, min(processes, backend.max_workers or processes))) as outcomes:
+            for result, said in progress(outcomes, sum(task.method is not None for task, _ in jobs)):
+                finished[result.seed].append(result)
+                described |= said
+    except (KeyboardInterrupt, BrokenExecutor):
         pool.stop(backend.spec, gently=False)
     return [
         Results(

@@ -13,10 +13,10 @@ from conformance.reports.markup import counted, one_line, printable
 
 if TYPE_CHECKING:
     from conformance.certify.assessment import Assessment
-    from conformance.certify.plan import Duty
+    from conformance.certify.executing import Outcome
 
 CaseTimeout = Annotated[float | None, typer.Option(min=0.001, help="The backend's seconds for one case.")]
-_MOST_REASONS = 20
+_MOST_REASONS, _LEAST_STEP = 20, 100
 
 
 def register(app: typer.Typer) -> None:
@@ -28,6 +28,7 @@ def certify(
     backend: Annotated[list[str], typer.Option(help="A name, module:Class or file.py:Class.")],
     out: Annotated[Path, typer.Option(help="The bundle to write, FILE.zip.")],
     key: Annotated[Path | None, typer.Option(help="Sign it with this Ed25519 private key (PEM).")] = None,
+    processes: Annotated[int, typer.Option("--processes", "-n", min=1, help="Run cases in this many processes.")] = 1,
     case_timeout: CaseTimeout = None,
 ) -> None:
     """Run every standard case that a backend claims, and write the results and a certificate as a bundle."""
@@ -53,7 +54,8 @@ def certify(
         if sealed_digests(index_file()).get(edition.number) != edition.digest:
             warning = f"these suites differ from edition {edition.number}: only a copy of them will verify the bundle"
             typer.echo(f"warning: {warning}", err=True)
-        runs = run_edition(edition, cases, pool, pool.inspect(backend)[0], case_timeout or CASE_TIMEOUT, _progress)
+        (info,) = pool.inspect(backend)
+        runs = run_edition(edition, cases, pool, info, case_timeout or CASE_TIMEOUT, processes, _progress)
     assessment = assess(edition, runs)
     if not all(run.complete for run in runs):
         out = out.with_suffix(".incomplete.zip")
@@ -115,15 +117,22 @@ def seal(
     typer.echo(f"edition {edition.number}: {counted(len(edition.cases), 'case')}, SHA-256 {edition.digest}")
 
 
-def _progress(duties: list[Duty], seed: int) -> Iterable[Duty]:
+def _progress(outcomes: Iterable[Outcome], claimed: int) -> Iterable[Outcome]:
+    """A bar on a terminal, and a line for each tenth in a log."""
     from rich.console import Console
-    from rich.progress import track
+    from rich.progress import Progress
 
-    console = Console(stderr=True)
-    claimed = [duty for duty in duties if duty.method]
-    typer.echo(f"seed {seed}: {counted(len(claimed), 'case')}", err=True)
-    yield from (duty for duty in duties if not duty.method)
-    yield from track(claimed, "", console=console, transient=True, disable=not console.is_terminal)
+    console, done = Console(stderr=True), 0
+    typer.echo(f"running {counted(claimed, 'case')}", err=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+        bar = progress.add_task("", total=claimed)
+        for outcome in outcomes:
+            yield outcome
+            if outcome[0].method:
+                done += 1
+                progress.advance(bar)
+                if not console.is_terminal and done % max(claimed // 10, _LEAST_STEP) == 0:
+                    typer.echo(f"{done:,} done", err=True)
 
 
 def _rerun(assessment: Assessment, spec: str | None, count: int, case_timeout: float | None) -> str:

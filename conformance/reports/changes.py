@@ -63,10 +63,10 @@ def compare(old: Sequence[Results], new: Sequence[Results]) -> Changes:
                 changes.cases[kind].append(change)
     changes.declarations = list(_declarations(old[0], new[0]))
     changes.warnings = ["The new run is incomplete."] * changes.cut_short
-    for key in ("profile", "seed", "edition", "filters", "shard"):
-        was, now = old[0].environment.get(key), new[0].environment.get(key)
+    for option in ("profile", "seed", "edition", "filters", "shard"):
+        was, now = old[0].environment.get(option), new[0].environment.get(option)
         if was != now:
-            changes.warnings.append(f"The runs differ in {key}: {was} and {now}.")
+            changes.warnings.append(f"The runs differ in {option}: {was} and {now}.")
     return changes
 
 

@@ -6,8 +6,9 @@ from collections.abc import Iterable, Sequence
 # Control characters, line separators, direction overrides and lone surrogates.
 _UNSAFE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _ACTIVE = re.compile(r"[\\`*\[\]|~#$]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])|:(?=//)|(?<=www)\.", re.IGNORECASE)
+_ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 # A zero-width space after @ keeps a pull request's comment from mentioning anybody.
-_ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", "@": "@&#8203;"})
+_MENTION = re.compile(r"@(?=[A-Za-z0-9])")
 
 
 def printable(text: object) -> str:
@@ -21,7 +22,7 @@ def one_line(text: object) -> str:
 
 def markdown(text: object) -> str:
     """One line that renders as it is written."""
-    return _ACTIVE.sub(r"\\\g<0>", one_line(text)).translate(_ENTITIES)
+    return _MENTION.sub("@&#8203;", _ACTIVE.sub(r"\\\g<0>", one_line(text)).translate(_ENTITIES))
 
 
 def code(text: object) -> str:

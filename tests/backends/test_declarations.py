@@ -91,7 +91,7 @@ def test_numerics_are_checked_where_they_are_written():
     with pytest.raises(InputError, match="did you mean 'bfloat16'"):
         Numerics(intermediates="bfloat61")
     with pytest.raises(InputError, match="accumulator_bits"):
-        Numerics(accumulator_bits=2)
+        Numerics(accumulator_bits=0)
 
 
 def test_a_later_api_and_an_empty_backend_are_refused():

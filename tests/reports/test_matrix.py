@@ -48,7 +48,7 @@ def test_a_partly_supported_cell_says_which_part():
             case("e", "unsupported", message="strided input is not claimed"),
         ]
     )
-    assert cell.note == "no bfloat16, float32; only where k % 128 == 0; no strided input"
+    assert cell.note == "only float16; only where k % 128 == 0; no strided input"
 
 
 def test_a_fallback_makes_up_for_a_gated_method_but_not_for_a_missing_one():
@@ -89,7 +89,8 @@ def test_a_backend_that_ran_nothing_is_untested():
 def test_the_ending_chooses_the_format_and_bench_rows_find_their_cell(tmp_path):
     results = saved(tmp_path / "r.json.gz", run(case(), case("b", "failed", format="e5m2", cause="wraps")))
     row = {"op": "fp8_quant", "params": {"format": "e4m3fn"}, "backend": "one", "peer": "torch"}
-    rows = [row | {"speedup": 2}, row | {"speedup": 8}, row | {"speedup": 99, "hardware": "elsewhere"}]
+    rows = [row | {"speedup": 2}, row | {"speedup": 0.1, "method": "slow"}, row | {"speedup": 9, "hardware": "other"}]
+    rows.append(row | {"speedup": 8, "params": {"format": "e4m3fn", "m": 2}})
     (tmp_path / "bench.json").write_text(json.dumps({"rows": rows}))
     for ending in ("json", "csv", "md", "html"):
         status, output = cli("matrix", results, tmp_path / "bench.json", "--out", tmp_path / f"m.{ending}")

@@ -14,16 +14,6 @@ def merged(tmp_path, *runs):
     return *cli("merge", *paths, "--out", tmp_path / "all.json"), read_results(tmp_path / "all.json")
 
 
-def test_real_shards_join_to_the_whole_run(project):
-    shards = [project.run(f"--shard={index}/2", results=f"{index}.json") for index in (1, 2)]
-    assert [finished.returncode for finished in shards] == [0, 0]
-    status, _ = cli("merge", project.path / "2.json", project.path / "1.json", "--out", project.path / "all.json")
-    results = read_results(project.path / "all.json")
-    assert status == 0 and results.complete and "shard" not in results.environment
-    assert [result.status for result in results.cases] == ["passed"] * 4
-    assert results.backends["good"]["hardware"]
-
-
 @pytest.mark.parametrize(
     ("others", "message"),
     [

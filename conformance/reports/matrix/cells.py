@@ -114,9 +114,11 @@ def _missing_parts(passed: Sequence[CaseResult], skipped: Sequence[CaseResult]) 
             reasons[f"no {unset[0]}"] += 1
         else:
             reasons[_shortened(case.message)] += 1
-    for values in absent.values():
-        more = f" or {len(values) - _MOST_VALUES} more" if len(values) > _MOST_VALUES else ""
-        yield one_line(f"no {', '.join(list(values)[:_MOST_VALUES])}{more}")
+    for name, values in absent.items():
+        present = sorted(str(value) for key, value in seen if key == name)
+        word, shown = ("only", present) if 0 < len(present) < len(values) else ("no", list(values))
+        more = f" and {len(shown) - _MOST_VALUES} more" if len(shown) > _MOST_VALUES else ""
+        yield one_line(f"{word} {', '.join(shown[:_MOST_VALUES])}{more}") if present else f"no {name}"
     yield from (one_line(reason) for reason, _ in reasons.most_common())
 
 

@@ -81,12 +81,15 @@ function timings(speeds) {
   const row = (tag, texts) => html("tr", {}, texts.map((text) => html(tag, {}, text || "–")));
   const rows = speeds.map((speed) => row("td", [
     Object.entries(speed.params).filter(([, value]) => value !== null).map((pair) => pair.join(" ")).join(", "),
-    speed.seconds && duration(speed.seconds),
-    speed.ceiling_share && percent(speed.ceiling_share),
+    speed.method,
+    speed.median_seconds && duration(speed.median_seconds),
+    speed.flop_share > speed.bandwidth_share
+      ? `${percent(speed.flop_share)} of FLOPs`
+      : speed.bandwidth_share && `${percent(speed.bandwidth_share)} of bandwidth`,
     speed.speedup && `${speed.speedup.toFixed(2)}× ${speed.peer ?? ""}`,
   ]));
-  const head = row("th", ["Shape", "Median", "Of ceiling", "Speed"]);
-  return [html("h3", {}, "Speed"), html("table", { class: "timings" }, head, rows)];
+  const head = row("th", ["Shape", "Method", "Median", "Ceiling", "Speed"]);
+  return [html("h3", {}, "Speed"), html("div", { class: "wide" }, html("table", { class: "timings" }, head, rows))];
 }
 
 function errorMap(text) {
@@ -171,14 +174,11 @@ function caseList(cases) {
 }
 
 function aboutBackend(column, op) {
-  const methods = column.methods.filter((method) => method.op === op).map((method) => [
-    method.name,
-    [method.numerics || "float32 arithmetic", method.where && `where ${method.where}`,
-      method.requires && `requires ${method.requires}`].filter(Boolean).join("; "),
-  ]);
+  const methods = column.methods.filter((method) => method.op === op).map((method) => [method.name, method.claims]);
   const facts = Object.entries(column.facts).map(([label, values]) => [label, values.join("; ")]);
   const pairs = [...methods, ...facts].map(([label, text]) => [html("dt", {}, label), html("dd", {}, text)]);
-  return pairs.length ? [html("h3", {}, "What ran"), html("dl", { class: "facts" }, pairs)] : [];
+  return pairs.length &&
+    html("details", { class: "about" }, html("summary", {}, "Claims, arithmetic and versions"), html("dl", { class: "facts" }, pairs));
 }
 
 // A formatIndex of -1 stands for all of the op's formats.

@@ -1,5 +1,6 @@
 """Sort results into rows and columns."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,7 +12,10 @@ from conformance.reports.matrix.cells import Cell, make_cell
 from conformance.reports.matrix.speeds import Speed
 from conformance.results import CaseResult, Results
 from conformance.results.model import BACKEND_FAULTS, SKIPPED
+from conformance.suite.document import Document
+from conformance.suite.shipped import data_root
 
+_TRADE_WORDS = re.compile(r"\((R|TM)\)| (Processor|CPU|@)(?= |$)")
 _EXECUTED = ("passed", *BACKEND_FAULTS, "known_failure", "unexpected_pass")
 # A pass outranks a skip: the case did run once.
 _WORST_FIRST = (*BACKEND_FAULTS, "known_failure", "unexpected_pass", "error", "passed", "not_run", *SKIPPED[::-1])
@@ -41,6 +45,10 @@ class Column:
     @property
     def tested(self) -> bool:
         return any(result.status in _EXECUTED for result in self.results.values())
+
+    @property
+    def short_hardware(self) -> str:
+        return one_line(_TRADE_WORDS.sub("", self.hardware)) or self.hardware
 
     def add(self, result: CaseResult) -> None:
         earlier = self.results.setdefault((result.id, result.method), result)
@@ -143,9 +151,12 @@ def _hardware(device: str, environment: Mapping[str, Any]) -> str:
 
 
 def _in_order(columns: list[Column]) -> list[Column]:
-    """As they came, but a backend's columns together and the untested last."""
-    names = list(dict.fromkeys(column.backend for column in columns))
-    return sorted(columns, key=lambda column: (not column.tested, names.index(column.backend)))
+    """Those that pass the most rows first, with a backend's columns together and the untested last."""
+    breadth: Counter[str] = Counter()
+    for column in columns:
+        rows = {(result.op, result.variant) for result in column.results.values() if result.status == "passed"}
+        breadth[column.backend] = max(breadth[column.backend], len(rows))
+    return sorted(columns, key=lambda c: (not c.tested, -breadth[c.backend], c.backend, c.hardware))
 
 
 def _rows(columns: Sequence[Column]) -> list[Row]:
@@ -155,14 +166,23 @@ def _rows(columns: Sequence[Column]) -> list[Row]:
     for index, column in enumerate(columns):
         for result in column.results.values():
             piles[result.op][result.variant][index].append(result)
-    ops = list(all_ops())
     rows = []
-    for op in sorted(piles, key=lambda op: (ops.index(op) if op in ops else len(ops), op)):
+    for op in _in_suite_order({(r.op, r.suite) for column in columns for r in column.results.values()}):
         formats = [_row(op, variant, columns, piles[op][variant]) for variant in _ordered(op, piles[op])]
         joined = [[case for row in formats for case in row.cells[index].cases] for index in range(len(columns))]
         cells = _row(op, None, columns, joined).cells if len(formats) > 1 else formats[0].cells
         rows.append(Row(op, "", [_over(cell, formats, index) for index, cell in enumerate(cells)], formats))
     return rows
+
+
+def _in_suite_order(ops_and_suites: Iterable[tuple[str, str]]) -> list[str]:
+    suites, ops = list(Document.read(data_root() / "suites.yaml").data["suites"]), list(all_ops())
+    ordered = sorted(ops_and_suites, key=lambda pair: (_place(pair[1], suites), _place(pair[0], ops), pair))
+    return list(dict.fromkeys(op for op, _ in ordered))
+
+
+def _place(name: str, known: Sequence[str]) -> int:
+    return known.index(name) if name in known else len(known)
 
 
 def _over(cell: Cell, formats: Sequence[Row], index: int) -> Cell:
@@ -176,9 +196,7 @@ def _over(cell: Cell, formats: Sequence[Row], index: int) -> Cell:
 def _ordered(op: str, variants: Iterable[str]) -> list[str]:
     known = all_ops().get(op)
     choices = known.parameters[known.variant].choices if known and known.variant in known.parameters else ()
-    return sorted(
-        variants, key=lambda name: (choices.index(name) if name in choices else len(choices), len(name), name)
-    )
+    return sorted(variants, key=lambda name: (_place(name, choices), len(name), name))
 
 
 def _row(op: str, variant: str | None, columns: Sequence[Column], cases: Sequence[Sequence[CaseResult]]) -> Row:

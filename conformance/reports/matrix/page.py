@@ -5,6 +5,7 @@ import hashlib
 import json
 import math
 from collections import Counter
+from collections.abc import Iterator, Mapping
 from importlib import resources
 from typing import Any
 
@@ -89,16 +90,17 @@ def _error_map(result: CaseResult) -> str:
 
 
 def _column(column: Column) -> dict[str, Any]:
-    def declared(method: Any) -> str:
-        numerics = method.get("numerics")
-        return ", ".join(f"{key}={value}" for key, value in numerics.items()) if isinstance(numerics, dict) else ""
-
     methods = [
-        {
-            **{key: str(method.get(key) or "") for key in ("op", "name", "where", "requires")},
-            "numerics": declared(method),
-        }
+        {"op": str(method.get("op")), "name": str(method.get("name")), "claims": "; ".join(_claims(method))}
         for method in column.methods
     ]
     facts = {**column.facts, **({} if column.tiers is None else {"certified tiers": list(column.tiers) or ["none"]})}
     return {"backend": column.backend, "hardware": column.hardware, "facts": facts, "methods": methods}
+
+
+def _claims(method: Mapping[str, Any]) -> Iterator[str]:
+    claims, numerics = (found if isinstance(found := method.get(key), dict) else {} for key in ("claims", "numerics"))
+    for name, value in {**claims, **{key: method.get(key) for key in ("layouts", "where", "requires")}}.items():
+        if value:
+            yield f"{name} {', '.join(map(str, value)) if isinstance(value, list) else value}"
+    yield ", ".join(f"{name}={value}" for name, value in numerics.items()) or "float32 arithmetic"

@@ -13,11 +13,13 @@ class Speed(BaseModel):
     op: str
     backend: str
     params: dict[str, Any] = {}
+    method: str | None = None
     hardware: str | None = None
     peer: str | None = None
     speedup: float | None = Field(None, gt=0, allow_inf_nan=False)
-    seconds: float | None = Field(None, allow_inf_nan=False)
-    ceiling_share: float | None = Field(None, allow_inf_nan=False)
+    median_seconds: float | None = Field(None, allow_inf_nan=False)
+    bandwidth_share: float | None = Field(None, allow_inf_nan=False)
+    flop_share: float | None = Field(None, allow_inf_nan=False)
 
 
 class Bench(BaseModel):
@@ -25,6 +27,10 @@ class Bench(BaseModel):
 
 
 def typical_speedup(speeds: Sequence[Speed]) -> float | None:
-    """The geometric mean, over the shapes that have a peer."""
-    ratios = [speed.speedup for speed in speeds if speed.speedup]
-    return statistics.geometric_mean(ratios) if ratios else None
+    """The geometric mean over the shapes that have a peer, each by the backend's fastest method."""
+    best: dict[str, float] = {}
+    for speed in speeds:
+        if speed.speedup:
+            shape = repr(speed.params)
+            best[shape] = max(best.get(shape, 0.0), speed.speedup)
+    return statistics.geometric_mean(best.values()) if best else None

@@ -34,7 +34,7 @@ def to_markdown(matrix: Matrix) -> str:
 
 
 def _heading(column: Column) -> str:
-    return f"{markdown(column.backend)} ({markdown(column.hardware) if column.tested else 'untested'})"
+    return f"{markdown(column.backend)} ({markdown(column.short_hardware) if column.tested else 'untested'})"
 
 
 def _markdown_cell(cell: Cell, *, brief: bool) -> str:

@@ -1,0 +1,57 @@
+import dataclasses
+
+import pytest
+
+from conformance import Numerics
+from conformance.certify.edition import build_edition, index_file, seal, sealed_digests
+from conformance.certify.tiers import tier_cases
+from conformance.errors import InputError
+from conformance.suite.loader import make_case
+from conformance.suite.shipped import data_root, load_cases, shipped_files, suite_files
+
+
+@pytest.fixture(scope="module")
+def shipped():
+    return build_edition(load_cases(), index_file())
+
+
+def test_the_shipped_suites_are_a_sealed_edition(shipped):
+    assert sealed_digests(index_file()).get(shipped.number) == shipped.digest, (
+        "the suites or the tiers have changed: run `conformance seal` and commit suites.yaml "
+        "(with --amend if no certificate can have been issued on the current edition)"
+    )
+
+
+def test_the_index_lists_every_suite_file():
+    assert set(shipped_files()) == set(suite_files([data_root() / "suites"]))
+
+
+def test_each_tier_has_cases_of_each_of_its_ops(shipped):
+    for name, tier in shipped.rules.tiers.items():
+        cases = tier_cases(shipped, tier)
+        for selector in tier.cases:
+            assert {entry.op for entry, own in cases if own is selector} == set(selector.op), name
+
+
+def test_each_field_of_numerics_has_a_place_in_the_precision_classes(shipped):
+    loosest = shipped.rules.precision_classes[max(shipped.rules.precision_classes)]
+    named = {*loosest.allows, *loosest.at_most, "accumulator_bits", "promote_every"}
+    assert named == {field.name for field in dataclasses.fields(Numerics)}
+
+
+def test_sealing_adds_an_edition_or_amends_the_last(issuer, tmp_path):
+    index = tmp_path / "suites.yaml"
+    index.write_text(f"# kept\n{issuer.index.read_text()}")
+    before, cases = index.read_text(), list(issuer.cases.values())
+    seal(build_edition(cases[::-1], index), index)
+    assert index.read_text() == before
+    seal(build_edition([*cases, make_case("fp8_quant", m=1)], index), index)
+    amended = seal(build_edition([*cases, make_case("fp8_quant", m=2)], index), index, amend=True)
+    assert sealed_digests(index) == {1: issuer.edition.digest, 2: amended.digest}
+    assert index.read_text().startswith("# kept\nedition: 2\n")
+
+
+def test_a_misspelt_tier_is_refused(issuer, tmp_path):
+    (tmp_path / "suites.yaml").write_text(issuer.index.read_text().replace("granularity:", "granulrity:"))
+    with pytest.raises(InputError, match=r"suites.yaml:\d+: .*did you mean 'granularity'"):
+        build_edition([], tmp_path / "suites.yaml")
