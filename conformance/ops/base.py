@@ -116,6 +116,7 @@ class Op:
         laid_out: The arguments that a case's `layout` applies to.
         linear_in: An argument that its sums grow with, which a diagnosis may make smaller.
         can_focus: Its model is much cheaper for a problem with a `focus`.
+        is_product: Its output is `x @ W.T` and nothing more, so one activation shows one weight.
         variant: The parameter that names the number format, for reports.
         looser: Fields of `Numerics` that bear on it, with the values to try when suggesting a declaration.
     """
@@ -128,6 +129,7 @@ class Op:
     laid_out: tuple[str, ...] = ("x",)
     linear_in: str | None = None
     can_focus: bool = False
+    is_product: bool = False
     variant: str = "format"
     looser: Mapping[str, Sequence[Any]] = {"intermediates": ("float16", "bfloat16"), "flush_subnormals": (True,)}
     common: ClassVar[tuple[Param, ...]] = COMMON

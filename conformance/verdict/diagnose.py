@@ -15,6 +15,7 @@ from conformance.checks.statistics import measured_gain
 from conformance.formats import Array
 from conformance.formats.dtypes import store
 from conformance.ops.base import Hypothesis, Problem
+from conformance.verdict.isolate import wrong_weight
 from conformance.verdict.judge import Judgement, Standard, identical
 from conformance.verdict.looser import looser_declaration
 
@@ -63,6 +64,8 @@ def diagnose(judgement: Judgement, standard: Standard, rerun: _Rerun, call: Call
     )
     if values and values[0].cause:
         return values + where + looser[1:]
+    if op.is_product and (weight := wrong_weight(problem, experiments.plain, rerun)):
+        return [*values, *where, weight, *looser[1:]]
     if looser and where and np.mean(wrong) < 0.05 and judgement.worst.share > 2:
         return values + where + inputs  # a fault in one place, which wider limits would only hide
     return looser[:1] + values + where + inputs + looser[1:]

@@ -32,6 +32,8 @@ def expected_result(
     """A sum that is rounded to `dtype`. `bias` is the error of scales that many elements share."""
     output = float_format(dtype)
     estimate = arithmetic.flushed(arithmetic.last_stage(estimate, output), output)
+    if arithmetic.numerics.activation_block:  # where blocks have much the same amax, their scales all round one way
+        bias += arithmetic.intermediate.unit
     too_large = arithmetic.narrow and np.abs(estimate.value) + estimate.bound > arithmetic.intermediate.max
     return Expected(
         "output", axes, estimate, output, free=free, may_overflow=too_large, statistical=arithmetic.dense, bias=bias

@@ -159,6 +159,7 @@ class GgufMatmul(Op):
         "huge": _HUGE.pattern,
     }
     linear_in = "x"
+    is_product = True
     variant = "qtype"
     looser = LOOSER
 
