@@ -1,0 +1,47 @@
+// Tokens times AWQ layers, a tile of one expert's tokens at a time.
+#pragma once
+
+#include "cuda/tensor/output.cuh"
+
+namespace qc::tensor {
+
+// A layer `k -> n`, or one for each expert.
+struct AwqLayer {
+  DType dtype;
+  const uint32_t *weight, *zeros;
+  const uint16_t* scales;
+  int k, n, groups, group_size;
+  bool regular;  // each 32 rows of the weights lie in one group
+};
+
+// Entries `start` to `start + count - 1` of the sorted slots. A slot is one token's choice of one expert.
+struct ExpertTile {
+  int expert, start, count;
+};
+
+// Without `tiles` and `sorted`, the slots are in order and all go to expert 0.
+struct Routing {
+  int slots;
+  int tile_size;  // 16, 32 or 64; 16 unless the layers are regular
+  int tile_count;
+  const ExpertTile* tiles = nullptr;  // those at the end may be empty
+  const int* sorted = nullptr;
+  const int* experts = nullptr;  // of each slot, or -1
+};
+
+constexpr int kAwqWidth = 256;  // the columns of a block
+constexpr int kAwqStep = 64;    // the rows that it takes at a time
+
+struct AwqProduct {
+  AwqLayer layer;
+  Routing routing;
+  Rows x;
+  int slots_per_row;  // of x
+  bool gated;         // the result is silu(first half of the columns) * second half
+  int splits;         // the sum is formed in this many parts, by different blocks
+  Output out;         // [splits, slots, n, or half of it if gated]. The rows of slots with no expert are left alone.
+};
+
+void multiply(const Context&, const AwqProduct&);
+
+}  // namespace qc::tensor

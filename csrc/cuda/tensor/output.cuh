@@ -1,0 +1,70 @@
+// The results of products, on their way from registers to a tensor whose dtype is known only at run time.
+#pragma once
+
+#include "cuda/tensor/warp.cuh"
+#include "cuda/vectors.cuh"
+
+namespace qc::tensor {
+
+using cuda::FloatArray, cuda::Floats, cuda::narrow;
+
+// Eight values rounded to float16 or bfloat16.
+QC_DEVICE Fragment pack(DType dtype, const float (&values)[8]) {
+  Fragment f;
+  if (dtype == DType::F16) {
+    for (int i = 0; i < 4; ++i) f.word[i] = narrow<f16>(values[2 * i], values[2 * i + 1]);
+  } else {
+    for (int i = 0; i < 4; ++i) f.word[i] = narrow<bf16>(values[2 * i], values[2 * i + 1]);
+  }
+  return f;
+}
+
+// Lane t of each four gets word t of all four.
+QC_DEVICE void transpose_quad(Fragment& f) {
+#pragma unroll
+  for (int bit = 1; bit <= 2; bit *= 2) {
+    const bool upper = lane_id() & bit;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (i & bit) continue;
+      const uint32_t received = __shfl_xor_sync(kAllLanes, upper ? f.word[i] : f.word[i + bit], bit);
+      f.word[i] = upper ? received : f.word[i];
+      f.word[i + bit] = upper ? f.word[i + bit] : received;
+    }
+  }
+}
+
+// A tensor of float16, bfloat16 or float32.
+struct Output : FloatArray {
+  Output(const Tensor& tensor) : FloatArray(tensor) {}
+  Output(void* data, DType dtype) : FloatArray(Tensor{data, dtype}) {}
+
+  QC_DEVICE void store_one(int64_t index, float value) const { store<1>(index, {value}); }
+
+  // Stores 32 columns of one row of a product from `index` on, or the first `columns` if that is less. All lanes call
+  // it, each with its eight values of that row. If `whole_chunks`, `index` and `columns` are multiples of 8.
+  QC_DEVICE void store_row(int64_t index, int columns, bool whole_chunks, const float (&values)[8]) const {
+    const int t = lane_id() % 4;
+    if (dtype == DType::F32) {
+      float* out = static_cast<float*>(data) + index + 2 * t;
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        if (i / 2 * 8 + i % 2 < columns - 2 * t) out[i / 2 * 8 + i % 2] = values[i];
+      }
+      return;
+    }
+    Fragment chunk = pack(dtype, values);
+    transpose_quad(chunk);
+    uint16_t* out = static_cast<uint16_t*>(data) + index + 8 * t;
+    if (whole_chunks) {
+      if (8 * t < columns) *reinterpret_cast<uint4*>(out) = bit_cast<uint4>(chunk);
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      if (i < columns - 8 * t) out[i] = chunk.word[i / 2] >> (i % 2 * 16);
+    }
+  }
+};
+
+}  // namespace qc::tensor
