@@ -77,8 +77,8 @@ class Run:
 
     @cached_property
     def pool(self) -> Pool:
-        threads = max(usable_cores() // self.briefing.neighbours, 1)
-        threadpool_limits(1 if os.environ.get("OMP_NUM_THREADS") == "1" else threads)
+        threads = None if "OMP_NUM_THREADS" in os.environ else max(usable_cores() // self.briefing.neighbours, 1)
+        threadpool_limits(threads)
         keep_freed_memory()
         start_seconds = max(2 * self.config.getoption("case_timeout"), _LEAST_START_SECONDS)
         pool = Pool(threads, rank=self.briefing.rank, start_seconds=start_seconds)

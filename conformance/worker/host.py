@@ -53,7 +53,7 @@ class Host:
         os.environ.update(env or {})
         info = self.inspect(spec)
         os.environ.update(info.env)
-        if threads and not os.environ.keys() & {"OMP_NUM_THREADS", "MKL_NUM_THREADS"}:
+        if threads and not info.env.keys() & {"OMP_NUM_THREADS", "MKL_NUM_THREADS"}:
             torch.set_num_threads(threads)
         self.methods = list(declarations(self._class))
         self.device = torch.device("cpu" if self._class.arrays == "numpy" else info.device)

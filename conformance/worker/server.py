@@ -20,6 +20,7 @@ from typing import Any, NoReturn
 from conformance.api import Unavailable
 from conformance.checks.calls import Refuted
 from conformance.errors import InputError
+from conformance.loading.claims import Declined
 from conformance.ops import all_ops
 from conformance.worker import channel
 from conformance.worker.devices import sticky_error
@@ -115,7 +116,7 @@ def _answer(host: Host, name: str, arguments: tuple[Any, ...]) -> tuple[bool, An
     error: Exception
     try:
         return True, getattr(host, name)(*arguments)
-    except (Unavailable, InputError) as refusal:
+    except (Unavailable, InputError, Declined) as refusal:
         return False, refusal
     except Refuted as refuted:
         error, evidence = refuted, refuted.detail
