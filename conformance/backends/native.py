@@ -5,12 +5,12 @@ from collections.abc import Callable, Mapping
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
-import torch
-
 import conformance_kernels as kernels
-from conformance.api import Backend, Numerics, Unavailable, implements
+import torch
 from conformance_kernels import library
 from conformance_kernels.gguf import QTYPES
+
+from conformance.api import Backend, Numerics, Unavailable, implements
 
 # The types whose CPU matvec multiplies integers.
 _INT8_MATVEC = ("Q4_0", "Q8_0", "Q4_K", "Q6_K", "IQ4_XS")

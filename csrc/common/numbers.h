@@ -110,8 +110,10 @@ struct MiniFloat {
   static constexpr int bits = 1 + Exponent + Mantissa, mantissa = Mantissa, bias = Bias;
   static constexpr Specials specials = Kind;
   static constexpr uint32_t sign = 1u << (bits - 1);
-  static constexpr uint32_t max_code =
-      sign - 1 - (Kind == Specials::Ieee ? 1u << Mantissa : Kind == Specials::TopNan ? 1 : 0);
+  static constexpr uint32_t max_code = sign - 1 -
+                                       (Kind == Specials::Ieee     ? 1u << Mantissa
+                                        : Kind == Specials::TopNan ? 1
+                                                                   : 0);
   static constexpr uint32_t nan_code = Kind == Specials::Fnuz ? sign : sign - 1;
   static constexpr int emax = int(max_code >> Mantissa) - Bias;
   static constexpr float max = float(1 << emax) * (1 + float(max_code % (1 << Mantissa)) / (1 << Mantissa));
@@ -147,16 +149,20 @@ QC_INLINE float e8m0_to_float(uint32_t code) {
   return bit_cast<float>(code == 0 ? 0x00400000u : code == 255 ? 0x7fc00000u : code << 23);
 }
 
-// The E8M0 code of a block whose greatest magnitude is `amax`: 255 if that is Inf or NaN. Each rule differs only in
-// which mantissas carry into the exponent.
+// The scale rules differ only in which mantissas of amax carry into its exponent: those that overflow with this added.
+template <class Element>
+QC_INLINE uint32_t mx_carry(ScaleRule rule) {
+  return rule == ScaleRule::Floor  ? 0
+         : rule == ScaleRule::Even ? 1u << (22 - Element::mantissa)
+         : rule == ScaleRule::Ceil ? 0x7fffff
+                                   : 0x7fffff - (bit_cast<uint32_t>(float(Element::max)) & 0x7fffff);
+}
+
+// The E8M0 code of a block whose greatest magnitude is `amax`: 255 if that is Inf or NaN.
 template <class Element>
 QC_INLINE uint32_t mx_scale_code(float amax, ScaleRule rule) {
   const uint32_t bits = bit_cast<uint32_t>(amax) & 0x7fffffff;
-  const uint32_t carry = rule == ScaleRule::Floor  ? 0
-                         : rule == ScaleRule::Even ? 1u << (22 - Element::mantissa)
-                         : rule == ScaleRule::Ceil ? 0x7fffff
-                                                   : 0x7fffff - (bit_cast<uint32_t>(float(Element::max)) & 0x7fffff);
-  const int code = int((bits + carry) >> 23) - Element::emax;
+  const int code = int((bits + mx_carry<Element>(rule)) >> 23) - Element::emax;
   return bits >= 0x7f800000 ? 255 : code < 0 ? 0 : code;
 }
 

@@ -29,7 +29,10 @@ struct alignas(64) Workspace {
   float k[kKeys][kQk], v[kKeys][kVStride], scores[kKeys][kPanel];
 };
 
+// A head's rows lie too far apart for the hardware to fetch them early, so this asks for a later one.
 void read_row(const Tensor& from, int64_t row, int width, float* to) {
+  const int64_t bytes = from.dtype == DType::F16 || from.dtype == DType::BF16 ? 2 * width : width;
+  for (int line = 0; line < bytes; line += 64) prefetch(from.data, (row + 4 * from.size(1)) * bytes + line);
   if (from.dtype == DType::E4M3FN) return decode_fp8<E4M3FN>(from.as<uint8_t>() + row * width, to, width, 1);
   if (from.dtype == DType::E4M3FNUZ) return decode_fp8<E4M3FNUZ>(from.as<uint8_t>() + row * width, to, width, 1);
   read_floats(from, row * width, width, to);

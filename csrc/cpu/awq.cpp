@@ -76,7 +76,8 @@ void awq_dequant(const Context& context, Tensor weight, Tensor scales, Tensor ze
 void awq_matmul(const Context& context, Tensor x, Tensor weight, Tensor scales, Tensor zeros, Tensor out) {
   const AwqLayer layer(weight, scales, zeros);
   const int64_t m = x.size(0), k = layer.inputs(), n = layer.outputs(), stride = layer.padded_outputs();
-  float *rows = context.scratch<float>(std::min(m, kBatch) * k), *y = context.scratch<float>(std::min(m, kBatch) * stride);
+  float *rows = context.scratch<float>(std::min(m, kBatch) * k),
+        *y = context.scratch<float>(std::min(m, kBatch) * stride);
   for (int64_t top = 0; top < m; top += kBatch) {
     const int64_t count = std::min(kBatch, m - top);
     read_floats(x, top * k, count * k, rows);
@@ -88,7 +89,8 @@ void awq_matmul(const Context& context, Tensor x, Tensor weight, Tensor scales, 
 void awq_expert_matmul(const Context& context, Tensor x, Tensor weight, Tensor scales, Tensor zeros, Tensor topk_ids,
                        Tensor out) {
   const Routes routes(topk_ids, {}, weight.size(0));
-  const int64_t batch = routes.largest_batch(), n = out.size(2), stride = AwqLayer(weight, scales, zeros).padded_outputs();
+  const int64_t batch = routes.largest_batch(), n = out.size(2),
+                stride = AwqLayer(weight, scales, zeros).padded_outputs();
   float *rows = context.scratch<float>(batch * x.size(1)), *y = context.scratch<float>(batch * stride);
   memset(out.data, 0, out.numel() * sizeof(f16));
   routes.for_each_batch([&](int64_t expert, const int64_t* choices, int64_t count) {

@@ -9,7 +9,7 @@ namespace {
 
 constexpr int kStrip = AwqLayer::kStrip, kStripWords = kStrip / 8;
 // Up to this many rows, multiplying by the packed weights beats decoding them first.
-constexpr int kFewRows = 12;
+constexpr int kFewRows = 24;
 // The packed product takes this many rows of W at a time, across up to this many strips.
 constexpr int kDepth = 32, kSlab = 8;
 // The bits of 2^23, whose mantissa holds an integer as it is.
@@ -23,7 +23,8 @@ QC_INLINE void unpack_word(uint32_t word, Floats* out) {
   using Words = Vector<uint32_t, kLanes>;
   QC_UNROLL
   for (int i = 0; i < 8 / kLanes; ++i) {
-    out[i] = __builtin_convertvector(bit_cast<Ints>((Words{} + word) >> read<Words>(kShifts + i * kLanes) & 15), Floats);
+    out[i] =
+        __builtin_convertvector(bit_cast<Ints>((Words{} + word) >> read<Words>(kShifts + i * kLanes) & 15), Floats);
   }
 }
 
@@ -100,7 +101,8 @@ void to_planes(const uint32_t* zeros, const float* scales, Planes& zero_planes, 
   for (int i = 0; i < 8; ++i) {
     QC_UNROLL
     for (int word = 0; word < kStripWords; word += kLanes) {
-      write(zero_planes[i] + word, (read<Vector<uint32_t, kLanes>>(zeros + word) >> i / 4 * 16 & 15u << i % 4 * 4) | kInteger);
+      write(zero_planes[i] + word,
+            (read<Vector<uint32_t, kLanes>>(zeros + word) >> i / 4 * 16 & 15u << i % 4 * 4) | kInteger);
       Floats plane;
       QC_UNROLL
       for (int lane = 0; lane < kLanes; ++lane) plane[lane] = scales[8 * (word + lane) + column_of(i)];

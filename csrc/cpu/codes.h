@@ -7,19 +7,10 @@ namespace qc {
 
 using Codes = Vector<uint8_t, kRun>;
 
-namespace portable {
-
 template <class Format>
-__attribute__((noinline)) void encode(const Run& run, Codes& codes) {
-  for (int i = 0; i < kRun; ++i) codes[i] = Format::encode(run.part[i / kLanes][i % kLanes]);
-}
-
-template <class Format>
-__attribute__((noinline)) void decode(const Codes& codes, Run& run) {
+__attribute__((noinline)) void decode_singly(const Codes& codes, Run& run) {
   for (int i = 0; i < kRun; ++i) run.part[i / kLanes][i % kLanes] = Format::decode(codes[i]);
 }
-
-}  // namespace portable
 
 #ifdef __AVX2__
 
@@ -28,9 +19,9 @@ QC_INLINE Codes in_order(__m256i packed) {
   return bit_cast<Codes>(_mm256_permutevar8x32_epi32(packed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
 }
 
-// As `Format::encode`, for a run with no NaN.
+// As `Format::encode`, but that NaN gives some finite code.
 template <class Format>
-QC_INLINE Codes encode_numbers(const Run& run) {
+QC_INLINE Codes encode(const Run& run) {
   constexpr int kDropped = 23 - Format::mantissa, kShift = 7 - Format::mantissa, kLeastExponent = 128 - Format::bias;
   __m256i wide[4], signs[4];
   QC_UNROLL
@@ -56,16 +47,6 @@ QC_INLINE Codes encode_numbers(const Run& run) {
   return in_order(magnitude | sign);
 }
 
-template <class Format>
-QC_INLINE Codes encode(const Run& run) {
-  const __m256 nan = _mm256_or_ps(_mm256_cmp_ps(run.part[0], run.part[1], _CMP_UNORD_Q),
-                                  _mm256_cmp_ps(run.part[2], run.part[3], _CMP_UNORD_Q));
-  if (__builtin_expect(!_mm256_movemask_ps(nan), true)) return encode_numbers<Format>(run);
-  Codes codes;
-  portable::encode<Format>(run.map([](Floats v) { return v; }), codes);
-  return codes;
-}
-
 // Through float16, whose subnormals line up with the format's. Codes that float16 would misread go one at a time.
 template <class Format>
 QC_INLINE Run decode(Codes codes) {
@@ -77,7 +58,7 @@ QC_INLINE Run decode(Codes codes) {
   Run run;
   if (__builtin_expect(_mm256_movemask_epi8(bit_cast<__m256i>(misread)), false)) {
     Run slow;
-    portable::decode<Format>(Codes(codes), slow);
+    decode_singly<Format>(Codes(codes), slow);
     return slow.map([](Floats v) { return v; });
   }
   QC_UNROLL
@@ -147,21 +128,16 @@ QC_INLINE Codes unpack(const uint8_t* from) {
 #else
 
 template <class Format>
-QC_INLINE Codes encode(const Run& run) {
+__attribute__((noinline)) Codes encode(const Run& run) {
   Codes codes;
-  portable::encode<Format>(run, codes);
+  for (int i = 0; i < kRun; ++i) codes[i] = Format::encode(run.part[i / kLanes][i % kLanes]);
   return codes;
-}
-
-template <class Format>
-QC_INLINE Codes encode_numbers(const Run& run) {
-  return encode<Format>(run);
 }
 
 template <class Format>
 QC_INLINE Run decode(Codes codes) {
   Run run;
-  portable::decode<Format>(codes, run);
+  decode_singly<Format>(codes, run);
   return run;
 }
 
@@ -212,8 +188,9 @@ QC_INLINE Run decode_integers(Codes codes) {
 // `count` FP8 codes times a scale.
 template <class Format, class T>
 void decode_fp8(const uint8_t* from, T* to, int64_t count, float scale) {
-  for_each_run(from, to, count,
-               [=](const uint8_t* codes, T* out) QC_LAMBDA { store_run(out, decode<Format>(read<Codes>(codes)) * scale); });
+  for_each_run(from, to, count, [=](const uint8_t* codes, T* out) QC_LAMBDA {
+    store_run(out, decode<Format>(read<Codes>(codes)) * scale);
+  });
 }
 
 }  // namespace qc

@@ -7,23 +7,35 @@ namespace qc {
 namespace {
 
 template <class T>
-using Encoder = void (*)(const T* from, uint8_t* to, int64_t count, float scale, int64_t ahead);
+using Encoder = void (*)(const T* from, uint8_t* to, int64_t count, const float* scales, int64_t width, int64_t ahead);
 template <class T>
 using Decoder = void (*)(const uint8_t* from, T* to, int64_t count, float scale);
 
+// `count` elements, with a scale for every `width`. NaN and extreme scales, which are rare, cost a second pass.
 template <class Format, class T>
-void encode_span(const T* from, uint8_t* to, int64_t count, float scale, int64_t ahead) {
-  const Divisor divide(scale);
-  for_each_run(from, to, count, [=](const T* x, uint8_t* q) QC_LAMBDA {
-    prefetch_run(x, ahead);
-    write(q, encode<Format>(divide(load_run(x))));
-  });
+void encode_groups(const T* from, uint8_t* to, int64_t count, const float* scales, int64_t width, int64_t ahead) {
+  Ints nan = {};
+  bool again = false;
+  for (int64_t at = 0, group = 0; at < count; at += width, ++group) {
+    const float reciprocal = 1 / scales[group];
+    again |= !has_reciprocal(scales[group]);
+    for_each_run(from + at, to + at, std::min(width, count - at), [&](const T* x, uint8_t* q) QC_LAMBDA {
+      prefetch_run(x, ahead);
+      const Run run = load_run(x) * reciprocal;
+      QC_UNROLL
+      for (int i = 0; i < kRunVectors; i += 2) nan |= unordered(run.part[i], run.part[i + 1]);
+      write(q, encode<Format>(run));
+    });
+  }
+  for (int lane = 0; lane < kLanes; ++lane) again |= nan[lane];
+  if (!again) return;
+  for (int64_t i = 0; i < count; ++i) to[i] = Format::encode(to_float(from[i]) / scales[i / width]);
 }
 
 template <class T>
 Encoder<T> encoder(DType format) {
   Encoder<T> found = nullptr;
-  with_fp8(format, [&](auto tag) { found = encode_span<decltype(tag), T>; });
+  with_fp8(format, [&](auto tag) { found = encode_groups<decltype(tag), T>; });
   return found;
 }
 
@@ -73,15 +85,16 @@ void fp8_quant(const Context& context, Tensor x, Granularity granularity, int64_
   const float bound = scale_ub > FLT_MAX ? INFINITY : float(scale_ub);
   with_float(x.dtype, [&]<class T>(T) {
     const T* from = x.as<T>();
-    const auto span = [&, to = q.as<uint8_t>(), encode = encoder<T>(q.dtype), ahead = fetch_distance(groups, sizeof(T))](
-                          int64_t offset, int64_t count, int64_t index) {
-      encode(from + offset, to + offset, count, scales[index], ahead);
+    const Encoder<T> encode = encoder<T>(q.dtype);
+    const int64_t ahead = fetch_distance(groups, sizeof(T));
+    const auto stretch = [&](int64_t offset, int64_t count, int64_t index) {
+      encode(from + offset, q.as<uint8_t>() + offset, count, scales + index, groups.width(), ahead);
     };
-    if (!dynamic) return for_each_span(context, groups, span);
+    if (!dynamic) return for_each_stretch(context, groups, stretch);
     quantize_groups<Peak>(
         context, groups, [=](int64_t offset, int64_t count) { return Peak{amax(from + offset, count)}; },
         [=](Peak peak, int64_t index) { scales[index] = std::max(std::min(peak.value, bound) / greatest, FLT_MIN); },
-        span);
+        stretch);
   });
 }
 
@@ -99,30 +112,28 @@ void fp8_dequant(const Context& context, Tensor q, Tensor scale, Granularity gra
 void fp8_to_fnuz(const Context& context, Tensor q, Tensor scale, Tensor q_out, Tensor scale_out) {
   for (int64_t i = 0; i < scale.numel(); ++i) scale_out.as<float>()[i] = 2 * scale.as<float>()[i];
   parallel_for(context, q.numel(), grain_for(1), [&](int64_t begin, int64_t end) {
-    for_each_run(q.as<uint8_t>() + begin, q_out.as<uint8_t>() + begin, end - begin, [](const uint8_t* from, uint8_t* to) {
-      using Bytes = Vector<uint8_t, sizeof(Floats)>;
-      for (size_t i = 0; i < kRun; i += sizeof(Bytes)) {
-        const Bytes codes = read<Bytes>(from + i), magnitude = codes & 0x7f;
-        write(to + i, magnitude == 0x7f ? Bytes{} + 0x80 : magnitude == 0 ? Bytes{} : codes);
-      }
-    });
+    for_each_run(q.as<uint8_t>() + begin, q_out.as<uint8_t>() + begin, end - begin,
+                 [](const uint8_t* from, uint8_t* to) {
+                   using Bytes = Vector<uint8_t, sizeof(Floats)>;
+                   for (size_t i = 0; i < kRun; i += sizeof(Bytes)) {
+                     const Bytes codes = read<Bytes>(from + i), magnitude = codes & 0x7f;
+                     write(to + i, magnitude == 0x7f ? Bytes{} + 0x80 : magnitude == 0 ? Bytes{} : codes);
+                   }
+                 });
   });
 }
 
 void kv_cache_quant(const Context& context, Tensor k, Tensor v, Tensor k_scale, Tensor v_scale, Tensor slot_mapping,
                     Tensor k_cache, Tensor v_cache) {
-  const int64_t row = k.size(1) * k.size(2), groups = k_scale.numel(), width = row / groups;
+  const int64_t row = k.size(1) * k.size(2), width = row / k_scale.numel();
   with_float(k.dtype, [&]<class T>(T) {
     const Encoder<T> encode = encoder<T>(k_cache.dtype);
     parallel_for(context, k.size(0), grain_for(2 * row), [&](int64_t begin, int64_t end) {
       for (int64_t token = begin; token < end; ++token) {
         const int64_t slot = slot_mapping.as<int64_t>()[token];
         if (slot < 0 || slot >= k_cache.size(0)) continue;
-        for (int64_t group = 0; group < groups; ++group) {
-          const int64_t from = token * row + group * width, to = slot * row + group * width;
-          encode(k.as<T>() + from, k_cache.as<uint8_t>() + to, width, k_scale.as<float>()[group], 4096);
-          encode(v.as<T>() + from, v_cache.as<uint8_t>() + to, width, v_scale.as<float>()[group], 4096);
-        }
+        encode(k.as<T>() + token * row, k_cache.as<uint8_t>() + slot * row, row, k_scale.as<float>(), width, 4096);
+        encode(v.as<T>() + token * row, v_cache.as<uint8_t>() + slot * row, row, v_scale.as<float>(), width, 4096);
       }
     });
   });

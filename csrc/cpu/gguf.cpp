@@ -18,6 +18,7 @@ void decode_blocks(const uint8_t* __restrict block, int64_t count, float* __rest
       QC_UNROLL
       for (unsigned at = 0; at < kGroup; at += 16) {
         Floats codes[16 / kLanes];
+        prefetch(out, 2048);
         decode_integers(bit_cast<Vector<uint8_t, 16>>(Type::template codes<16>(block, group + at)), codes);
         QC_UNROLL
         for (const Floats code : codes) {

@@ -1,5 +1,6 @@
-// Each step takes 256 weights, as eight groups of 32. A vector of codes holds 16 of group j in its low half and the same
-// 16 of group j + 4 in its high half, so that summing four such groups within halves leaves the eight sums in order.
+// Each step takes 256 weights, as eight groups of 32. A vector of codes holds 16 of group j in its low half and the
+// same 16 of group j + 4 in its high half, so that summing four such groups within halves leaves the eight sums in
+// order.
 #include "cpu/gguf_int8.h"
 
 #ifdef __AVX2__
@@ -31,7 +32,8 @@ void quantize(const float* x, Activations& out) {
       const auto bytes = read<__m128i>(reinterpret_cast<const uint8_t*>(&codes) + 16 * half);
       write(reinterpret_cast<uint8_t*>(&out.codes[group % 4][half]) + group / 4 * 16, bytes);
       const __m128i eights = _mm_sad_epu8(bytes ^ _mm_set1_epi8(-128), __m128i{});
-      write(reinterpret_cast<uint8_t*>(&out.half_sums) + 4 * group + 2 * half, int16_t(eights[0] + eights[1] - 16 * 128));
+      write(reinterpret_cast<uint8_t*>(&out.half_sums) + 4 * group + 2 * half,
+            int16_t(eights[0] + eights[1] - 16 * 128));
     }
   }
   out.sums = _mm256_madd_epi16(out.half_sums, _mm256_set1_epi16(1));
@@ -171,7 +173,8 @@ void multiply_rows(const uint8_t* w, int64_t rows, const Activations* x, int64_t
 bool gguf_matvec_int8(const Context& context, Tensor x, Tensor blocks, std::string_view qtype, Tensor out) {
   decltype(&multiply_rows<gguf::Q4_0>) multiply = nullptr;
   gguf::visit(qtype, [&]<class Type>(Type type) {
-    if constexpr (requires(Activations activations) { step(type, nullptr, activations); }) multiply = multiply_rows<Type>;
+    if constexpr (requires(Activations activations) { step(type, nullptr, activations); })
+      multiply = multiply_rows<Type>;
   });
   if (!multiply || x.size(1) % kStep) return false;
   const int64_t steps = x.size(1) / kStep;

@@ -22,6 +22,7 @@ struct Groups {
 
   int64_t per_row() const { return ceil_div(k, columns); }
   bool single() const { return rows == m && columns == k; }
+  int64_t width() const { return single() ? m * k : columns; }
 
   // Calls `f(flat offset, count, scale index)` for each part under one scale of `count` columns of a row.
   template <class F>
@@ -33,44 +34,53 @@ struct Groups {
   }
 };
 
-// Calls `f(flat offset, count, scale index)` on spans that cover the matrix, in parallel.
+// Calls `f(flat offset, count, index of the first scale)` in parallel, on stretches that cover the matrix. A stretch is
+// a row, or under a single scale any run of elements; its scale changes every `groups.width()` elements.
 template <class F>
-void for_each_span(const Context& context, const Groups& groups, const F& f) {
+void for_each_stretch(const Context& context, const Groups& groups, const F& f) {
   if (groups.single()) {
     const int64_t count = groups.m * groups.k;
     return parallel_for(context, count, grain_for(1), [&](int64_t begin, int64_t end) { f(begin, end - begin, 0); });
   }
   parallel_for(context, groups.m, grain_for(groups.k), [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row) groups.spans(row, 0, groups.k, f);
+    for (int64_t row = begin; row < end; ++row) f(row * groups.k, groups.k, row / groups.rows * groups.per_row());
+  });
+}
+
+// The same, for each part of a stretch that lies under one scale.
+template <class F>
+void for_each_span(const Context& context, const Groups& groups, const F& f) {
+  for_each_stretch(context, groups, [&, width = groups.width()](int64_t offset, int64_t count, int64_t index) {
+    for (int64_t at = 0; at < count; at += width) f(offset + at, std::min(width, count - at), index++);
   });
 }
 
 // Dynamic quantization. `measure(offset, count)` gives a Summary of a span, which `merged` joins with others;
-// `settle(summary, index)` stores a group's scale; and `encode` is then called as by `for_each_span`. The groups of a
-// row are measured and encoded together, while they are in the cache.
+// `settle(summary, index)` stores a group's scale; and `encode` is then called as by `for_each_stretch`. The groups of
+// a row are measured and encoded together, while they are in the cache.
 template <class Summary, class Measure, class Settle, class Encode>
 void quantize_groups(const Context& context, const Groups& groups, const Measure& measure, const Settle& settle,
                      const Encode& encode) {
   if (groups.single()) {
     std::vector<Summary> by_thread(context.threads);
-    for_each_span(context, groups, [&](int64_t offset, int64_t count, int64_t) {
+    for_each_stretch(context, groups, [&](int64_t offset, int64_t count, int64_t) {
       by_thread[thread_index()] = by_thread[thread_index()].merged(measure(offset, count));
     });
     Summary whole;
     for (const Summary& part : by_thread) whole = whole.merged(part);
     settle(whole, 0);
-    return for_each_span(context, groups, encode);
+    return for_each_stretch(context, groups, encode);
   }
   const int64_t bands = ceil_div(groups.m, groups.rows);
   parallel_for(context, bands, grain_for(groups.rows * groups.k), [&](int64_t begin, int64_t end) {
     for (int64_t band = begin; band < end; ++band) {
       const int64_t top = band * groups.rows, height = std::min(groups.rows, groups.m - top);
       groups.spans(top, 0, groups.k, [&](int64_t offset, int64_t count, int64_t index) {
-        Summary summary;
-        for (int64_t row = 0; row < height; ++row) summary = summary.merged(measure(offset + row * groups.k, count));
+        Summary summary = measure(offset, count);
+        for (int64_t row = 1; row < height; ++row) summary = summary.merged(measure(offset + row * groups.k, count));
         settle(summary, index);
       });
-      for (int64_t row = top; row < top + height; ++row) groups.spans(row, 0, groups.k, encode);
+      for (int64_t row = top; row < top + height; ++row) encode(row * groups.k, groups.k, band * groups.per_row());
     }
   });
 }

@@ -28,21 +28,25 @@ Range range(const T* from, int64_t count) {
   return result;
 }
 
-// Codes of `Bits` bits from `least` up. A span starts on a whole byte.
+// Codes of `Bits` bits from `least` up. A group starts on a whole byte.
 template <int Bits, class T>
 void quantize(const Context& context, const T* x, const Groups& groups, int least, bool dynamic, uint8_t* codes,
               float* scales, int32_t* zero_points) {
   constexpr int kSteps = (1 << Bits) - 1;
   const int64_t ahead = fetch_distance(groups, sizeof(T));
-  const auto encode = [=](int64_t offset, int64_t count, int64_t index) __attribute__((noinline)) {
-    const Divisor divide(scales[index]);
-    const float zero_point = zero_points ? zero_points[index] : 0, low = least, high = least + kSteps;
-    for_each_run<kRun, 4 * Bits>(x + offset, codes + offset * Bits / 8, count, [=](const T* from, uint8_t* to) QC_LAMBDA {
-      prefetch_run(from, ahead);
-      pack<Bits>(encode_integers(divide(load_run(from)), zero_point, low, high) & kSteps, to);
-    });
+  const auto encode = [=, width = groups.width()](int64_t offset, int64_t count,
+                                                  int64_t index) __attribute__((noinline)) {
+    for (const int64_t end = offset + count; offset < end; offset += width, ++index) {
+      const Divisor divide(scales[index]);
+      const float zero_point = zero_points ? zero_points[index] : 0, low = least, high = least + kSteps;
+      const auto step = [=](const T* from, uint8_t* to) QC_LAMBDA {
+        prefetch_run(from, ahead);
+        pack<Bits>(encode_integers(divide(load_run(from)), zero_point, low, high) & kSteps, to);
+      };
+      for_each_run<kRun, 4 * Bits>(x + offset, codes + offset * Bits / 8, std::min(width, end - offset), step);
+    }
   };
-  if (!dynamic) return for_each_span(context, groups, encode);
+  if (!dynamic) return for_each_stretch(context, groups, encode);
   if (!zero_points) {
     return quantize_groups<Peak>(
         context, groups, [=](int64_t offset, int64_t count) { return Peak{amax(x + offset, count)}; },

@@ -11,14 +11,28 @@ constexpr int kBatch = 16;
 
 template <class Format, class T>
 void encode_blocks(const T* x, int64_t blocks, ScaleRule rule, uint8_t* packed, uint8_t* scales) {
+  using Words = Vector<uint32_t, kLanes>;
+  const uint32_t carry = mx_carry<Format>(rule);
+  float peaks[kBatch] = {};
   for (int64_t first = 0; first < blocks; first += kBatch) {
-    const int64_t last = std::min(blocks, first + kBatch);
-    for (int64_t i = first; i < last; ++i) scales[i] = mx_scale_code<Format>(amax(x + i * kRun, kRun), rule);
-    for (int64_t i = first; i < last; ++i) {
-      prefetch_run(x + i * kRun, 4096);
-      Codes codes = {};
-      if (scales[i] != 255) codes = encode_numbers<Format>(load_run(x + i * kRun) * power_of_two(127 - scales[i]));
-      pack<Format::bits>(codes, packed + i * 4 * Format::bits);
+    const int count = std::min<int64_t>(kBatch, blocks - first);
+    const T* from = x + first * kRun;
+    float factors[kBatch];
+    uint32_t codes[kBatch];
+    for (int i = 0; i < count; ++i) peaks[i] = amax(from + i * kRun, kRun);
+    QC_UNROLL
+    for (int i = 0; i < kBatch; i += kLanes) {  // as mx_scale_code
+      const Words bits = read<Words>(peaks + i) & 0x7fffffff;
+      const Ints exponent = greater(bit_cast<Ints>((bits + carry) >> 23) - Format::emax, Ints{});
+      const Words code = bit_cast<Words>(bit_cast<Ints>(bits) >= 0x7f800000 ? Ints{} + 255 : exponent);
+      write(codes + i, code);
+      write(factors + i, (254 - code) << 23);
+    }
+    for (int i = 0; i < count; ++i) {
+      prefetch_run(from + i * kRun, 4096);
+      scales[first + i] = codes[i];
+      pack<Format::bits>(encode<Format>(load_run(from + i * kRun) * factors[i]),
+                         packed + (first + i) * 4 * Format::bits);
     }
   }
 }

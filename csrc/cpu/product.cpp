@@ -95,7 +95,8 @@ struct Product {
       const int64_t rows = std::min<int64_t>(kPanels * kPanel, m - top);
       parallel_for(context, ceil_div(rows, kPanel), 1,
                    [&](int64_t p, int64_t) { fill_panel(top + p * kPanel, panels + p * k * kPanel); });
-      parallel_for(context, n, kBand, [&](int64_t begin, int64_t end) { multiply_band(top, rows, panels, begin, end); });
+      parallel_for(context, n, kBand,
+                   [&](int64_t begin, int64_t end) { multiply_band(top, rows, panels, begin, end); });
     }
   }
 };

@@ -23,7 +23,8 @@ void moe_topk(const Context& context, Tensor x, bool renormalize, Tensor topk_we
       }
       const float top = logits[ids[0]];
       double total = 0;
-      for (int64_t i = 0; i < (renormalize ? topk : experts); ++i) total += expf(logits[renormalize ? ids[i] : i] - top);
+      for (int64_t i = 0; i < (renormalize ? topk : experts); ++i)
+        total += expf(logits[renormalize ? ids[i] : i] - top);
       for (int64_t i = 0; i < topk; ++i) weights[i] = float(expf(logits[ids[i]] - top) / total);
     }
   });

@@ -67,6 +67,15 @@ QC_INLINE V lesser(V a, V b) {
   return a < b ? a : b;
 }
 
+// All ones where either is NaN.
+QC_INLINE Ints unordered(Floats a, Floats b) {
+#ifdef __AVX2__
+  return bit_cast<Ints>(_mm256_cmp_ps(a, b, _CMP_UNORD_Q));
+#else
+  return (a != a) | (b != b);
+#endif
+}
+
 QC_INLINE float lane_sum(Floats v) {
   Vector<float, 4> sum = {v[0], v[1], v[2], v[3]};
 #ifdef __AVX2__
@@ -75,18 +84,19 @@ QC_INLINE float lane_sum(Floats v) {
   return (sum[0] + sum[2]) + (sum[1] + sum[3]);
 }
 
-// 2^x for x <= 0, within two ulps, and 0 for an x under -126.
+// 2^x for x <= 0, within two ulps, down through the subnormals.
 QC_INLINE Floats exp2_negative(Floats x) {
-  constexpr float kRounder = 0x1.8p23f, kLn2 = 0.6931471805599453f;
-  const Floats shifted = greater(splat(-126), x) + kRounder;
-  const Floats t = (x - (shifted - kRounder)) * kLn2;
+  constexpr float kRounder = 0x1.8p23f, kLn2 = 0.6931471805599453f, kLeast = -151;
+  const Floats clamped = greater(splat(kLeast), x), shifted = clamped + kRounder;
+  const Floats t = (clamped - (shifted - kRounder)) * kLn2;
   Floats series = splat(1.0f / 5040);
   QC_UNROLL
   for (const float coefficient : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
     series = series * t + coefficient;
   }
-  const auto power = (bit_cast<Vector<uint32_t, kLanes>>(shifted) + 127) << 23;
-  return x < -126 ? Floats{} : series * bit_cast<Floats>(power);
+  // Lanes that end as zero are cleared first, because a product that underflows is slow.
+  const Floats power = bit_cast<Floats>((bit_cast<Vector<uint32_t, kLanes>>(shifted) + 127 + 32) << 23);
+  return series * (x < kLeast ? Floats{} : power) * 0x1p-32f;
 }
 constexpr double kLog2E = 1.4426950408889634;
 
@@ -96,7 +106,9 @@ QC_INLINE void store(float* to, Floats v) { write(to, v); }
 #ifdef __AVX2__
 QC_INLINE Floats load(const f16* from) { return _mm256_cvtph_ps(read<__m128i>(from)); }
 QC_INLINE Floats load(const bf16* from) {
-  return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(read<__m128i>(from)), 16));
+  const __m256i places = _mm256_setr_epi16(-1, 0x0100, -1, 0x0302, -1, 0x0504, -1, 0x0706,  //
+                                           -1, 0x0908, -1, 0x0b0a, -1, 0x0d0c, -1, 0x0f0e);
+  return _mm256_castsi256_ps(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read<__m128i>(from)), places));
 }
 QC_INLINE void store(f16* to, Floats v) { write(to, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
 #else
@@ -107,7 +119,8 @@ QC_INLINE Floats load(const f16* from) {
   return bit_cast<Floats>((magnitude < 0x400 ? subnormal : normal) | (bits & INT32_MIN));
 }
 QC_INLINE Floats load(const bf16* from) {
-  return bit_cast<Floats>(__builtin_convertvector(read<Vector<uint16_t, kLanes>>(from), Vector<uint32_t, kLanes>) << 16);
+  return bit_cast<Floats>(__builtin_convertvector(read<Vector<uint16_t, kLanes>>(from), Vector<uint32_t, kLanes>)
+                          << 16);
 }
 __attribute__((noinline)) inline void store(f16* to, Floats v) {
   for (int i = 0; i < kLanes; ++i) to[i] = from_float<f16>(v[i]);
@@ -214,11 +227,12 @@ QC_INLINE float amax(const T* from, int64_t count) {
   return to_float(bit_cast<T>(top));
 }
 
-// Divides by a scale: through its reciprocal, unless that would lose bits or overflow.
+// Whether a scale's reciprocal is a normal number, and so can stand in for dividing by it.
+QC_INLINE bool has_reciprocal(float scale) { return scale >= FLT_MIN && scale <= 0x1p126f; }
+
 class Divisor {
  public:
-  QC_INLINE explicit Divisor(float scale)
-      : scale_(scale), reciprocal_(1 / scale), ordinary_(scale >= FLT_MIN && scale <= 0x1p126f) {}
+  QC_INLINE explicit Divisor(float scale) : scale_(scale), reciprocal_(1 / scale), ordinary_(has_reciprocal(scale)) {}
   QC_INLINE Run operator()(const Run& run) const {
     return __builtin_expect(ordinary_, true) ? run * reciprocal_ : run.map([&](Floats v) { return v / scale_; });
   }

@@ -1,6 +1,8 @@
 """One call of a kernel: its arguments are checked here, because the kernels trust them."""
 
+import ctypes
 import math
+import mmap
 import numbers
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TypeVar
@@ -17,6 +19,8 @@ _Value = TypeVar("_Value")
 # A dimension is a length, or the name of one that the tensor sets. Only these may be 0.
 _MAY_BE_EMPTY = ("M", "N", "N/8", "S", "Sk", "tokens")
 _CUDA_ALIGNMENT = 16
+_HUGE_PAGE = 1 << 21
+_LIBC = ctypes.CDLL(None)
 
 
 def _names(values: Collection[Any]) -> str:
@@ -90,7 +94,10 @@ class Call:
         return length // divisor
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        return torch.empty(shape, dtype=dtype, device=self.device)
+        tensor = torch.empty(shape, dtype=dtype, device=self.device)
+        if tensor.is_cpu and tensor.nbytes >= 2 * _HUGE_PAGE:
+            _ask_for_huge_pages(tensor)
+        return tensor
 
     def result(self, shape: Sequence[int], out_dtype: Any) -> Tensor:
         """An output in the float type that the caller chose."""
@@ -115,6 +122,14 @@ class Call:
         else:
             with torch.cuda.device(self.device):
                 function(allocate, 1, *passed)
+
+
+def _ask_for_huge_pages(tensor: Tensor) -> None:
+    """Faulting in a fresh output 4 KiB at a time can take several times as long as computing it."""
+    if advice := getattr(mmap, "MADV_HUGEPAGE", None):
+        skipped = -tensor.data_ptr() % _HUGE_PAGE
+        length = (tensor.nbytes - skipped) // _HUGE_PAGE * _HUGE_PAGE
+        _LIBC.madvise(ctypes.c_void_p(tensor.data_ptr() + skipped), ctypes.c_size_t(length), advice)
 
 
 def _passable(tensor: Tensor) -> Tensor:

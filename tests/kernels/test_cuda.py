@@ -1,0 +1,45 @@
+"""What the suites do not ask of the CUDA kernels: streams, graphs, and indices that only the device can read."""
+
+import pytest
+import torch
+
+from .kernel_calls import bits, call, valid_calls
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available() or bool(torch.version.hip), reason="needs an NVIDIA GPU")
+CALLS = valid_calls()
+
+
+def on_gpu(op):
+    return {name: value.cuda() if torch.is_tensor(value) else value for name, value in CALLS[op].items()}
+
+
+@pytest.mark.parametrize("op", CALLS)
+def test_a_captured_graph_gives_the_same_bits(op):
+    arguments, graph = on_gpu(op), torch.cuda.CUDAGraph()
+    expected = bits(call(op, arguments))
+    # Capture is on a side stream, so a launch on any other is an error or is missing from the replay.
+    with torch.cuda.graph(graph):
+        result = call(op, arguments)
+    (result[0] if isinstance(result, tuple) else result).view(torch.uint8).fill_(0xFF)
+    graph.replay()
+    assert bits(result) == expected
+
+
+def test_tensors_on_two_devices_are_refused():
+    with pytest.raises(ValueError, match="scale is on cpu, but q is on cuda"):
+        call("fp8_dequant", on_gpu("fp8_dequant"), scale=CALLS["fp8_dequant"]["scale"])
+
+
+@pytest.mark.parametrize("op", ["awq_expert_matmul", "awq_moe"])
+@pytest.mark.parametrize("stray", [2, -2, 2**31 - 1])
+def test_an_expert_that_does_not_exist_contributes_nothing(op, stray):
+    arguments = on_gpu(op)
+    ids = torch.where(arguments["topk_ids"] < 0, stray, arguments["topk_ids"])
+    assert bits(call(op, arguments, topk_ids=ids)) == bits(call(op, arguments))
+
+
+@pytest.mark.parametrize("last", [2**31 - 1, -(2**31), 0])
+def test_a_wrong_offset_spares_the_other_sequences(last):
+    arguments, offsets = on_gpu("mla_prefill"), torch.tensor([0, 2, last], dtype=torch.int32).cuda()
+    out, _ = call("mla_prefill", arguments, cu_seqlens=offsets, cu_seqlens_k=offsets)
+    assert bits(out[:2]) == bits(call("mla_prefill", arguments)[0][:2])
