@@ -10,8 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from conformance.api import Unavailable
 from conformance.formats import Array, FloatFormat
 from conformance.formats.dtypes import float_format
+from conformance.loading.claims import Declined
 from conformance.models.architecture import Product, Routed, build_model
 from conformance.models.noise import Noise
 from conformance.models.plan import Plan
@@ -41,7 +43,10 @@ class Reference:
         self.kv_scales = plan.checkpoint.kv_scales()
 
     def model(self) -> Any:
-        model = build_model(self)
+        try:
+            model = build_model(self)
+        except Declined as declined:  # an engine may run what the harness cannot
+            raise Unavailable(f"there is no reference run: {declined.reason}") from None
         for module in model.modules() if self.noise else ():
             if isinstance(module, nn.Linear | Routed) or type(module).__name__.endswith(
                 ("Norm", "Layer", "Experts", "Conv1D")

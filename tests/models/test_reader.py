@@ -89,6 +89,7 @@ def test_compressed_nvfp4_divides_by_its_global_scale(tmp_path):
         ("mlp.gate", "model.layers.0.mlp.gate_up_proj", False),
         ("model.layers.1", "model.layers.10.mlp.up_proj", False),
         ("*.qkv_proj", "model.layers.0.self_attn.v_proj", True),
+        ("*gate*", "model.layers.0.mlp.up_proj", False),
         ("re:.*gate$", "model.layers.0.mlp.gate_proj", False),
     ],
 )

@@ -53,7 +53,8 @@ def fused_name(layer: str) -> str:
 
 def matches(pattern: str, layer: str) -> bool:
     """A `re:` expression, a glob, or whole parts of the name: `mlp.gate` does not take in `mlp.gate_proj`."""
-    names = (layer, fused_name(layer))
+    fused = fused_name(layer)
+    names = (layer, fused) if fused.rpartition(".")[2] in pattern else (layer,)
     if pattern.startswith("re:"):
         return any(re.match(pattern[3:], name) for name in names)
     return any(fnmatch.fnmatchcase(name, pattern) or f".{pattern}." in f".{name}." for name in names)

@@ -17,7 +17,9 @@ from conformance.references.checkpoint.tensors import Tensor, folder_tensors, gg
 
 _EMBEDDING = re.compile(r"(^|\.)(\w*(embed|embd)\w*|wte|wpe|shared|relative_attention_bias)$")
 # Layers that tools leave in 16 bits without saying so: the head, and routers, which are no plain linear layers.
-_USUALLY_KEPT = re.compile(r"(^|\.)(lm_head|embed_out|output|gate|router|shared_expert_gate|ffn_gate_inp\w*)$")
+_USUALLY_KEPT = re.compile(
+    r"(^|\.)(lm_head|embed_out|output|shared_head\.head|eh_proj|gate|router|shared_expert_gate|ffn_gate_inp\w*)$"
+)
 _KV_SCALE = re.compile(
     r"(?P<owner>.+?)\.(?:(?:attn\.|[kv]_proj\.)?(?P<kind>k|v|kv)_scale|(?P<source>k|v|qkv)_proj\.output_scale)"
 )
