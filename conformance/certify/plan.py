@@ -64,11 +64,11 @@ def _recorded_method(key: int, described: Mapping[str, Any]) -> Method:
         str(described["name"]),
         str(described["op"]),
         {name: tuple(values) for name, values in described["claims"].items()},
-        frozenset(described["accepts"]),
+        frozenset(map(str, described["accepts"])),
         Numerics(**described["numerics"]),
         described.get("requires"),
         described.get("where"),
-        tuple(described.get("layouts", LAYOUTS)),
+        tuple(map(str, described.get("layouts", LAYOUTS))),
     )
     op = get_op(method.op)
     defaults = Params(**{name: param.default for name, param in op.parameters.items()})

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from conformance.reports.markup import code, counted, markdown, markdown_table, one_line, percent
+from conformance.reports.records import methods, pairs
 from conformance.results import CaseResult, Results
 from conformance.results.model import BACKEND_FAULTS, FAILING
 
@@ -58,7 +59,7 @@ def compare(old: Sequence[Results], new: Sequence[Results]) -> Changes:
     changes = Changes(cut_short=not all(run.complete for run in new))
     before, after = _by_case(old), _by_case(new)
     for key in sorted(before.keys() | after.keys()):
-        for change in _pairs(before.get(key, {}), after.get(key, {})):
+        for change in _matched(before.get(key, {}), after.get(key, {})):
             if kind := _kind(change):
                 changes.cases[kind].append(change)
     changes.declarations = list(_declarations(old[0], new[0]))
@@ -82,15 +83,15 @@ def _by_case(runs: Sequence[Results]) -> dict[tuple[str, str], dict[str, CaseRes
     return cases
 
 
-def _pairs(before: dict[str, CaseResult], after: dict[str, CaseResult]) -> Iterator[Change]:
-    """A method that only one side has is taken to have been renamed, or to have given way to another."""
+def _matched(before: dict[str, CaseResult], after: dict[str, CaseResult]) -> Iterator[Change]:
+    """A method that only one side has is taken to have been renamed, if the other side has one of its own."""
     yield from (Change(before[name], after[name]) for name in before if name in after)
     gone = [result for name, result in before.items() if name not in after]
     come = [result for name, result in after.items() if name not in before]
-    still_passes = any(result.status == "passed" for result in after.values())
     yield from (Change(_worst(gone), result) for result in come)
-    if not come and not still_passes:
-        yield from (Change(result, None) for result in gone)
+    for result in () if come else gone:
+        dropped = {"status": "unsupported", "cause": "", "message": "this method no longer claims it"}
+        yield Change(result, result.model_copy(update=dropped) if after else None)
 
 
 def _kind(change: Change) -> str | None:
@@ -117,9 +118,9 @@ def _declarations(old: Results, new: Results) -> Iterator[str]:
     def declared(run: Results) -> dict[tuple[str, str, str], list[str]]:
         found = defaultdict(list)
         for backend, described in run.backends.items():
-            for method in described.get("methods") or ():
-                fields = ", ".join(f"{name}={value}" for name, value in sorted(method.get("numerics", {}).items()))
-                found[backend, method.get("op"), method.get("name")].append(f"Numerics({fields})")
+            for method in methods(described):
+                numerics = f"Numerics({pairs(method.get('numerics'), '=')})"
+                found[backend, str(method.get("op")), str(method.get("name"))].append(numerics)
         return found
 
     before = declared(old)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from conformance.reports.markup import counted
+from conformance.reports.records import items, table
 from conformance.results import CaseResult, Results
 from conformance.results.model import FAILING
 
@@ -34,7 +35,7 @@ def merge_results(files: Mapping[str, Results]) -> Merged:
     problems += clashes + unlike
     environment = {key: value for key, value in runs[0].environment.items() if key != "shard"}
     for key in ("asked_backends", "require"):
-        environment[key] = list(dict.fromkeys(item for run in runs for item in run.environment.get(key) or ()))
+        environment[key] = list(dict.fromkeys(str(item) for run in runs for item in items(run.environment.get(key))))
     for key in _SHARED:
         if any(run.environment.get(key) != environment.get(key) for run in runs):
             environment.pop(key, None)
@@ -42,7 +43,7 @@ def merge_results(files: Mapping[str, Results]) -> Merged:
     total = selection.get("total") if sharded and isinstance(selection, dict) else None
     if total is not None and total != len(cases):
         problems.append(f"the run has {counted(total, 'case')}, and the shards hold {len(cases):,}")
-    if machines := {key: value for run in runs for key, value in (run.environment.get("machines") or {}).items()}:
+    if machines := {key: value for run in runs for key, value in table(run.environment.get("machines")).items()}:
         environment["machines"] = machines
     return Merged(Results(complete=not problems, environment=environment, backends=backends, cases=cases), problems)
 

@@ -37,10 +37,12 @@ def test_the_new_package_installs_and_passes_its_own_workflow(project):
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 def test_the_example_installs_and_earns_a_certificate_that_can_be_rerun(project):
     env = installed(project, shutil.copytree(EXAMPLE, project.path / "acme", ignore=shutil.ignore_patterns("build")))
+    # A vendor need not have the optional packages. This one, which takes long to import, is made to look too old.
+    project.write("site/amd_quark-0.1.dist-info/METADATA", "Name: amd-quark\nVersion: 0.1")
     issued = project.cli("certify", "--backend", "acme", "--out", "acme.zip", env=env)
     assert issued.returncode == 0, issued.output
     status, output = cli("verify", project.path / "acme.zip", "--show")  # where acme is not installed
-    assert status == 0 and "library acme 1.0.0" in output
+    assert status == 0 and "library acme 1.0.0" in output and "requires amd-quark" in output, output
     for heading in ("fp8_quant: quantize", "gguf_matmul: matmul", "gguf_matvec: matmul"):
         assert f"### {heading}" in output
     repeated = project.cli("verify", "acme.zip", "--rerun", "--sample", "6", env=env)

@@ -45,6 +45,7 @@ def test_methods_are_told_apart_and_may_be_renamed():
     assert kinds([case()], [case("a", "failed", method="renamed")]) == ["regression"]
     assert kinds([case(), case(method="fast")], [case(), case("a", "failed", method="fast")]) == ["regression"]
     assert kinds([case(), case(method="fast")], [case(), case("a", "gated", method="fast")]) == ["lost"]
+    assert kinds([case(), case(method="fast")], [case()]) == ["dropped"]
 
 
 def test_looser_arithmetic_is_shown():

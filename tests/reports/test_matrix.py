@@ -141,3 +141,10 @@ def test_bad_input_is_named(tmp_path, content, out, message):
         path.write_text(content)
     status, output = cli("matrix", path, "--out", tmp_path / out)
     assert status == 2 and message in output
+
+
+def test_results_with_only_the_required_fields_are_enough(tmp_path):
+    cases = [{"id": "gguf_matvec-Q4_K-float16", "backend": "b", "method": "m", "op": "gguf_matvec", "status": "passed"}]
+    (tmp_path / "r.json").write_text(json.dumps({"format": 1, "complete": True, "environment": {}, "cases": cases}))
+    assert cli("matrix", tmp_path / "r.json", "--out", tmp_path / "m.md")[0] == 0
+    assert "| gguf_matvec | Q4_K | ✓ passed |" in (tmp_path / "m.md").read_text()

@@ -58,3 +58,12 @@ def test_the_whole_run_is_judged(tmp_path, statuses, options, message):
 def test_a_shard_that_passed_nothing_does_not_fail_the_run_and_all_hardware_is_named(tmp_path):
     status, _, results = merged(tmp_path, shard(1, case()), shard(2, case("b", "unsupported"), hardware="Another"))
     assert status == 0 and results.backends["one"]["hardware"] == "Another + Box"
+
+
+@pytest.mark.parametrize("odd", [None, 5, "text", [[1]], {"a": [1]}])
+def test_the_open_fields_of_a_file_may_have_any_shape(tmp_path, odd):
+    results = run(case(), machines=odd, filters=odd, gpus=odd, selection=odd, asked_backends=odd)
+    results.backends["one"] |= {"methods": odd, "description": odd}
+    path = saved(tmp_path / "r.json", results)
+    assert cli("matrix", path, "--out", tmp_path / "m.html")[0] == cli("diff", path, path)[0] == 0
+    assert "wrote" in cli("merge", path, "--out", tmp_path / "all.json")[1]

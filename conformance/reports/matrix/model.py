@@ -10,6 +10,7 @@ from conformance.ops import all_ops
 from conformance.reports.markup import one_line
 from conformance.reports.matrix.cells import Cell, make_cell
 from conformance.reports.matrix.speeds import Speed
+from conformance.reports.records import methods, pairs, table
 from conformance.results import CaseResult, Results
 from conformance.results.model import BACKEND_FAULTS, SKIPPED
 from conformance.suite.document import Document
@@ -119,34 +120,30 @@ def _enter(columns: dict[tuple[str, str], Column], run: Results, tiers: Sequence
     for result in run.cases:
         groups[result.backend, str(getattr(result, "machine", ""))].append(result)
     for (name, machine), results in groups.items():
-        described, machines = run.backends.get(name, {}), _table(run.environment.get("machines"))
-        description = _table(described.get("description"))
-        host = _table(machines.get(machine)) or run.environment
+        described, machines = run.backends.get(name, {}), table(run.environment.get("machines"))
+        description = table(described.get("description"))
+        host = table(machines.get(machine)) or run.environment
         stated = description.get("device") if len(machines) > 1 else described.get("hardware")
         hardware = one_line(stated or _hardware(str(described.get("device")), host))
         column = columns.setdefault((name, hardware), Column(name, hardware, complete=True))
-        column.complete &= run.complete and _table(run.environment.get("shard")).get("count", 1) == 1
+        column.complete &= run.complete and table(run.environment.get("shard")).get("count", 1) == 1
         column.tiers = column.tiers if tiers is None else tiers
-        column.methods = column.methods or [_table(method) for method in described.get("methods") or ()]
+        column.methods = column.methods or methods(described)
         for label, value in description.items():
             column.note(label, value)
         column.note("profile", run.environment.get("profile"))
-        column.note("filters", ", ".join(f"{k} {v}" for k, v in _table(run.environment.get("filters")).items()))
+        column.note("filters", pairs(run.environment.get("filters")))
         column.note("date", str(run.environment.get("date", ""))[:10])
-        column.note("versions", ", ".join(f"{k} {v}" for k, v in _table(host.get("versions")).items()))
+        column.note("versions", pairs(host.get("versions")))
         for result in results:
             column.add(result)
-
-
-def _table(value: Any) -> Mapping[str, Any]:
-    return value if isinstance(value, dict) else {}
 
 
 def _hardware(device: str, environment: Mapping[str, Any]) -> str:
     """For a backend that was never started, and so did not say."""
     gpus = environment.get("gpus")
     if device.startswith("cuda"):
-        return str(_table(gpus[0]).get("name")) if gpus and isinstance(gpus, list) else "no GPU"
+        return str(table(gpus[0]).get("name")) if gpus and isinstance(gpus, list) else "no GPU"
     return str(environment.get("cpu", "unknown hardware"))
 
 
@@ -165,7 +162,7 @@ def _rows(columns: Sequence[Column]) -> list[Row]:
     )
     for index, column in enumerate(columns):
         for result in column.results.values():
-            piles[result.op][result.variant][index].append(result)
+            piles[result.op][result.variant or _unstated_variant(result)][index].append(result)
     rows = []
     for op in _in_suite_order({(r.op, r.suite) for column in columns for r in column.results.values()}):
         formats = [_row(op, variant, columns, piles[op][variant]) for variant in _ordered(op, piles[op])]
@@ -205,6 +202,14 @@ def _row(op: str, variant: str | None, columns: Sequence[Column], cases: Sequenc
         speeds = [speed for speed in column.speeds if speed.op == op and variant in (None, _variant(speed))]
         cells.append(make_cell(own, speeds, complete=column.complete))
     return Row(op, _label(op, variant or ""), cells)
+
+
+def _unstated_variant(result: CaseResult) -> str:
+    """For results that another program wrote with the required fields alone: the format that the id names."""
+    op = all_ops().get(result.op)
+    param = op.parameters.get(op.variant) if op and not result.suite else None
+    words = result.id.split("-")
+    return next((name for name in param.choices if param.word(name) in words), "") if param else ""
 
 
 def _variant(speed: Speed) -> str:

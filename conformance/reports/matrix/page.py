@@ -16,6 +16,7 @@ from conformance.reports.markup import percent, printable
 from conformance.reports.matrix.cells import LABELS, Cell
 from conformance.reports.matrix.model import Column, Matrix
 from conformance.reports.matrix.speeds import typical_speedup
+from conformance.reports.records import pairs, table
 from conformance.results import CaseResult
 from conformance.results.model import BACKEND_FAULTS
 
@@ -99,8 +100,8 @@ def _column(column: Column) -> dict[str, Any]:
 
 
 def _claims(method: Mapping[str, Any]) -> Iterator[str]:
-    claims, numerics = (found if isinstance(found := method.get(key), dict) else {} for key in ("claims", "numerics"))
-    for name, value in {**claims, **{key: method.get(key) for key in ("layouts", "where", "requires")}}.items():
+    limits = {**table(method.get("claims")), **{key: method.get(key) for key in ("layouts", "where", "requires")}}
+    for name, value in limits.items():
         if value:
             yield f"{name} {', '.join(map(str, value)) if isinstance(value, list) else value}"
-    yield ", ".join(f"{name}={value}" for name, value in numerics.items()) or "float32 arithmetic"
+    yield pairs(method.get("numerics"), "=") or "float32 arithmetic"
