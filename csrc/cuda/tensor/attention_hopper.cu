@@ -103,6 +103,16 @@ QC_DEVICE void start_sums(float (&sums)[kValueSize / 2], const Fragment (&weight
   commit_products();
 }
 
+// The lane that will release the buffer reads, for the whole warp, the fields that consumers use.
+QC_DEVICE TileOfHead read_by_first_lane(const TileOfHead& shared) {
+  TileOfHead work{};
+  if (lane_id() == 0) work = shared;
+  QueryTile& tile = work.tile;
+  const auto share = [](auto&... fields) { ((fields = __shfl_sync(kAllLanes, fields, 0)), ...); };
+  share(tile.first_query, tile.queries, tile.visible, work.head);
+  return work;
+}
+
 // `group` is 0 or 1.
 template <class T, class V>
 QC_DEVICE void consume(Shared<T>& shared, const Attention& p, int group) {
@@ -113,10 +123,9 @@ QC_DEVICE void consume(Shared<T>& shared, const Attention& p, int group) {
   uint32_t count = 0;
   for (uint32_t round = 0;; ++round, ++count) {
     await_full(shared.queries, round);
-    if (shared.work.head < 0) break;
-    const TileOfHead work = shared.work;
-    __syncwarp();
-    int run = __shfl_sync(kAllLanes, work.tile.runs(kRun) - 1, 0);
+    const TileOfHead work = read_by_first_lane(shared.work);
+    if (work.head < 0) break;
+    int run = work.tile.runs(kRun) - 1;
     RunningSoftmax softmax;
     float scores[kRun / 2], sums[kValueSize / 2] = {};
     Fragment weights[kRun / 16];

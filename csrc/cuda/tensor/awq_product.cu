@@ -115,8 +115,7 @@ class Fetcher {
   QC_DEVICE void fetch_groups(Stage& stage) {
     const AwqLayer& layer = p_.layer;
     const bool inside = group_inside_ && 32 * half() < rows_left_;
-    copy_chunk_async(shared_address(&stage.scales[half()][lane_id()]), layer.scales + 8 * group_word_,
-               inside ? 16 : 0);
+    copy_chunk_async(shared_address(&stage.scales[half()][lane_id()]), layer.scales + 8 * group_word_, inside ? 16 : 0);
     copy_word_async(shared_address(&stage.zeros[half()][lane_id()]), layer.zeros + group_word_, inside);
     group_rows_left_ -= kAwqStep;
     for (int i = 0; i < 2; ++i) {
@@ -238,8 +237,7 @@ QC_DEVICE void finish(const AwqProduct& p, const Work& work, const float (&sums)
 }
 
 template <class T, int Tokens, bool Regular>
-__global__ void __launch_bounds__(kThreads, 2)
-    awq_tiles(const __grid_constant__ AwqProduct p, int strips) {
+__global__ void __launch_bounds__(kThreads, 2) awq_tiles(const __grid_constant__ AwqProduct p, int strips) {
   const Work work = work_of(p, strips, Tokens);
   if (work.tile.count == 0) return;
   Shared<Tokens>& shared = shared_as<Shared<Tokens>>();

@@ -100,11 +100,10 @@ struct RowTerms {
 
 struct ColumnTerms {
   float scale = 0, bias = 0;
-  int32_t sum = 0;
 
   QC_DEVICE ColumnTerms(const DenseProduct& p, int64_t column) {
     if (column >= p.b.count) return;
-    scale = p.b_scale.at(column, 1), sum = p.b_sums.at(column, 0);
+    scale = p.b_scale.at(column, 1);
     if (p.bias.data) bias = p.bias.load<1>(column).at[0];
   }
 };
@@ -113,44 +112,55 @@ struct ColumnTerms {
 template <int Width>
 struct alignas(16) ColumnTable {
   float scale[Width], bias[Width];
-  int32_t sum[Width];
 
-  QC_DEVICE void set(int i, const ColumnTerms& terms) {
-    scale[i] = terms.scale, bias[i] = terms.bias, sum[i] = terms.sum;
-  }
+  QC_DEVICE void set(int i, const ColumnTerms& terms) { scale[i] = terms.scale, bias[i] = terms.bias; }
 };
 
-// Scales and stores a warp's 16 x 2N sums. This lane's first row is `row`; the first column is `column`, which is
-// entry `entry` of the table.
-template <class T, class S, int N, int Width>
-QC_DEVICE void finish(const DenseProduct& p, const S (&sums)[N], int64_t row, const RowTerms (&rows)[2], int64_t column,
-                      const ColumnTable<Width>& table, int entry) {
-  const int columns = min(p.b.count - column, int64_t{2 * N});
-  entry += lane_id() % 4 * 2;
+// Scales a warp's 16 x 2N sums, and calls `store(run, values)` for each run of 32 columns, with this lane's values in
+// each of its two rows. The first column is entry `entry` of the table.
+template <int N, int Width, class Store>
+QC_DEVICE void finish(const float (&sums)[N], const RowTerms (&rows)[2], const ColumnTable<Width>& table, int entry,
+                      Store&& store) {
+  const int own = lane_id() % 4 * 2;
 #pragma unroll
   for (int run = 0; run < N / 16; ++run) {
     float values[2][8];
-    const auto each = [&](auto f) {  // f(half, i, the sum, its entry)
 #pragma unroll
-      for (int j = 0; j < 16; ++j)
-        f(j / 2 % 2, j / 4 * 2 + j % 2, sums[16 * run + j], entry + 32 * run + j / 4 * 8 + j % 2);
-    };
-    if (std::is_same_v<T, int8_t> && p.a_zero.data) {
-      each([&](int half, int i, S sum, int at) {
-        values[half][i] = int64_t(sum) - int64_t{rows[half].zero} * table.sum[at];
-      });
-    } else {
-      each([&](int half, int i, S sum, int) { values[half][i] = sum; });
-    }
-    each([&](int half, int i, S, int at) {
-      values[half][i] = fmaf(values[half][i] * rows[half].scale, table.scale[at], table.bias[at]);
-    });
+    for (int i = 0; i < 8; ++i) {
+      const int at = own + 32 * run + i / 2 * 8 + i % 2;
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int64_t own = row + 8 * half;
-      const int left = (own < p.a.count ? columns : 0) - 32 * run;
-      p.out.store_row(own * p.b.count + column + 32 * run, left, p.b.count % 8 == 0, values[half]);
+      for (int half = 0; half < 2; ++half) {
+        const float sum = sums[16 * run + i / 2 * 4 + 2 * half + i % 2];
+        values[half][i] = fmaf(sum * rows[half].scale, table.scale[entry + at], table.bias[entry + at]);
+      }
     }
+    store(run, values);
+  }
+}
+
+// A warp's sums from `column` on, less the zero points' share, which is taken out before they are rounded.
+template <class T, class S, int N>
+QC_DEVICE void as_floats(const DenseProduct& p, const S (&sums)[N], const RowTerms (&rows)[2], int64_t column,
+                         float (&out)[N]) {
+  if (std::is_same_v<T, int8_t> && p.a_zero.data) {
+    const int last = min(p.b.count - 1 - column, int64_t{2 * N});
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const int32_t b_sum = __ldg(p.b_sums.data + column + min(i / 4 * 8 + i % 2 + lane_id() % 4 * 2, last));
+      out[i] = int64_t(sums[i]) - int64_t{rows[i / 2 % 2].zero} * b_sum;
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < N; ++i) out[i] = sums[i];
+  }
+}
+
+// Stores 32 columns from `column` on, straight from registers. This lane's first row is `row`.
+QC_DEVICE void store_run(const DenseProduct& p, int64_t row, int64_t column, const float (&values)[2][8]) {
+  const int columns = min(p.b.count - column, int64_t{32});
+#pragma unroll
+  for (int half = 0; half < 2; ++half, row += 8) {
+    p.out.store_row(row * p.b.count + column, row < p.a.count ? columns : 0, p.b.count % 8 == 0, values[half]);
   }
 }
 

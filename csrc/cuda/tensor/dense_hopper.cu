@@ -6,16 +6,22 @@
 namespace qc::tensor {
 namespace {
 
-constexpr int kTile = 256, kThreads = 3 * kGroupThreads, kStages = 4;
+constexpr int kTile = 256, kThreads = 3 * kGroupThreads, kStages = 4, kSlabs = 2;
 
 struct Shared {
   uint8_t a[kStages][kBoxBytes], b[kStages][2][kBoxBytes];
-  ColumnTable<kTile> columns[2];  // for alternate tiles
+  uint8_t slabs[8][kSlabs][16 * kLineBytes];  // each warp's results on their way out, 64 columns at a time
+  ColumnTable<kTile> columns;
   Handover stages[kStages];
+};
+
+struct Maps {
+  CUtensorMap a, b, out;
 };
 
 struct Tiling {
   int rows, columns, steps;
+  bool boxed;  // the output is 16-bit with aligned rows, so that the copy engine can store it
 };
 
 #ifdef QC_HOPPER
@@ -29,7 +35,7 @@ QC_DEVICE void each_tile(const Tiling& tiling, F&& f) {
   }
 }
 
-QC_DEVICE void produce(Shared& shared, const CUtensorMap& a, const CUtensorMap& b, const Tiling& tiling) {
+QC_DEVICE void produce(Shared& shared, const Maps& maps, const Tiling& tiling) {
   const int half = blockIdx.x % 2;
   uint32_t count = 0;
   each_tile(tiling, [&](int top, int left) {
@@ -38,8 +44,8 @@ QC_DEVICE void produce(Shared& shared, const CUtensorMap& a, const CUtensorMap& 
       Handover& handover = shared.stages[stage];
       await_empty(handover, count / kStages);
       announce(handover, 3 * kBoxBytes);
-      copy_box(shared.a[stage], handover, a, step * kLineBytes, 0, top);
-      copy_box_to_pair(shared.b[stage][half], handover, b, step * kLineBytes, left + 128 * half);
+      copy_box(shared.a[stage], handover, maps.a, step * kLineBytes, 0, top);
+      copy_box_to_pair(shared.b[stage][half], handover, maps.b, step * kLineBytes, left + 128 * half);
     }
   });
 }
@@ -91,17 +97,21 @@ struct Consumer {
     };
     fetch_scales(0);
     Sum<T> part[64];
+    await_stage();
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step, ++count) {
-      await_stage();
+    for (int step = 0; step < steps; ++step) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         multiply_line<T>(part, a(), b() + half * kBoxBytes, false);
         const float factors[2] = {scales[0] * scales[2 + half], scales[1] * scales[2 + half]};
-        if (half) fetch_scales(step + 1);
+        if (half) {  // all that the next step needs is done while these products run
+          ++count;
+          fetch_scales(step + 1);
+          if (step + 1 < steps) await_stage();
+        }
         await_products<0>();
         pin(part);
-        if (half) release_stage(count);
+        if (half) release_stage(count - 1);
 #pragma unroll
         for (int i = 0; i < 64; ++i) sums[64 * half + i] += part[i] * factors[i / 2 % 2];
       }
@@ -109,11 +119,29 @@ struct Consumer {
   }
 };
 
+// Hands a run of a warp's 16 rows to the copy engine, which stores it while the next tile is multiplied.
+QC_DEVICE void store_boxed(uint8_t (&slabs)[kSlabs][16 * kLineBytes], const CUtensorMap& map, DType dtype, int top,
+                           int left, int run, const float (&values)[2][8]) {
+  const uint32_t slab = shared_address(slabs[run / 2 % kSlabs]);
+  if (run % 2 == 0) {
+    if (lane_id() == 0) await_stores<kSlabs - 1>();
+    __syncwarp();
+  }
+  for (int half = 0; half < 2; ++half) {
+    store_matrices(chunk_address(slab, 8 * half + lane_id() % 8, run % 2 * 4 + lane_id() / 8),
+                   pack(dtype, values[half]));
+  }
+  if (run % 2 == 1) {
+    publish_shared();
+    __syncwarp();
+    if (lane_id() == 0) store_box(map, 2 * left + run / 2 * kLineBytes, top, slab);
+  }
+}
+
 template <class T, bool Promoted>
-QC_DEVICE void consume(Shared& shared, const DenseProduct& p, const Tiling& tiling, int group) {
+QC_DEVICE void consume(Shared& shared, const CUtensorMap& out, const DenseProduct& p, const Tiling& tiling, int group) {
   const int thread = threadIdx.x - kGroupThreads;
   Consumer consumer{shared, group};
-  uint32_t tiles = 0;
   each_tile(tiling, [&](int top, int left) {
     const int row = top + thread / 32 * 16 + lane_id() / 4;
     const RowTerms rows[2] = {{p, row}, {p, row + 8}};
@@ -124,19 +152,29 @@ QC_DEVICE void consume(Shared& shared, const DenseProduct& p, const Tiling& tili
     } else {
       consumer.accumulate<T>(sums, tiling.steps);
     }
-    ColumnTable<kTile>& table = shared.columns[tiles++ % 2];
-    table.set(thread, column);
+    sync_groups(1);  // no warp still reads the previous tile's table
+    shared.columns.set(thread, column);
+    float floats[128];
+    as_floats<T>(p, sums, rows, left, floats);
     sync_groups(1);
-    finish<T>(p, sums, row, rows, left, table, 0);
+    if (tiling.boxed) {
+      finish(floats, rows, shared.columns, 0, [&](int run, const auto& values) {
+        store_boxed(shared.slabs[thread / 32], out, p.out.dtype, top + thread / 32 * 16, left, run, values);
+      });
+    } else {
+      finish(floats, rows, shared.columns, 0,
+             [&](int run, const auto& values) { store_run(p, row, left + 32 * run, values); });
+    }
   });
+  if (lane_id() == 0) await_stores<0>();
+  __syncwarp();
 }
 
 #endif  // QC_HOPPER
 
 template <class T, bool Promoted>
 __global__ void QC_IN_PAIRS __launch_bounds__(kThreads, 1)
-    dense_on_hopper(const __grid_constant__ CUtensorMap a, const __grid_constant__ CUtensorMap b,
-                    const __grid_constant__ DenseProduct p, Tiling tiling) {
+    dense_on_hopper(const __grid_constant__ Maps maps, const __grid_constant__ DenseProduct p, Tiling tiling) {
 #ifdef QC_HOPPER
   Shared& shared = shared_as<Shared>();
   if (threadIdx.x < kStages) initialize(shared.stages[threadIdx.x], 16);  // eight warps in each block
@@ -144,12 +182,12 @@ __global__ void QC_IN_PAIRS __launch_bounds__(kThreads, 1)
   // Each branch ends by waiting for the other block, which writes to this one's barriers until it is done.
   if (const int group = warp_id() / 4; group == 0) {
     give_registers();
-    if (threadIdx.x == 0) produce(shared, a, b, tiling);
+    if (threadIdx.x == 0) produce(shared, maps, tiling);
     __syncwarp();
     sync_cluster();
   } else {
     take_registers();
-    consume<T, Promoted>(shared, p, tiling, group - 1);
+    consume<T, Promoted>(shared, maps.out, p, tiling, group - 1);
     sync_cluster();
   }
 #endif
@@ -158,12 +196,14 @@ __global__ void QC_IN_PAIRS __launch_bounds__(kThreads, 1)
 }  // namespace
 
 void multiply_on_hopper(const Context& context, const DenseProduct& p) {
-  const CUtensorMap a = box_map(p.a), b = box_map(p.b);
+  const bool boxed = p.out.dtype != DType::F32 && p.b.count % 8 == 0;
+  const Rows out{static_cast<const uint8_t*>(p.out.data), p.a.count, 2 * p.b.count, 2 * p.b.count};
+  const Maps maps{box_map(p.a), box_map(p.b), boxed ? box_map(out, 1, 16) : CUtensorMap{}};
   const Tiling tiling{int(ceil_div(p.a.count, kTile)), int(ceil_div(p.b.count, kTile)),
-                      int(ceil_div(p.a.bytes, kLineBytes))};
+                      int(ceil_div(p.a.bytes, kLineBytes)), boxed};
   const int clusters = std::min(tiling.rows * tiling.columns, multiprocessors(context) / 2);
   with_variant(p, [&]<class T, bool Promoted>(T, std::bool_constant<Promoted>) {
-    launch(context, dense_on_hopper<T, Promoted>, {2 * clusters, kThreads, sizeof(Shared)}, a, b, p, tiling);
+    launch(context, dense_on_hopper<T, Promoted>, {2 * clusters, kThreads, sizeof(Shared)}, maps, p, tiling);
   });
 }
 

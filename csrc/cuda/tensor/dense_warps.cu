@@ -68,7 +68,10 @@ __global__ void __launch_bounds__(kThreads) dense_by_warps(DenseProduct p, int t
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     const RowTerms rows[2] = {{p, row + 16 * i}, {p, row + 16 * i + 8}};
-    finish<T>(p, sums[i], row + 16 * i, rows, left + b_line, shared.columns, b_line);
+    float floats[32];
+    as_floats<T>(p, sums[i], rows, left + b_line, floats);
+    finish(floats, rows, shared.columns, b_line,
+           [&](int run, const auto& values) { store_run(p, row + 16 * i, left + b_line + 32 * run, values); });
   }
 #endif
 }

@@ -87,7 +87,29 @@ QC_DEVICE void copy_box_to_pair(void* to, Handover& handover, const CUtensorMap&
       : "memory");
 }
 
-// Makes what this thread wrote to shared memory visible to warpgroup products.
+// Starts to copy a box out of shared memory, as a group of its own.
+QC_DEVICE void store_box(const CUtensorMap& map, int offset, int row, uint32_t from) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%2,%3,%4}], [%1]; cp.async.bulk.commit_group;"
+      :
+      : "l"(&map), "r"(from), "r"(offset), "r"(0), "r"(row)
+      : "memory");
+}
+
+// Waits until at most Pending of this thread's stores still read shared memory.
+template <int Pending>
+QC_DEVICE void await_stores() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
+}
+
+// The inverse of `load_matrices`.
+QC_DEVICE void store_matrices(uint32_t row, const Fragment& f) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(row), "r"(f.word[0]),
+               "r"(f.word[1]), "r"(f.word[2]), "r"(f.word[3])
+               : "memory");
+}
+
+// Makes what this thread wrote to shared memory visible to warpgroup products and the copy engine.
 QC_DEVICE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 QC_DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }

@@ -37,12 +37,12 @@ Rows aligned_rows(const Context& context, const void* data, int64_t count, int64
   return {copy, count, bytes, pitch};
 }
 
-CUtensorMap box_map(const Rows& rows, int64_t parts) {
+CUtensorMap box_map(const Rows& rows, int64_t parts, unsigned lines) {
   static const auto encode = tensor_map_encoder();
   if (rows.count > INT_MAX - 256 || rows.bytes > INT_MAX - 256) fail("a dimension is too near 2^31, or over it");
   const cuuint64_t sizes[] = {cuuint64_t(rows.bytes / parts), cuuint64_t(parts), cuuint64_t(rows.count)};
   const cuuint64_t strides[] = {cuuint64_t(rows.pitch / parts), cuuint64_t(rows.pitch)};
-  const cuuint32_t box[] = {kLineBytes, 1, 128}, steps[] = {1, 1, 1};
+  const cuuint32_t box[] = {kLineBytes, 1, lines}, steps[] = {1, 1, 1};
   CUtensorMap map;
   const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, const_cast<uint8_t*>(rows.data), sizes,
                                  strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,

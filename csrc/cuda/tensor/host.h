@@ -30,8 +30,8 @@ struct Rows {
 // The rows of a matrix, copied to scratch memory if they are not aligned.
 Rows aligned_rows(const Context&, const void* data, int64_t count, int64_t bytes);
 
-// Describes `rows`, each cut into `parts` equal parts, to Hopper's copy engine. A box is 128 bytes of one part of 128
-// rows. It arrives swizzled, with zeros for whatever lies outside.
-CUtensorMap box_map(const Rows& rows, int64_t parts = 1);
+// Describes `rows`, each cut into `parts` equal parts, to Hopper's copy engine. A box is 128 bytes of one part of
+// `lines` rows, swizzled in shared memory. What lies outside is read as zeros, and not written.
+CUtensorMap box_map(const Rows& rows, int64_t parts = 1, unsigned lines = 128);
 
 }  // namespace qc::tensor
