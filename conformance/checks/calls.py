@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+from conformance.api import Unavailable
 from conformance.formats import Array
 
 Arguments: TypeAlias = Mapping[str, Any]
@@ -55,5 +56,5 @@ class Refuted(Exception):
         self.check, self.cause, self.detail = check, cause, detail
 
 
-class TooLarge(Exception):
+class TooLarge(Unavailable):
     """A case does not fit into the memory of the backend's device."""

@@ -54,7 +54,7 @@ def _residues(name: str, indices: Array, length: int) -> Finding | None:
 
 def by_part(wrong: Array, labels: Mapping[str, Array]) -> Iterator[Finding]:
     """`labels` gives each kind of part, such as "expert", as a boolean `[part, row]` of the rows that each reaches."""
-    rows = wrong.reshape(len(wrong), -1).any(axis=1)
+    rows = np.asarray(wrong.reshape(len(wrong), -1).any(axis=1))
     for name, reach in labels.items():
         if len(reach) < 2 or reach.shape[1] != len(rows) or rows.all():
             continue

@@ -82,6 +82,12 @@ class Weights:
         """For each row, a power of two that divides all its weights and offsets."""
         return quantum(self.value) if self.offset is None else np.minimum(quantum(self.value), quantum(self.offset))
 
+    @cached_property
+    def oddly_scaled(self) -> Array:
+        """Where the scale may be no power of two. It is one if it makes a power of two of some code in its run."""
+        groups = Groups(self.value.shape, 1, _RUN // 2)
+        return ~groups.spread(groups.reduce(is_power_of_two(self.value) & (self.value != 0)))
+
     def decoding_error(self, arithmetic: Arithmetic) -> Array:
         """The most that decoding in 16 bits changes each weight, before the weight's own rounding.
 
@@ -244,6 +250,9 @@ class _Product:
             roundings = np.where(self.terms > 1, np.minimum(self.terms - 1, parts + 2), 0)
             step = fmt.unit * self.absolute * self.inexact(fmt.precision) + fmt.min_subnormal
             result = result.widened(roundings * step)
+            # A sum may be rounded before its scale meets it. Under a power of two that is its only rounding.
+            unscaled = (np.abs(self.x) * ~is_power_of_two(self.x)) @ (np.abs(weights.value) * weights.oddly_scaled).T
+            result = result.widened(fmt.unit * unscaled * (self.terms == 1))
             if weights.offset is not None:  # the product of an offset and a block's sum
                 x, offset = (np.abs(part) * ~is_power_of_two(part) for part in (self.x, weights.offset))
                 result = result.widened(fmt.unit * x @ offset.T)

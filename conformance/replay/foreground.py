@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from conformance.checks.calls import Call, Outputs, Refuted
+from conformance.checks.calls import Call, Outputs, Refuted, TooLarge
 from conformance.checks.limits import Measure
 from conformance.checks.verdict import Verdict
 from conformance.errors import InputError
@@ -101,6 +101,8 @@ class Foreground:
                 if not results[-1].passed:
                     break
             self.host.hook("after_case")
+        except TooLarge as reason:
+            raise Declined("gated", str(reason)) from None
         except Refuted as refuted:
             return Examined(
                 case, claimed[0], Verdict(Measure(refuted.check, np.inf, f"{refuted.cause}\n{refuted.detail}"))

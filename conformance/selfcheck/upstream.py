@@ -40,8 +40,8 @@ def _mean_error_under(limit: float) -> _Accepts:
 
 
 def _fp8_quant() -> _Tests:
-    for dtype, options in itertools.product(_HALVES, ({}, {"static": True}, {"static": True, "pad_rows_to": 17})):
-        yield make_case("fp8_quant", dtype=dtype, m=11, k=11, **options), np.array_equal
+    for dtype, (static, rows) in itertools.product(_HALVES, ((False, None), (True, None), (True, 17))):
+        yield make_case("fp8_quant", dtype=dtype, m=11, k=11, static=static, pad_rows_to=rows), np.array_equal
 
 
 def _mx_qdq() -> _Tests:

@@ -4,12 +4,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from conformance.checks.calls import Call, Caller, Outputs, Refuted, TooLarge
+from conformance.checks.calls import Call, Caller, Outputs, Refuted
 from conformance.checks.diagnosis import Finding
 from conformance.checks.limits import Measure
 from conformance.checks.relations import Relation
 from conformance.checks.verdict import Verdict
-from conformance.loading.claims import Declined
 from conformance.ops.base import Problem
 from conformance.verdict.diagnose import INTERMITTENT, diagnose, explain_difference
 from conformance.verdict.error_map import error_map
@@ -28,8 +27,6 @@ def examine(
             if problem.examiner is not None:
                 return problem.examiner(problem, caller, standard.numerics)
             return _Examination(problem, caller, standard, explain).run(relations)
-        except TooLarge as reason:
-            raise Declined("gated", str(reason)) from None
         except Refuted as refuted:
             return Verdict(Measure(refuted.check, np.inf, refuted.detail), [Finding(refuted.cause)])
 

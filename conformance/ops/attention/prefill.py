@@ -1,7 +1,7 @@
 """`mla_prefill`: causal attention with heads of 192 for q and k, and of 128 for v."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -108,7 +108,7 @@ class MlaPrefill(Op):
 
     def dimensions(self, p: Params) -> dict[str, int | None]:
         known = p.lengths is not None
-        sizes = {"s": sum, "batch": len, "max_seqlen": max}
+        sizes: dict[str, Callable[[Sequence[int]], int]] = {"s": sum, "batch": len, "max_seqlen": max}
         return {
             "heads": p.heads,
             "h": p.heads,

@@ -75,7 +75,8 @@ class Attention:
         for (start, stop), span in zip(*map(itertools.pairwise, starts), strict=True):
             if stop > start:
                 keys = self.keys(*span)
-                result = self._sequence(*(x.transpose(0, 1) for x in (q[start:stop], k[keys], v[keys])), scale)
+                queries, read_k, read_v = (x.transpose(0, 1) for x in (q[start:stop], k[keys], v[keys]))
+                result = self._sequence(queries, read_k, read_v, scale)
                 out[start:stop], lse[start:stop] = result[0].transpose(0, 1), result[1][..., 0].T
         out = self.store(out * (v_scale or 1.0), out_dtype)
         return (out, lse) if return_lse else out
