@@ -11,6 +11,7 @@ import pytest
 import torch
 
 FP4 = torch.float4_e2m1fn_x2
+WIDE_RANGE = torch.tensor([[-32768.0, 32768.0]], dtype=torch.float16)
 
 
 def release(distribution, version):
@@ -68,6 +69,12 @@ class TestTorchao:
     def test_a_small_float16_row_gets_a_scale_of_zero(self):
         row = self.per_row(torch.tensor([[1e-5, 0.0]] * 2, dtype=torch.float16)).dequantize()[0]
         assert row[0] == 0 and row[1].isnan()
+
+    def test_an_asymmetric_range_overflows_float16(self):
+        from torchao.quantization.quant_primitives import MappingType, choose_qparams_affine
+
+        scale, _ = choose_qparams_affine(WIDE_RANGE, MappingType.ASYMMETRIC, [1, 2], torch.int8)
+        assert scale == math.inf
 
     def test_one_column_is_refused(self):
         with pytest.raises(RuntimeError, match="invalid for input of size 1"):
@@ -129,6 +136,9 @@ class TestQuark:
     def test_the_exponent_is_taken_in_the_inputs_dtype(self, amax, dtype, rule, exponent, value):
         assert self.exported(block(amax, dtype=dtype), rule)[::2] == (exponent, value)
 
+    def test_ceil_fake_quantizes_under_a_scale_that_e8m0_cannot_hold(self):
+        assert self.exported(block(2.0**-140, dtype=torch.float32), "ceil")[2] == 2.0**-140
+
     def test_the_least_scale_is_exported_doubled(self):
         four = 6
         assert self.exported(block(2.0**-125), "even")[:2] == (-126, four)
@@ -142,3 +152,18 @@ class TestQuark:
         loader.scale = e8m0(code)
         first, second = loader(half_then_zeros())[0, :2]
         assert first == math.inf and second.isnan()
+
+    def int8_scale(self, x):
+        from quark.torch.quantization.config.config import Int8PerChannelSpec
+        from quark.torch.quantization.tensor_quantize import FakeQuantizeBase
+
+        quantizer = FakeQuantizeBase.get_fake_quantize(Int8PerChannelSpec(ch_axis=0).to_quantization_spec())
+        quantizer.observe(x)
+        return quantizer.scale
+
+    def test_an_asymmetric_range_overflows_float16(self):
+        assert self.int8_scale(WIDE_RANGE) == math.inf
+
+    def test_nan_is_refused(self):
+        with pytest.raises(RuntimeError, match="min val should be less than max val"):
+            self.int8_scale(torch.tensor([[math.nan, 1.0], [1.0, 2.0]]))

@@ -71,6 +71,16 @@ def test_vllm_iq4_nl_writes_past_its_output(vllm):
     assert torch.stack(neighbours).count_nonzero() == 128
 
 
+@pytest.mark.parametrize(("groups", "got"), [(4, 75), (1, math.inf)])
+def test_vllm_marlin_overflows_before_a_channels_scale(vllm, groups, got):
+    """Every code is 15, every zero point 0 and every scale 2^-10, so no layout matters."""
+    x, weight = cuda([[40.0] * 128], torch.float16), cuda([[-1] * 128] * 8, torch.int32)
+    scales, zeros = cuda([[2.0**-10] * 64] * groups, torch.float16), cuda([[0] * 8] * groups, torch.int32)
+    locks, uint4 = cuda([0] * 1024, torch.int32), 4 << 8 | 1 << 50
+    operands = (x, None, weight, None, scales, None, None, zeros, None, None, locks)
+    assert (vllm.marlin_gemm(*operands, uint4, 1, 64, 128, True, False, True, False) == got).all()
+
+
 def test_vllm_quantizers_launch_an_empty_grid(vllm):
     x, probe = torch.empty(0, 256, dtype=torch.float16, device="cuda"), torch.zeros(1, device="cuda")
     q, scale = torch.empty_like(x, dtype=torch.float8_e4m3fn), torch.ones(1, device="cuda")
@@ -100,7 +110,7 @@ def test_quark_qdq_gives_nan_at_the_ends_of_float16(quark, amax):
 
 @pytest.mark.parametrize(
     ("code", "dtype", "got"),
-    [(127 + 16, torch.float16, 16384), (255, torch.float16, 0), (255, torch.bfloat16, math.inf)],
+    [(127 + 16, torch.float16, 16384), (255, torch.float16, 16384), (255, torch.bfloat16, math.inf)],
 )
 def test_quark_dq_clamps_the_scale(quark, code, dtype, got):
     halves = cuda([[0x11] * 256], torch.uint8)

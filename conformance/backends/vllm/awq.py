@@ -21,6 +21,11 @@ _EXPERTS = {"requires": kernels.needs("topk_softmax", hardware="sm>=80"), **_MAR
 _MIXTURE = {"requires": kernels.needs("topk_softmax", "awq_gemm", hardware="sm>=80"), **_MARLIN}
 
 
+def _routed(dtype: str) -> dict[str, Any]:
+    """Tokens are sorted by expert with atomics, so which tile holds one, and how its K is split, varies."""
+    return {"dtype": [dtype], "numerics": Numerics(intermediates=dtype, deterministic=False)}
+
+
 def _dense(weight: Tensor, scales: Tensor, zeros: Tensor) -> dict[str, Any]:
     return {"layer": Layer.of(weight, scales, zeros), "locks": marlin.locks(weight.device)}
 
@@ -70,13 +75,13 @@ class AwqKernels(Backend):
     def marlin_gemm(self, x: Tensor, layer: Layer, locks: Tensor) -> Tensor:
         return marlin.product(x, layer.weight, layer.scales, layer.zeros, None, locks, marlin.UINT4)
 
-    @implements("awq_expert_matmul", prepare=_experts, **marlin.FLOAT16, **_EXPERTS)
-    @implements("awq_expert_matmul", prepare=_experts, **marlin.BFLOAT16, **_EXPERTS)
+    @implements("awq_expert_matmul", prepare=_experts, **_routed("float16"), **_EXPERTS)
+    @implements("awq_expert_matmul", prepare=_experts, **_routed("bfloat16"), **_EXPERTS)
     def marlin_experts(self, x: Tensor, layer: Layer, routing: Routing, ones: Tensor) -> Tensor:
         return routing.product(x, layer, routing.sorted(), ones, weigh=False).unflatten(0, ones.shape)
 
-    @implements("awq_moe", prepare=_mixture, **marlin.FLOAT16, **_MIXTURE)
-    @implements("awq_moe", prepare=_mixture, **marlin.BFLOAT16, **_MIXTURE)
+    @implements("awq_moe", prepare=_mixture, **_routed("float16"), **_MIXTURE)
+    @implements("awq_moe", prepare=_mixture, **_routed("bfloat16"), **_MIXTURE)
     def marlin_moe(self, x: Tensor, first: Layer, second: Layer, routing: Routing, topk_weights: Tensor) -> Tensor:
         order = routing.sorted()
         hidden = routing.product(x, first, order, topk_weights, weigh=False)

@@ -1,0 +1,82 @@
+# Faults of vLLM 0.22.1. Each is reduced to its smallest input in docs/findings.md.
+known_failures:
+  - reason: >-
+      The IQ3_S codebook has 15.5 where the format has 15.
+    link: docs/findings.md#iq3_s-has-a-wrong-codebook
+    status: failed
+    cases:
+      - "gguf_dequant-IQ3_S-*-normal"
+      - "gguf_dequant-IQ3_S-*-every_scale"
+      - "gguf_dequant-IQ3_S-*-exact"
+
+  - reason: >-
+      The same codebook in products and small probes, which show it or not as the data fall.
+    link: docs/findings.md#iq3_s-has-a-wrong-codebook
+    status: failed
+    may_pass: true
+    cases:
+      - "gguf_*-IQ3_S-*"
+
+  - reason: >-
+      The sum of a block of 32 activations is kept in float16, which overflows from 2048 each.
+    link: docs/findings.md#a-block-sum-overflows-float16
+    status: failed
+    cases:
+      - "gguf_matmul-IQ1_S-*-large"
+      - "gguf_matmul-Q4_0-*-large"
+      - "gguf_matmul-Q4_1-*-large"
+      - "gguf_matmul-Q4_K-*-large"
+      - "gguf_matmul-Q5_1-*-large"
+      - "gguf_matmul-Q5_K-*-large"
+      - "gguf_matvec-IQ1_S-*-large"
+      - "gguf_matvec-Q4_0-*-large"
+      - "gguf_matvec-Q4_1-*-large"
+      - "gguf_matvec-Q5_0-*-large"
+      - "gguf_matvec-Q5_1-*-large"
+
+  - reason: >-
+      The tiled product reads past the last row of weights when K ends inside a tile.
+    link: docs/findings.md#the-gguf-matmul-reads-past-its-weights
+    status: failed
+    cases:
+      - "gguf_matmul-Q4_0-*-k96-exact"
+      - "gguf_matmul-Q4_0-*-k352-exact"
+      - "gguf_matmul-Q4_1-*-k96-exact"
+      - "gguf_matmul-Q4_1-*-k352-exact"
+      - "gguf_matmul-Q5_0-*-k96-exact"
+      - "gguf_matmul-Q5_0-*-k352-exact"
+      - "gguf_matmul-Q5_1-*-k96-exact"
+      - "gguf_matmul-Q5_1-*-k352-exact"
+      - "gguf_matmul-Q8_0-*-k96-exact"
+      - "gguf_matmul-Q8_0-*-k352-exact"
+
+  - reason: >-
+      With no tokens the quantizers launch an empty grid, and leave a CUDA error behind.
+    link: docs/findings.md#quantizers-fail-on-no-tokens
+    status: failed
+    cases:
+      - "fp8_quant-*-m0-*-normal"
+      - "int8_quant-*-m0-*-outliers"
+
+  - reason: >-
+      Adding the zero point to a saturated int32 wraps around.
+    link: docs/findings.md#static-int8-wraps-around
+    status: failed
+    cases:
+      - "int8_quant-asymmetric-*-static-bfloat16-*-every_value"
+      - "int8_quant-asymmetric-*-static-bfloat16-*-saturating"
+      - "int8_quant-asymmetric-*-static-float32-*-saturating"
+
+  - reason: >-
+      The output of a part with no keys is multiplied by zero, so NaN in it comes through.
+    link: docs/findings.md#the-merge-reads-an-empty-part
+    status: failed
+    cases:
+      - "attention_merge-*-empty"
+
+  - reason: >-
+      With one group, Marlin rounds the sum to float16 before it applies the scale, and overflows.
+    link: docs/findings.md#marlin-overflows-before-the-scale
+    status: failed
+    cases:
+      - "awq_moe-*-float16-*-faint"
