@@ -65,5 +65,6 @@ for step in "${steps[@]}"; do
   if "$step" >"$out/$step.log" 2>&1; then verdict=passed; else verdict=FAILED failed=1; fi
   tail -n 4 "$out/$step.log"
   echo "== $step $verdict in $((SECONDS - started)) s"
+  [[ $step != build || $failed == 0 ]] || break
 done
 exit $failed

@@ -148,5 +148,7 @@ def matmul_rate(device: torch.device, eight_bits: bool) -> float:
     run = functools.partial(torch.mm, a, b.T)
     if eight_bits and device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9):
         fp8, one = (torch.float8_e4m3fnuz if torch.version.hip else torch.float8_e4m3fn), a.new_ones(()).float()
-        run = functools.partial(torch._scaled_mm, a.to(fp8), b.to(fp8).T, one, one, out_dtype=dtype)
+        run = functools.partial(
+            torch._scaled_mm, a.to(fp8), b.to(fp8).T, one, one, out_dtype=dtype, use_fast_accum=True
+        )
     return 2 * size**3 / _median_seconds(run, device)

@@ -31,16 +31,18 @@ class Row(Entry):
     flops: int
     bandwidth_share: float = Field(description="Bytes a second over those of a large copy.")
     flop_share: float | None = Field(description="FLOP/s over those of a large dense product.")
-    peer: str | None = Field(None, description="The fastest other backend.")
+    peer: str | None = Field(default=None, description="The fastest other backend.")
     peer_method: str | None = None
-    speedup: float | None = Field(None, description="The peer's median over this one.")
+    speedup: float | None = Field(default=None, description="The peer's median over this one.")
 
 
 class BenchResults(BaseModel):
     format: int = 1
     complete: bool = False
     environment: dict[str, Any]
-    ceilings: dict[str, dict[str, float]] = Field({}, description="By device: `copy` in bytes/s, the rest in FLOP/s.")
+    ceilings: dict[str, dict[str, float]] = Field(
+        default={}, description="By device: `copy` in bytes/s, the rest in FLOP/s."
+    )
     rows: list[Row] = []
     untimed: list[Untimed] = []
 
