@@ -105,7 +105,7 @@ def _accepted(backend: type[Backend], op: Op, name: str, declaration: Declaratio
             raise InputError(f"prepare names no method {prepare!r}; {suggest(prepare, vars(backend))}")
         prepare = getattr(backend, prepare)
     functions = [getattr(backend, name)] if prepare is None else [prepare, getattr(backend, name)]
-    signatures = [named_arguments(function) for function in functions]  # type: ignore[arg-type]
+    signatures = [named_arguments(function) for function in functions]
     # Only the first function is bound to the op's names: `prepare` may hand the method new ones.
     for argument, parameter in signatures[0][0].items():
         misspelt = parameter.default is parameter.empty or suggest(argument, known).startswith("did you mean")

@@ -56,6 +56,8 @@ class Executor(Protocol):
 class Routed(nn.Module):
     """Stands in for a linear layer."""
 
+    bias: Tensor | None
+
     def __init__(self, product: Product, has_bias: bool) -> None:
         super().__init__()
         self.product = product

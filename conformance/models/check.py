@@ -19,16 +19,26 @@ from conformance.worker.process import WorkerLost
 
 Answer = Literal["yes", "unserved", "wrong"]
 Say = Callable[[str], None]
-_MOST_FLAWS, _MOST_NAMES = 30, 8
+_MOST_FLAWS, _MOST_LINES = 30, 8
 
 
 def _names(names: Sequence[str]) -> str:
-    """Layers that differ only in their numbers are shown once, with a `*`."""
-    groups: dict[str, list[str]] = defaultdict(list)
-    for name in names:
-        groups[".".join("*" if part.isdigit() else part for part in name.split("."))].append(name)
-    shown = [pattern if len(group) > 1 else group[0] for pattern, group in groups.items()]
-    return ", ".join(shown[:_MOST_NAMES]) + f" and {len(shown) - _MOST_NAMES} more" * (len(shown) > _MOST_NAMES)
+    """Indented lines that list the names: many as `model.layers.{0-29}.mlp.{gate_proj,up_proj}`."""
+    groups: dict[tuple[str, ...], list[list[str]]] = defaultdict(list)
+    for parts in (name.split(".") for name in names):
+        groups[tuple("" if part.isdigit() else part for part in parts[:-1])].append(parts)
+    lines = [".".join(map(_choices, zip(*group, strict=True))) for group in groups.values()]
+    lines = list(names) if len(names) <= _MOST_LINES // 2 else lines
+    more = [f"and {len(lines) - _MOST_LINES} more"] * (len(lines) > _MOST_LINES)
+    return "".join(f"\n    {line}" for line in lines[:_MOST_LINES] + more)
+
+
+def _choices(parts: Iterable[str]) -> str:
+    words = list(dict.fromkeys(parts))
+    numbers = sorted(int(word) for word in words if word.isdigit())
+    if len(numbers) > 2 and numbers[-1] - numbers[0] + 1 == len(words):
+        return f"{{{numbers[0]}-{numbers[-1]}}}"
+    return words[0] if len(words) == 1 else f"{{{','.join(words)}}}"
 
 
 def _count(count: int, noun: str) -> str:
@@ -48,7 +58,7 @@ def describe(plan: Plan, say: Say) -> None:
         schemes[f"{plan.scheme(layer)}, {origin}"].append(name)
     say("\nSchemes (weights x activations)")
     for scheme, names in schemes.items():
-        say(f"  {scheme}: {_count(len(names), 'layer')}\n    {_names(names)}")
+        say(f"  {scheme}: {_count(len(names), 'layer')}{_names(names)}")
     if checkpoint.kv_tensors:
         say(f"  FP8 KV-cache scales: {_count(len(checkpoint.kv_tensors), 'attention module')}")
 
@@ -114,7 +124,8 @@ def _check_kernels(
         groups[outcome.status, outcome.reason].append(outcome)
     for (status, reason), group in groups.items():
         reason = "one of their scheme and shape was; --all-layers runs them too" if status == "not run" else reason
-        say(f"  {status}: {_count(len(group), 'layer')}: {reason}\n    {_names([outcome.name for outcome in group])}")
+        listed = "" if status in ("passed", "not run") else _names([outcome.name for outcome in group])
+        say(f"  {status}: {_count(len(group), 'layer')}: {reason}{listed}")
         if group[0].evidence:
             say("\n".join(f"    {line}" for line in group[0].evidence.splitlines()))
     if len(names) < len(quantized):

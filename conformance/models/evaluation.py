@@ -139,10 +139,12 @@ class Evaluation:
 
 
 def _perplexity() -> dict[str, Any]:
+    """Each sentence is scored from its second word on. A start token that all shared would make them err together."""
     return {
-        "output_type": "loglikelihood_rolling",
-        "doc_to_text": "",
-        "doc_to_target": "text",
+        "output_type": "loglikelihood",
+        "doc_to_text": lambda doc: doc["text"].split()[0],
+        "doc_to_target": lambda doc: " " + doc["text"].split(maxsplit=1)[1],
+        "process_results": lambda doc, results: {"word_perplexity": (results[0][0], len(doc["text"].split()) - 1)},
         "metric_list": [{"metric": "word_perplexity", "aggregation": "weighted_perplexity", "higher_is_better": False}],
     }
 

@@ -66,8 +66,8 @@ def check_generation(tokens: Array, logits: Array | None, runs: Array, *, routed
 
 def score_range(reference: Score, twins: Sequence[Score]) -> tuple[float, float]:
     """The least and the greatest legal score."""
-    shift, reach = _shift(reference, twins), _reach(reference, twins)
-    ends = [reference.of_sum(sum(reference.parts) + end) for end in (min(shift, 0) - reach, max(shift, 0) + reach)]
+    reach = _reach(reference, twins)
+    ends = [reference.of_sum(sum(reference.parts) + end) for end in (-reach, reach)]
     is_share = set(reference.parts) <= {0, 1}
     return (max(min(ends), 0), min(max(ends), 1)) if is_share else (min(ends), max(ends))
 
@@ -76,16 +76,16 @@ def _strays(reference: Score, twins: Sequence[Score]) -> Array:
     return np.array([twin.parts for twin in twins]) - np.array(reference.parts)
 
 
-def _shift(reference: Score, twins: Sequence[Score]) -> float:
-    """Noise makes a model worse on average, and the twins show by how much."""
-    return float(_strays(reference, twins).sum(axis=1).mean())
-
-
 def _reach(reference: Score, twins: Sequence[Score]) -> float:
-    """Documents err independently. A right-or-wrong one may flip though no twin's did, so one flip is added."""
+    """How far the sum over documents may lie from the reference's.
+
+    Independent documents add their variances. Where they err together, the twins' own sums show more than that.
+    A right-or-wrong document may flip though no twin's did, so one flip is added.
+    """
     strays = _strays(reference, twins)
+    variance = max(np.square(strays).sum(axis=1).mean(), np.square(strays.sum(axis=1)).mean())
     discrete = all(part == round(part) for part in reference.parts if math.isfinite(part))
-    return DEVIATIONS * math.sqrt(float(np.square(strays).sum(axis=1).mean()) + discrete)
+    return DEVIATIONS * math.sqrt(variance + discrete)
 
 
 def check_score(task: str, got: Score, reference: Score, twins: Sequence[Score]) -> Iterator[Measure]:
@@ -94,8 +94,8 @@ def check_score(task: str, got: Score, reference: Score, twins: Sequence[Score])
         yield Measure("score", math.inf, f"{task}: {len(got.parts)} documents were scored, not {len(reference.parts)}")
         return
     errors, (low, high) = np.array(got.parts) - np.array(reference.parts), score_range(reference, twins)
-    total, shift = float(errors.sum()), _shift(reference, twins)
-    share = abs(total) / (_reach(reference, twins) + (abs(shift) if total * shift > 0 else 0))
+    total = float(errors.sum())
+    share = abs(total) / _reach(reference, twins)
     legal = f"the reference's is {reference.value:.4g}, and {low:.4g} to {high:.4g} is legal"
     yield Measure(
         "score", share if math.isfinite(share) else math.inf, f"{task}: {got.metric} is {got.value:.4g}; {legal}"

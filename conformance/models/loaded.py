@@ -184,7 +184,7 @@ def compare_reports(first: Mapping[str, Report], second: Mapping[str, Report]) -
             for role in sorted({*one.scales, *other.scales})
         }
         for what, sides in pairs.items():
-            if not np.array_equal(*(np.ravel(side) for side in sides)):
+            if not np.array_equal(np.ravel(sides[0]), np.ravel(sides[1])):
                 measure = Measure("parity", np.inf, f"{name}: the {what} differs")
                 return Verdict(measure, [Finding("two exports of one model load to different tensors")])
     return None

@@ -55,9 +55,13 @@ class Reference:
         return model
 
     def _disturb(self, module: nn.Module, inputs: Any, output: Any) -> Any:
-        """An error of up to two units: in 16 bits, more than one rounding lies between two modules."""
-        assert self.noise is not None
-        return output * self._uniform(output, 2 * self.noise.unit).add_(1) if isinstance(output, Tensor) else None
+        """An error of up to two units: in 16 bits, more than one rounding lies between two modules.
+
+        All sequences of a batch get the same, since a real backend errs alike on a prefix that they share.
+        """
+        if self.noise is None or not isinstance(output, Tensor):
+            return None
+        return output * self._uniform(output[:1] if output.dim() == 3 else output, 2 * self.noise.unit).add_(1)
 
     def _uniform(self, like: Tensor, reach: float) -> Tensor:
         return torch.empty_like(like).uniform_(-reach, reach, generator=self._generator)

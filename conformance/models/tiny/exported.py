@@ -6,6 +6,7 @@ import sysconfig
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from conformance.api import Unavailable
 from conformance.models.tiny.model import VOCABULARY, random_model
@@ -71,7 +72,8 @@ def _export(export: Export, source: Path, target: Path) -> None:
     config.exclude = [*config.exclude, *export.excluded]
     quantizer = ModelQuantizer(config)
     tokens = torch.randint(VOCABULARY, (1, 64), generator=torch.Generator().manual_seed(0))
-    model = quantizer.freeze(quantizer.quantize_model(model, torch.utils.data.DataLoader(list(tokens))))
+    calibration: Any = list(tokens)
+    model = quantizer.freeze(quantizer.quantize_model(model, torch.utils.data.DataLoader(calibration)))
     if export.layout == "awq":  # the exporter asks for it; the search for smoothing factors changes no layout
         model.quant_config.algo_config = [AWQConfig()]
     with torch.no_grad():

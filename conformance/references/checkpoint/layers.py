@@ -1,6 +1,6 @@
 """One linear layer: which tensors its scheme calls for, and how they are laid out."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import gguf
@@ -93,7 +93,8 @@ class Layer:
         scales: list[tuple[int, ...]] = [(columns, rows) if self._by_input else (rows, columns)]
         if spec.granularity in ("tensor", "channel") and not self._by_input:
             scales += [(rows,)] + [()] * (rows == 1)
-        wanted = {"scale": (scales, {"mx": ("uint8",), "nvfp4": ("float8_e4m3fn",)}.get(spec.family, FLOATS))}
+        wanted: dict[str, tuple[Sequence[tuple[int, ...]], tuple[str, ...]]] = {}
+        wanted["scale"] = (scales, {"mx": ("uint8",), "nvfp4": ("float8_e4m3fn",)}.get(spec.family, FLOATS))
         one: list[tuple[int, ...]] = [(), (1,), (1, 1)]
         if spec.family == "fp8" and spec.granularity == "block":
             wanted["scale"] = (scales, (*FLOATS, "uint8"))

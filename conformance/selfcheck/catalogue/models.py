@@ -55,7 +55,7 @@ def _fnuz(factor: int) -> Step:
             "input_scale": weights.input_scale and weights.input_scale * 2,
         }
         scheme = Scheme(spec, activation and replace(activation, format="e4m3fnuz"))
-        return scheme, replace(weights, spec=spec, data=data, **scales)  # type: ignore[arg-type]
+        return scheme, replace(weights, spec=spec, data=data, **scales)
 
     return step
 
