@@ -28,7 +28,7 @@ def _values(param: Param) -> _Schema:
     kinds: dict[str, _Schema] = {
         "choice": {"type": "string", "examples": list(param.choices)},
         "flag": {"type": "boolean"},
-        "text": {"type": ["string", "number"]},
+        "text": {"type": ["string", "number", "object"]},
         "lengths": _one_or_list(_NUMBER),
     }
     value = kinds.get(param.kind, _NUMBER)

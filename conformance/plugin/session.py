@@ -158,6 +158,8 @@ class Run:
         plan.backends = {backend.name: describe_backend(backend) for backend in self.backends}
         plan.total, plan.digest = len(ours), digest(item.task.key for item in ours)
         plan.notes = self._known_failure_notes()
+        if not (ours or plan.mistakes):
+            plan.notes.append(f"--profile, --op and -k leave none of the suites' {len(self._cases)} cases")
         if earlier and not plan.mistakes:
             plan.mistakes += earlier.differences(plan, self.config.getoption("results"))
         if plan.mistakes:
@@ -243,6 +245,8 @@ class Run:
         result, item.result = item.result, None
         if result is not None:
             set_outcome(report, result, self.config.getoption("require"))
+            if result.status == "failed" and (printed := self.pool.output(item.task.backend.spec)):
+                report.sections.append(("Captured stdout and stderr of the backend", printed))
             if result.backend not in self._described and result.backend in self.runner.descriptions:
                 self._described.add(result.backend)
                 vars(report)["conformance_backend"] = self.runner.descriptions[result.backend]

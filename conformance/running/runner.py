@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from conformance.api import Unavailable
-from conformance.checks.calls import Call, Outputs, Refuted, Reply
+from conformance.checks.calls import Call, Outputs, Refuted, Reply, TooLarge
 from conformance.checks.verdict import Verdict
 from conformance.errors import InputError
 from conformance.loading.claims import Declined, Method
@@ -55,6 +55,8 @@ class Runner:
         started = time.perf_counter()
         try:
             result = self._run(task, patient)
+        except TooLarge as reason:
+            result = self.result(task, "gated", str(reason))
         except Unavailable as reason:
             result = self.result(task, "unavailable", str(reason))
         except Declined as declined:

@@ -6,12 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from conformance.checks.calls import Arguments
+from conformance.checks.calls import Arguments, TooLarge
 from conformance.errors import InputError
 from conformance.formats import Array
 from conformance.formats.dtypes import FLOAT_DTYPES, FP8_DTYPES, load, store
 from conformance.gating.hardware import lacking_memory, usable_memory
-from conformance.loading.claims import Declined
 from conformance.ops.base import Op, Problem, Rng
 from conformance.ops.params import Params
 from conformance.sources import hub
@@ -24,7 +23,7 @@ def build_problems(case: Case, seed: int) -> list[Problem]:
 
     Raises:
         Unavailable: The Hub does not give its file.
-        Declined: Its tensors are too large for this machine.
+        TooLarge: Its tensors are too large for this machine.
         InputError: Its tensors do not fit the op.
     """
     op, rng = case.op, case.rng(seed)
@@ -81,7 +80,7 @@ def _locate(source: Source) -> Path:
 
 def _check_memory(path: Path, names: Sequence[str]) -> None:
     if reason := lacking_memory(sum(tensor_headers(path)[name].elements for name in names), usable_memory()):
-        raise Declined("gated", reason)
+        raise TooLarge(reason)
 
 
 def _from_arguments(case: Case, path: Path, names: Mapping[str, str], rng: Rng) -> Problem:

@@ -145,6 +145,10 @@ class Pool:
             self._own_servers[spec] = ForkServer(env)
         return self._own_servers[spec]
 
+    def output(self, spec: str) -> str:
+        """The end of what the backend has printed in its latest case."""
+        return self._started[spec].worker.output() if spec in self._started else ""
+
     def stop(self, spec: str, *, gently: bool = True) -> None:
         """End a backend's worker; after its `teardown`, if `gently`."""
         if (started := self._started.pop(spec, None)) is not None:

@@ -24,6 +24,12 @@ class Missing(Good):
     def setup(self):
         raise Unavailable("libacme is not installed")
 
+class Doubled(Doubled):
+    name = "doubled"
+
+    def before_case(self):
+        print("a line for debugging")
+
 class Once(Good):
     "Crashes on one case, and fails any that is not the first of its process."
     cases = 0
@@ -64,6 +70,7 @@ def test_what_is_printed(first):
         "repeat with: conformance replay fp8_quant-e5m2-token-float16-m3-k32-normal --backend backends.py:Doubled",
         "known failures é.yaml:5 lists it as a known failure: Mended since.",
         "worst error / limit",
+        "a line for debugging",
         "Missing: 4 unavailable: libacme is not installed",
         "warning: known failures é.yaml:6: the known failure '*-e3m4-*' matches no case",
         "FAILED: backend Missing passed no case",

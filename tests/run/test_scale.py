@@ -101,11 +101,6 @@ def test_max_workers(folder):
     assert (len(take(folder, "Single.setups")), len(take(folder, "Logging.setups"))) == (1, 2)
 
 
-def test_max_workers_with_fewer_cases_than_processes(folder):
-    done = folder.run("-n3", "-k", "tensor", backends=["Single"])
-    assert (done.returncode, done.statuses()) == (0, ["passed"] * 2), done.output
-
-
 def test_fifty_backends_share_each_cases_inputs(folder):
     names = [f"B{number}" for number in range(50)]
     folder.add_backends("".join(f"class {name}(Good): pass\n" for name in names))

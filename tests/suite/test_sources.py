@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
+from conformance.checks.calls import TooLarge
 from conformance.errors import InputError
-from conformance.loading.claims import Declined
 from conformance.sources.files import read_tensor, tensor_names
 from conformance.suite import problems
 from conformance.suite.loader import load_suite
@@ -111,7 +111,7 @@ def test_pickled_objects_are_not_read(tmp_path):
 def test_a_tensor_too_large_for_the_machine_is_gated_unread(folder, monkeypatch):
     monkeypatch.setattr(problems, "usable_memory", lambda: 1000)
     monkeypatch.delattr(problems, "read_tensor")
-    with pytest.raises(Declined, match="gated"):
+    with pytest.raises(TooLarge, match="of memory"):
         problem(folder, "{op: fp8_quant, source: {file: t.npz, tensors: x}}")
 
 
