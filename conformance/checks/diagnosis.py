@@ -55,7 +55,8 @@ def _describe_extremes(expected: Expected, got: Array, wrong: Array) -> Finding 
     if 0 < ceiling < fmt.max and np.all(seen == np.copysign(ceiling, value)) and np.all(np.abs(value) > ceiling):
         varied = np.unique(np.abs(expected.ideal[wrong])).size >= LEAST_EVIDENCE
         if varied and np.nanmax(np.abs(got[~expected.unbound | wrong])) == ceiling:
-            return Finding("saturates too early", f"saturates at {ceiling:g}, not at {fmt.max:g}", cause=True)
+            instead = f", not at {fmt.max:g}" if expected.saturate else ""
+            return Finding("saturates too early", f"saturates at {ceiling:g}{instead}", cause=True)
     if expected.saturate and np.all((value >= fmt.max) | (value <= fmt.min)) and np.any(np.abs(value) > fmt.max):
         return Finding("does not saturate", cause=True)
     if not np.isfinite(seen).any() and np.isfinite(expected.ideal[wrong]).all():

@@ -24,10 +24,14 @@ _MOST_FLAWS, _MOST_LINES = 30, 8
 
 def _names(names: Sequence[str]) -> str:
     """Indented lines that list the names: many as `model.layers.{0-29}.mlp.{gate_proj,up_proj}`."""
-    groups: dict[tuple[str, ...], list[list[str]]] = defaultdict(list)
+    numbered: dict[tuple[str, ...], list[list[str]]] = defaultdict(list)
     for parts in (name.split(".") for name in names):
-        groups[tuple("" if part.isdigit() else part for part in parts[:-1])].append(parts)
-    lines = [".".join(map(_choices, zip(*group, strict=True))) for group in groups.values()]
+        numbered[tuple("" if part.isdigit() else part for part in parts)].append(parts)
+    leaves: dict[tuple[str, ...], list[str]] = defaultdict(list)
+    for group in numbered.values():
+        *parent, leaf = map(_choices, zip(*group, strict=True))
+        leaves[tuple(parent)].append(leaf)
+    lines = [".".join([*parent, _choices(held)]) for parent, held in leaves.items()]
     lines = list(names) if len(names) <= _MOST_LINES // 2 else lines
     more = [f"and {len(lines) - _MOST_LINES} more"] * (len(lines) > _MOST_LINES)
     return "".join(f"\n    {line}" for line in lines[:_MOST_LINES] + more)

@@ -55,6 +55,7 @@ class Kernels:
         plain = {key: value if not isinstance(value, Tensor) else True for key, value in arguments.items()}
         signature = (name, *dimensions.items(), *plain.items())
         if signature not in self._chosen:
+            self.require(name)
             self._chosen[signature] = self._choose(name, dimensions, plain)
         if isinstance(chosen := self._chosen[signature], Declined):
             raise chosen.with_traceback(None)
@@ -78,12 +79,14 @@ class Kernels:
         except Refuted as refuted:
             raise Refuted(refuted.check, f"{name} {refuted.cause}", f"{self.layer}: {refuted.detail}") from None
 
+    def require(self, name: str) -> None:
+        if not any(method.op == name for method in self._info.methods):
+            raise Declined("unsupported", f"{name} is not implemented")
+
     def _choose(
         self, name: str, dimensions: Mapping[str, Any], plain: Mapping[str, Any]
     ) -> tuple[Method, Params] | Declined:
         """The first method that claims the call and that this machine allows."""
-        if not any(method.op == name for method in self._info.methods):
-            return Declined("unsupported", f"{name} is not implemented")
         op = get_op(name)
         values = {key: param.default for key, param in op.parameters.items()}
         values |= {op.optional[key]: value for key, value in plain.items() if key in op.optional and value is not None}

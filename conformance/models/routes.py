@@ -20,6 +20,7 @@ from conformance.references.checkpoint.layers import Layer
 from conformance.references.checkpoint.schemes import Scheme
 
 _T = TypeVar("_T")
+_PRODUCTS = {"fp8": "scaled_mm", "int8": "scaled_mm", "mx": "mx_matmul"}
 
 
 @dataclass
@@ -42,6 +43,8 @@ class Route:
     @classmethod
     def of(cls, tools: Toolkit, way: str, layer: Layer, scheme: Scheme) -> "Route":
         assert scheme.weight is not None
+        if way == "native" and scheme.activation and scheme.activation.family in _PRODUCTS:
+            tools.kernels.require(_PRODUCTS[scheme.activation.family])  # to name it, and not its quantizer
         tools.kernels.layer, weights = layer.name, layer.read()
         if weights.spec is None:
             operand = tools.quantize(floats(weights.data).to(tools.kernels.host.device), scheme.weight)

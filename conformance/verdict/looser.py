@@ -29,6 +29,8 @@ _MOVING = {"min_scale", "fp8_max", "full_range"}
 _UNDERFLOW = {"flush_subnormals", "normalized_probabilities"}
 _ACCUMULATOR = {"accumulator_bits", "promote_every"}
 _USUAL_PROMOTION = 128
+# Of the declarations whose limits the errors use this much of, the op's first is taken.
+_GOOD_FIT = 0.5
 
 
 def looser_declaration(
@@ -48,7 +50,7 @@ def looser_declaration(
     for candidates in _rounds(steps, one_sided):
         fitting = [(used, changes) for changes in candidates if (used := share(replace(declared, **changes))) <= 1]
         if fitting:
-            changes = max(fitting, key=lambda fit: fit[0])[1]
+            changes = max(fitting, key=lambda fit: min(fit[0], _GOOD_FIT))[1]
             promoted = {"promote_every": _USUAL_PROMOTION, **changes}
             if "accumulator_bits" in changes and share(replace(declared, **promoted)) <= 1:
                 changes = promoted

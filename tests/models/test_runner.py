@@ -40,7 +40,7 @@ def test_legal_kernels_load_and_generate(judge, backend, values, kernel):
         ("Fp8", {"path": "tiny:llama-fp8", "kv_cache_dtype": "fp8"}, "unsupported", "kv_cache_quant"),
         ("Fp8", {"path": "tiny:llama"}, "unsupported", "nothing in this model is quantized"),
         ("Fp8", {"path": "tiny:llama-fp8", "tensor_parallel_size": 2}, "unsupported", "one device"),
-        ("WeightOnlyNumpy", {"path": "tiny:llama-fp8", "route": "native"}, "unsupported", "fp8_quant"),
+        ("WeightOnlyNumpy", {"path": "tiny:llama-fp8", "route": "native"}, "unsupported", "scaled_mm"),
         ("NeedsHopper", {"path": "tiny:llama-fp8"}, "gated", "sm>=900"),
     ],
 )

@@ -15,7 +15,7 @@ from conformance.checks.relations import Relation, permuted
 from conformance.checks.sums import accumulator_unit, accumulator_window
 from conformance.formats import Array
 from conformance.formats.dtypes import FLOAT_DTYPES, HALF_DTYPES, float_format, load, store
-from conformance.formats.numbers import FLOAT32
+from conformance.formats.numbers import E4M3FNUZ, FLOAT32
 from conformance.ops.attention.inputs import DEFAULT_SCALE, PATTERNS, QK_SIZE, V_SIZE, Batch, assemble
 from conformance.ops.attention.model import TileModel, probability_format
 from conformance.ops.base import Comparison, Hypothesis, Op, Output, Problem, Rng, Stored
@@ -213,9 +213,13 @@ class MlaPrefill(Op):
             yield Hypothesis("aligns the mask top left, not bottom right", first_keys)
         else:
             yield Hypothesis("attends across sequences", problem.changed(cu_seqlens=arguments["cu_seqlens"][[0, -1]]))
-        q = arguments["q"].copy()
-        q[..., V_SIZE:] = 0
-        yield Hypothesis("leaves the last 64 channels out of q·k", problem.changed(q=q))
+        for tail in (QK_SIZE - V_SIZE, 1):
+            q = arguments["q"].copy()
+            q[..., -tail:] = 0
+            yield Hypothesis(f"leaves the last {tail} of the channels out of q·k", problem.changed(q=q))
+        if np.abs(v := problem.values("v")).max(initial=0) > E4M3FNUZ.max:
+            clamped = store(v.clip(E4M3FNUZ.min, E4M3FNUZ.max), problem.params.dtype)
+            yield Hypothesis("clamps v at 240, the maximum of e4m3fnuz", problem.changed(v=clamped))
 
     def labels(self, problem: Problem) -> Mapping[str, Array]:
         lengths = problem.params.lengths

@@ -187,7 +187,7 @@ matvec.faulty(
 matvec.faulty(
     "last_sub_block_unsigned",
     "codes",
-    "sub-scale|sign",
+    "sub-scale|the weight W",
     Product(reading(sub=lambda sub: put(sub, (..., -1), sub[:, -1].abs())), Int8Blocks(256)),
     numerics=Q8_K,
     qtype=["IQ4_XS"],
@@ -296,7 +296,7 @@ mla.faulty(
 mla.faulty(
     "lse_total_saturates",
     "mask",
-    "lse|last \\d+ tokens",
+    "saturates|last \\d+ tokens",
     Attention(lse=lambda peak, total: peak + total.clamp_max(100).log()),
     dtype=["float8_e4m3fnuz"],
 )

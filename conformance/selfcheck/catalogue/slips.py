@@ -181,7 +181,7 @@ matvec = Shelf("gguf_matvec")
 matvec.faulty(
     "one_term_twice",
     "tails",
-    "of K",
+    "the weight W",
     Product(activations=Int8Blocks(256), dot=one_term_twice),
     numerics=Q8_K,
     qtype=["Q2_K"],
@@ -209,7 +209,7 @@ matmul = Shelf("gguf_matmul")
 matmul.faulty(
     "one_term_twice",
     "tails",
-    "of K",
+    "the weight W",
     Product(Decoder(stage="own"), dot=one_term_twice),
     numerics=BFLOAT_STAGES,
     qtype=["IQ3_XXS"],

@@ -184,7 +184,7 @@ matvec.faulty(
 matvec.faulty(
     "greatest_sub_scale",
     "codes",
-    "sub-scale|column",
+    "sub-scale|the weight W",
     Product(reading(sub=replaced(63, 62)), Int8Blocks(256)),
     numerics=Q8_K,
     qtype=["Q5_K"],
@@ -208,7 +208,7 @@ matmul.faulty(
 matmul.faulty(
     "high_bits_of_last_run",
     "packing",
-    "mod 256",
+    "the weight W",
     int8(bytes_changed(slice(191, 192), lambda b: b & 63)),
     numerics=Q8_1,
     qtype=["Q6_K"],
@@ -250,7 +250,7 @@ mla.faulty(
 mla.faulty(
     "epsilon_in_denominator",
     "factor",
-    r"0\.9\d*×",
+    "first \\d+ tokens",
     replace(CAST, tile=1 << 20, total=lambda total: total + 0.01),
     **CASTING,
 )
