@@ -2,7 +2,7 @@
 # `edition` and `sealed`. A sealed digest is what lets that edition's certificates verify, so it is never removed.
 edition: 1
 sealed:
-  1: "674518e1559d91e7dd47d2f02bde7d1e4f6a6f00fef58d9612e22a3e09fefc8a"
+  1: "d49d26a2850ac16350ad3854aefe9c5e81473635fa9c3a7038d18d221f2a11fb"
 
 suites:
   fp8_quant: [suites/fp8_quant.yaml, suites/fp8_ops.yaml]

@@ -30,7 +30,7 @@ cases:
     each: [{n: 32, k: 2048}, {n: 2048, k: 32}]
   - op: awq_moe
     inputs: faint
-    grid: {m: 5, experts: 2}
+    grid: {m: 5, experts: 2, dtype: *dtypes}
   - op: awq_moe
     inputs: beyond_float16
     grid: {m: 5, experts: 2, dtype: bfloat16}
@@ -39,6 +39,9 @@ cases:
     each:
       - {m: 0, experts: 2, dtype: *dtypes}
       - {m: 5, topk: 1, experts: 3}
+      - {m: [1, 16, 64], experts: 2, dtype: bfloat16}
+      - {m: 1030, experts: 3, group_size: 32, n: 32, k: 32}
+      - {m: 2, experts: 1, topk: 1, group_size: 32, n: 32, k: 7168}
       - {m: 222, routing: skewed}
       - {m: 270, routing: skewed, experts: 3, topk: 1, dtype: bfloat16}
       - {m: 33, routing: dropped, experts: 4, dtype: *dtypes}

@@ -19,6 +19,7 @@ cases:
       - {group_size: *groups, m: 67}
       - {dtype: bfloat16, m: 256, n: 64}
       - {group_size: 32, m: 5, n: 40, k: 96}
+      - {m: [1, 16], n: 128}
   - op: awq_matmul
     inputs: [cancelling, absorbing]
     grid: {dtype: *dtypes, m: 2, n: 64, k: 2048}

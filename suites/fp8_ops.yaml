@@ -42,6 +42,9 @@ cases:
     each:
       - {granularity: [tensor, token, block], out_dtype: bfloat16}
       - {format: [e4m3fnuz, e5m2], granularity: token}
+  - op: [scaled_mm, fp8_weight_matmul]
+    inputs: exact
+    grid: {granularity: [tensor, block], m: [1, 16, 128], n: 128, k: 256}
   - op: scaled_mm
     inputs: [extreme, cancelling]
     grid: {format: [e4m3fn, e4m3fnuz], m: 4, n: 16, k: 1024}

@@ -64,6 +64,38 @@ cases:
     grid: {m: 0, dtype: [float16, bfloat16]}
     each: *granularities
 
+  # Shapes for which a kernel takes another path: one token, whole tiles, more than one launch's worth.
+  - op: fp8_quant
+    inputs: boundaries
+    grid: {format: *formats, dtype: bfloat16}
+    each:
+      - {granularity: [tensor, token], static: [false, true], m: 1, k: 1024}
+      - {granularity: [group, block], group_size: 128, m: 1, k: 1024}
+  - op: fp8_quant
+    inputs: boundaries
+    grid: {dtype: [float16, bfloat16], m: 128, k: 256}
+    each: *granularities
+  - op: fp8_quant
+    inputs: peaks
+    each:
+      - {granularity: tensor, dtype: bfloat16, m: 263, k: 1024}
+      - {granularity: [tensor, token], m: 2, k: 33024}
+      - {granularity: token, m: 4100, k: 16}
+      - {granularity: [group, block], group_size: 128, m: 2, k: 16512}
+
+  - op: fp8_quant
+    inputs: one_signed
+    grid: {format: [e4m3fn, e4m3fnuz], dtype: [float16, bfloat16], m: 4, k: 256}
+    each: *granularities
+  - op: fp8_quant
+    inputs: zeros
+    grid: {m: 6, k: 256, pad_rows_to: 17}
+    each: *granularities
+  - op: fp8_quant
+    inputs: [zeros, boundaries]
+    grid: {m: 6, k: 256, scale_ub: 448.0}
+    each: *granularities
+
   - op: fp8_quant
     inputs: outliers
     grid: {format: *formats, dtype: bfloat16, scale_ub: 12.3, m: 19, k: 256}
@@ -110,6 +142,10 @@ cases:
       - {granularity: [group, block], group_size: 128, m: 512, k: 7168}
       - {granularity: [tensor, token], m: 70000, k: 16}
       - {granularity: [tensor, token], m: 2, k: 140001}
+  - op: fp8_quant
+    profile: standard
+    inputs: peaks
+    grid: {dtype: bfloat16, m: 515, k: 7168}
   - op: fp8_quant
     profile: standard
     source:

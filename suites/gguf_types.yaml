@@ -25,9 +25,14 @@ cases:
     each:
       - {qtype: *short_blocks, n: 7, k: [96, 352]}
       - {qtype: *common, out_dtype: [float16, bfloat16], n: 1, k: 256}
+      - {qtype: *common, n: 2, k: 16640}
+      - {qtype: *common, n: 1030, k: 256}
       - {qtype: *common, n: 5, k: 512, layout: [sliced, unaligned]}
 
   # Every type: an odd number of blocks, partial tiles, and sums that are hard on narrow types.
+  - op: *products
+    inputs: drowned
+    grid: {qtype: *all, dtype: [float16, bfloat16], n: 16, k: 256}
   - op: gguf_matvec
     inputs: exact
     grid: {qtype: *all, n: 83, k: 768}
@@ -47,15 +52,24 @@ cases:
     inputs: [zeros, large]
     grid: {qtype: *all, n: 32, k: 256}
   - op: *products
+    inputs: large
+    grid: {qtype: *all, dtype: bfloat16, n: 8, k: 256}
+  - op: *products
     inputs: cancelling
-    grid: {qtype: *all, n: 8, k: 1024}
+    grid: {qtype: *all, dtype: [float16, bfloat16], n: 8, k: 1024}
+  - op: *products
+    inputs: [faint, underflowing, overflowing]
+    grid: {qtype: *all, n: 8, k: 256}
+  - op: *products
+    inputs: absorbing
+    grid: {qtype: *all, dtype: [float16, bfloat16], n: 2, k: 2048}
   - op: gguf_matvec
     inputs: near_integers
     grid: {qtype: *all, n: 2, k: 4352}
   - op: gguf_matmul
     inputs: near_integers
     grid: {qtype: *all, m: 2, n: 2, k: 4352}
-  - op: gguf_matvec
+  - op: *products
     inputs: beyond_float16
     grid: {qtype: *all, dtype: bfloat16, n: 8, k: 256}
   - op: gguf_matvec
@@ -65,6 +79,7 @@ cases:
     inputs: one_hot
     grid: {qtype: *all, m: 259, n: 16, k: 256}
   - op: *products
+    inputs: [normal, exact]
     grid: {qtype: *all, dtype: float32, n: 32, k: 256}
   - op: *products
     inputs: exact
@@ -72,6 +87,21 @@ cases:
     each: [{k: 352}, {k: 96, dtype: bfloat16}]
   - op: gguf_matmul
     grid: {qtype: *all, m: 3, n: 8, k: 256, layout: sliced}
+
+  # Shapes for which a kernel takes another path: few tokens, whole tiles, long rows, many rows.
+  - op: gguf_matmul
+    inputs: outliers
+    grid: {qtype: *all, m: 128, n: 128, k: 512}
+  - op: gguf_matmul
+    inputs: exact
+    grid: {qtype: *common, m: [2, 4, 8, 16, 32, 64], n: 64, k: 512}
+  - op: gguf_matvec
+    inputs: exact
+    each: [{qtype: *all, n: 8, k: 16640}, {qtype: *common, n: 1030, k: 256}]
+  - op: gguf_matmul
+    inputs: exact
+    grid: {qtype: *common}
+    each: [{m: 2, n: 2, k: 16640}, {m: 1030, n: 8, k: 256}, {m: 3, n: 1030, k: 256}]
 
   - op: *products
     inputs: [positive, absorbing, exact]
@@ -84,13 +114,7 @@ cases:
     grid: {qtype: *common, n: 2, k: 8192}
   - op: *products
     inputs: beyond_float16
-    grid: {qtype: *common, dtype: [bfloat16, float32], n: 8, k: 256}
-  - op: *products
-    inputs: faint
-    grid: {qtype: [Q4_0, Q5_1, Q8_0, Q4_K, Q6_K, IQ4_NL], n: 8, k: 256}
-  - op: *products
-    inputs: overflowing
-    grid: {qtype: [Q8_0, IQ4_NL], n: 8, k: 256}
+    grid: {qtype: *common, dtype: float32, n: 8, k: 256}
   - op: gguf_matmul
     inputs: uniform
     grid: {qtype: *common, m: 67, n: 136, k: 512}

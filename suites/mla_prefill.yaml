@@ -14,12 +14,19 @@ cases:
     grid: {heads: 2, lengths: [[133, 0, 1, 66]]}
     each: *types
   - op: mla_prefill
+    inputs: ramp
+    grid: {heads: 2, lengths: [[290]]}
+    each: *types
+  - op: mla_prefill
     inputs: [shifted, positive, steep]
     grid: {heads: 1, lengths: [[2, 2, 2, 2, 17]]}
     each: *types
   - op: mla_prefill
     inputs: [indicator, needle, positive, sink]
     grid: {dtype: *main, heads: 1, lengths: [[520]]}
+  - op: mla_prefill
+    inputs: indicator
+    grid: {dtype: *main, heads: 1, lengths: [[1], [128], [256, 64], [1030]]}
   - op: mla_prefill
     inputs: [needle, positive]
     grid: {heads: 1, lengths: [[520]]}
@@ -40,7 +47,8 @@ cases:
       - {heads: 1, lengths: [[1, 2, 3, 0, 0, 5, 1, 1, 4, 2, 7, 1, 3, 2, 1, 9, 2, 1, 0]]}
   - op: mla_prefill
     inputs: [indicator, ladder]
-    grid: {dtype: *main, heads: 16, lengths: [[18]]}
+    grid: {dtype: *main}
+    each: [{heads: 16, lengths: [[18]]}, {heads: [40, 128], lengths: [[3]]}]
   - op: mla_prefill
     each:
       - {dtype: *main, lengths: [[0]]}
@@ -53,7 +61,10 @@ cases:
     each: [{descale: true}, {return_lse: true}]
   - op: mla_prefill
     inputs: shifted
-    grid: {dtype: *main, heads: 1, lengths: [[140]], descale: true, return_lse: true}
+    grid: {dtype: *dtypes, heads: 1, lengths: [[140]], descale: true, return_lse: true}
+  - op: mla_prefill
+    inputs: shifted
+    grid: {dtype: *dtypes, heads: 1, lengths: [[17]], return_lse: true}
   - op: mla_prefill
     inputs: indicator
     grid: {heads: 1, lengths: [[270]], return_lse: true}
@@ -67,6 +78,9 @@ cases:
   - op: mla_prefill
     inputs: [sink, positive, indicator]
     grid: {dtype: *main, heads: 1, lengths: [[3]], key_lengths: [[2050]]}
+  - op: mla_prefill
+    inputs: indicator
+    grid: {dtype: *main, heads: 1, lengths: [[2]], key_lengths: [[4200]]}
 
   # vLLM's test of AITER's kernel.
   - op: mla_prefill
@@ -75,7 +89,7 @@ cases:
 
   - op: mla_prefill
     profile: standard
-    inputs: [outliers, indicator, needle, ladder]
+    inputs: [outliers, indicator, needle, ladder, ramp]
     grid: {dtype: *dtypes, descale: [false, true], return_lse: true}
     each:
       - {heads: 3, lengths: [[63, 64, 65, 0, 127, 128, 129, 255, 256, 257]]}

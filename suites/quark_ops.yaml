@@ -32,11 +32,21 @@ cases:
   - op: int8_quant
     inputs: [boundaries, zeros]
     grid: {m: 8}
+  - op: int8_quant
+    inputs: one_signed
+    grid: {scheme: *schemes, granularity: token, m: 4}
+  - op: int8_quant
+    inputs: peaks
+    grid: {granularity: [tensor, token]}
+    each: [{m: 1, k: 16416}, {m: 1030, k: 128}]
 
   - op: scaled_mm
     inputs: [exact, one_hot]
     grid: {format: int8, out_dtype: bfloat16, m: 35, n: 144, k: 384}
     each: [{granularity: [tensor, token], a_zero: [false, true]}]
+  - op: scaled_mm
+    inputs: exact
+    grid: {format: int8, granularity: token, m: [1, 16, 128], n: 128, k: 256}
   - op: scaled_mm
     inputs: [extreme, cancelling]
     grid: {format: int8, m: 17, n: 16, k: 2048}
@@ -47,6 +57,9 @@ cases:
   - op: int4_quant
     inputs: [boundaries, zeros]
     grid: {format: *int4, dtype: *dtypes, m: 4}
+  - op: int4_quant
+    inputs: one_signed
+    grid: {format: *int4, m: 4}
   - op: int4_quant
     inputs: peaks
     grid: {format: *int4, group_size: 32, m: 35, k: 96}
@@ -64,6 +77,9 @@ cases:
     inputs: [scale_edges, boundaries, zeros]
     grid: {dtype: *dtypes, m: 32}
   - op: nvfp4_quant
+    inputs: one_signed
+    grid: {dtype: bfloat16, m: 1}
+  - op: nvfp4_quant
     inputs: outliers
     grid: {dtype: bfloat16}
     each: [{m: [0, 131], k: 80}, {layout: *layouts}]
@@ -79,6 +95,9 @@ cases:
       - {a_format: mxfp6_e3m2, b_format: mxfp6_e3m2}
       - {a_format: mxfp8_e5m2, b_format: [mxfp6_e2m3, mxfp8_e5m2]}
       - {a_format: mxfp8_e4m3, b_format: mxfp8_e4m3}
+  - op: mx_matmul
+    inputs: exact
+    grid: {m: [16, 128], n: 128, k: 256}
   - op: mx_matmul
     inputs: [far_scales, extreme, cancelling, uniform]
     grid: {m: 4, n: 16, k: 1024}

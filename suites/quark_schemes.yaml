@@ -38,6 +38,13 @@ cases:
       - {scale_rule: floor, dtype: float16, m: 259, k: 32}
       - {scale_rule: [floor, even], dtype: bfloat16, m: 1, k: 4128}
   - op: *quantizers
+    inputs: one_signed
+    grid: {format: *formats, scale_rule: [floor, even], dtype: bfloat16, m: 4, k: 96}
+  - op: *quantizers
+    inputs: boundaries
+    grid: {scale_rule: [floor, even], dtype: bfloat16}
+    each: [{m: 1, k: 16416}, {m: 128, k: 128}, {m: 1030, k: 32}]
+  - op: *quantizers
     inputs: every_value
     grid: {scale_rule: even, dtype: [float16, bfloat16], m: 16, k: 4128}
   - op: *quantizers
@@ -69,7 +76,8 @@ cases:
   - op: mx_dequant
     each:
       - {m: [0, 1], k: 32}
-      - {m: 3, k: 4128}
+      - {m: 3, k: 16416}
+      - {m: [128, 1030], k: 128}
       - {m: 9, k: 128, layout: transposed}
 
   - op: mx_dequant

@@ -11,7 +11,7 @@ import numpy as np
 from conformance.checks.estimate import Estimate
 from conformance.checks.limits import Expected
 from conformance.formats import Array
-from conformance.formats.numbers import BFLOAT16, FLOAT16, IntFormat, Rounding
+from conformance.formats.numbers import BFLOAT16, E4M3FN, FLOAT16, IntFormat, Rounding
 
 _ROUNDINGS: dict[str, Rounding] = {
     "rounds ties away from zero": lambda x: np.copysign(np.floor(np.abs(x) + 0.5), x),
@@ -44,7 +44,7 @@ def describe_values(expected: Expected, got: Array) -> Iterator[Finding]:
     """The most telling thing that all the wrong elements have in common, if there is one."""
     wrong = expected.wrong(got)
     if wrong.any():
-        describers = (_describe_extremes, _describe_rounding, _describe_offset, _describe_factor)
+        describers = (_describe_extremes, _describe_order, _describe_rounding, _describe_offset, _describe_factor)
         if finding := next(filter(None, (describe(expected, got, wrong) for describe in describers)), None):
             yield finding
 
@@ -53,7 +53,7 @@ def _describe_extremes(expected: Expected, got: Array, wrong: Array) -> Finding 
     seen, value, fmt, name = got[wrong], expected.estimate.value[wrong], expected.format, expected.name
     ceiling = float(np.abs(seen[0]))
     if 0 < ceiling < fmt.max and np.all(seen == np.copysign(ceiling, value)) and np.all(np.abs(value) > ceiling):
-        varied = np.unique(np.abs(expected.ideal[wrong])).size >= LEAST_EVIDENCE
+        varied = np.unique(np.abs(value)).size >= LEAST_EVIDENCE
         if varied and np.nanmax(np.abs(got[~expected.unbound | wrong])) == ceiling:
             instead = f", not at {fmt.max:g}" if expected.saturate else ""
             return Finding("saturates too early", f"saturates at {ceiling:g}{instead}", cause=True)
@@ -73,6 +73,12 @@ def _describe_extremes(expected: Expected, got: Array, wrong: Array) -> Finding 
     return Finding(f"{name} is zero where it should not be")
 
 
+def _describe_order(expected: Expected, got: Array, wrong: Array) -> Finding | None:
+    if got.ndim != 2 or np.count_nonzero(wrong) < 2 or expected.wrong(got.reshape(got.shape[::-1]).T).any():
+        return None
+    return Finding(f"{expected.name} is stored transposed", cause=True)
+
+
 def _describe_rounding(expected: Expected, got: Array, wrong: Array) -> Finding | None:
     """Another rounding that gives every element, the right ones too. Only tight limits can tell one from a drift."""
     value, slack, fmt, saturate = expected.estimate.value, expected.slack, expected.format, expected.saturate
@@ -81,6 +87,8 @@ def _describe_rounding(expected: Expected, got: Array, wrong: Array) -> Finding 
         np.abs(got - value)[wrong] > 2 * step + slack[wrong]
     ):
         return None
+    if not saturate and slack[wrong].any() and np.unique(np.frexp(value[wrong])[0]).size < LEAST_EVIDENCE:
+        return None  # copies of one sum are one piece of evidence
     excused = expected.unbound | np.isnan(value) | (expected.zero_allowed & (got == 0))
 
     def fits(rounded: Callable[[Array], Array]) -> bool:
@@ -93,11 +101,14 @@ def _describe_rounding(expected: Expected, got: Array, wrong: Array) -> Finding 
     ]
     twice = [
         first.name
-        for first in (FLOAT16, BFLOAT16)
+        for first in (FLOAT16, BFLOAT16, E4M3FN)
         if fits(lambda x, first=first: fmt.round(first.round(x), saturate=saturate))  # type: ignore[misc]
     ]
     found += [f"rounds twice, first to {' or '.join(twice)}"] if twice else []
-    return Finding(found[0], ", or ".join(found), cause=True) if found else None
+    if found:
+        return Finding(found[0], ", or ".join(found), cause=True)
+    on_ties = np.abs(value - expected.ideal)[wrong] == step / 2
+    return Finding("wrong only on ties") if on_ties.all() else None
 
 
 def _describe_offset(expected: Expected, got: Array, wrong: Array) -> Finding | None:

@@ -46,7 +46,7 @@ def _residues(name: str, indices: Array, length: int) -> Finding | None:
         if period < length and indices[0] // period != indices[-1] // period
     ]
     share, period = min(spans, default=(1.0, 1))
-    if share > min(0.5, (np.ptp(indices) + 1) / length / 2) or not _telling(share, len(indices)):
+    if share > min(0.5, 0.6 * (np.ptp(indices) + 1) / length) or not _telling(share, len(indices)):
         return None
     first, last = (indices % period).min(), (indices % period).max()
     return Finding(f"only some {name}s", f"only {name}s {first}{f' to {last}' * bool(last > first)} mod {period}")

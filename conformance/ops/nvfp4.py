@@ -74,7 +74,7 @@ class Nvfp4Quant(Op):
     patterns = {
         **{
             name: Pattern(partial(_build, SAMPLERS[name]))
-            for name in ("normal", "outliers", "peaks", "boundaries", "zeros")
+            for name in ("normal", "outliers", "peaks", "boundaries", "zeros", "one_signed")
         },
         "scale_edges": Pattern(partial(_build, _scale_edges)),
     }

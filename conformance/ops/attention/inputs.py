@@ -96,10 +96,22 @@ def _needle(batch: Batch, rng: Rng) -> _Operands:
 
 
 def _ladder(batch: Batch, rng: Rng) -> _Operands:
-    """Logits in multiples of ln 2, from one channel of q after another, so that all weights are powers of two."""
+    """Logits in multiples of ln 2, from one channel of q after another, so that all weights are powers of two.
+
+    In every other channel a factor of 64 is moved from q to k, which leaves q no room to be scaled in FP8.
+    """
     rows = batch.q[0] * batch.q[1]
+    moved = np.resize([1.0, 64.0], QK_SIZE)
     q = data.one_hot((rows, QK_SIZE), data.signs(rng, rows)).reshape(batch.q)
-    return q, rng.integers(-3, 4, batch.k).astype(np.float64), data.small_integers(rng, batch.v, 8), math.log(2)
+    return q / moved, rng.integers(-3, 4, batch.k) * moved, data.small_integers(rng, batch.v, 8), math.log(2)
+
+
+def _ramp(batch: Batch, rng: Rng) -> _Operands:
+    """Weights that double every 64 keys, or in odd heads halve, so that a running maximum moves in every tile."""
+    q, k, v, _ = _indicator(batch, rng)
+    q[..., 0] = np.resize([1, -1], batch.q[1])
+    k[..., 0] = (np.arange(len(k)) // 64 % 16)[:, None]
+    return q, k, v, math.log(2)
 
 
 def _sink(batch: Batch, rng: Rng) -> _Operands:
@@ -163,6 +175,7 @@ PATTERNS = {
     "positive": _pattern(_positive),
     "needle": _pattern(_needle),
     "ladder": _pattern(_ladder),
+    "ramp": _pattern(_ramp),
     "sink": _pattern(_sink),
     "shifted": _pattern(_shifted),
     "steep": _pattern(_steep),

@@ -77,11 +77,13 @@ def _groups(p: Params, shape: tuple[int, ...]) -> tuple[int, int]:
 def random(p: Params, rng: Rng, shape: tuple[int, int], size: float, *, exact: bool = False) -> Layer:
     """Any codes and zero points, with weights of about `size`.
 
-    Scales are powers of two in all columns if `exact`, and otherwise in every other one.
+    Scales are powers of two in all columns if `exact`, and otherwise in every other one. In every fifth column they
+    are negative, as quantizers that use the full range of codes write them.
     """
     groups = _groups(p, shape)
     inexact = np.where((np.arange(shape[1]) % 2 == 1) & (not exact), rng.uniform(1, 2, groups), 1.0)
     scales = size / 8 * data.powers_of_two(rng, groups, -1, 1) * inexact
+    scales[:, 4::5] *= -1
     weight, zeros = (rng.integers(-(2**31), 2**31, (rows, shape[1] // 8), np.int32) for rows in (shape[0], groups[0]))
     return Layer(weight, store(scales, p.dtype), zeros)
 
@@ -122,6 +124,7 @@ def hypotheses(problem: Problem, layers: Sequence[Sequence[str]]) -> Iterator[Hy
         zeros = {names[2]: in_order(problem.arguments[names[2]])}
         yield Hypothesis(f"reads the nibbles of {names[2]} in plain order", problem.changed(**zeros))
     yield misread("flushes subnormal scales to zero", lambda w: w._replace(scales=flushed(w.scales)))
+    yield misread("drops the sign of the scales", lambda w: w._replace(scales=np.abs(w.scales)))
     yield misread("ignores the zero points", lambda w: w._replace(zeros=np.zeros_like(w.zeros)))
     yield misread("takes 8 for every zero point", lambda w: w._replace(zeros=np.full_like(w.zeros, -0x77777778)))
     yield misread("uses the first group's zero points throughout", lambda w: w._replace(zeros=first_group(w.zeros)))

@@ -13,7 +13,7 @@ from conformance.checks.limits import Expected
 from conformance.checks.relations import Relation, permuted
 from conformance.checks.sums import dot
 from conformance.formats import Array
-from conformance.formats.dtypes import load
+from conformance.formats.dtypes import load, store
 from conformance.formats.numbers import FLOAT32
 from conformance.ops.awq import layers, routing
 from conformance.ops.awq.layers import Layer
@@ -40,7 +40,13 @@ def _other_gates(n: int) -> dict[str, Callable[[Array], Array]]:
     def without_tail(tail: int) -> Callable[[Array], Array]:
         return lambda g: g * awq.sigmoid(g) * (np.arange(n) < n - tail)
 
+    def clamped(limit: int) -> Callable[[Array], Array]:
+        return lambda g: g.clip(-limit, limit) * awq.sigmoid(g.clip(-limit, limit))
+
     return {
+        "uses ReLU in place of SiLU": lambda g: np.maximum(g, 0),
+        "uses sigmoid(1.702 g), as quick GELU does, in place of SiLU's": lambda g: g * awq.sigmoid(1.702 * g),
+        **{f"clamps the gate at ±{limit}": clamped(limit) for limit in (7, 10)},
         "uses GELU in place of SiLU": lambda g: g * awq.sigmoid(1.59577 * (g + 0.044715 * g**3)),
         "uses a sigmoid in place of SiLU": awq.sigmoid,
         **{
@@ -206,10 +212,17 @@ class AwqMoe(Op):
             "renormalizes the top-k weights": weights / weights.sum(axis=1, keepdims=True),
             "applies the top-k weights twice": weights**2,
             "ignores the top-k weights": np.ones_like(weights),
+            "clamps the top-k weights at 1": np.minimum(weights, 1),
+            "sorts the top-k weights, and not their ids": -np.sort(-weights, axis=1),
             "drops each token's last expert": weights * (np.arange(ids.shape[1]) < ids.shape[1] - 1),
         }
         for cause, changed in reweighted.items():
             yield Hypothesis(cause, problem.changed(topk_weights=changed))
+        if ids.shape[1] == 1:
+            early = store(problem.values("x") * weights, problem.params.dtype)
+            yield Hypothesis(
+                "applies the top-k weight to the input", problem.changed(x=early, topk_weights=np.ones_like(weights))
+            )
         if ids.shape[1] > 4:
             yield Hypothesis(
                 "sums only the first 4 slots", problem.changed(topk_weights=weights * (np.arange(ids.shape[1]) < 4))
@@ -236,4 +249,5 @@ class AwqMoe(Op):
         yield from dropped_terms(problem)
 
     def labels(self, problem: Problem) -> Mapping[str, Array]:
-        return {"expert": routing.reach(_local_ids(problem.arguments), problem.params.experts)}
+        counted = problem.values("x").any(axis=1, keepdims=True) & (problem.values("topk_weights") != 0)
+        return {"expert": routing.reach(np.where(counted, _local_ids(problem.arguments), -1), problem.params.experts)}

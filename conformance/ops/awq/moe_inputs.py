@@ -68,10 +68,12 @@ def _random(p: Params, rng: Rng, x: Array, gain: float) -> dict[str, Array]:
 
 
 def _wide(p: Params, rng: Rng) -> Arguments:
-    """Gates of a few units, where SiLU bends, and rows of zeros."""
+    """Gates of a few units, where SiLU bends; rows of zeros; and weights over 1, as a routed scaling factor gives."""
     x = rng.standard_normal((p.m, p.k))
     x[4::9] = 0
-    return _random(p, rng, x, 2)
+    arguments = _random(p, rng, x, 2)
+    arguments["topk_weights"][1::3] *= 2.5
+    return arguments
 
 
 def _outliers(p: Params, rng: Rng) -> Arguments:

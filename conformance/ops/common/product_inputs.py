@@ -25,6 +25,11 @@ def near_integers(rng: Rng, m: int, k: int, offset: float) -> Array:
     return np.where(np.arange(k) % _BLOCK == 5, 127, rng.integers(1, 4, (m, k)) + offset) / 64
 
 
+def drowned(m: int, k: int, period: int) -> Array:
+    """A 127 in each `period`, among values that int8 rounds to zero and that are a tenth of the sum."""
+    return np.broadcast_to(np.where(np.arange(k) % period == 5, 127, 14 / period), (m, k)) / 64
+
+
 def one_hot(rng: Rng, m: int, k: int, dtype: str) -> Array:
     """One activation a row: 127 times a power of two, which int8 holds, or in every fourth row any value."""
     values = 127 * data.powers_of_two(rng, m, -8, -5)

@@ -56,5 +56,7 @@ def misquantized_activations(problem: Problem, name: str = "x") -> Iterator[Hypo
     for block in (32, 256):
         groups = Groups(x.shape, 1, block)
         step = groups.spread(np.maximum(groups.amax(x), 1e-30)) / 127
-        truncated = store(np.trunc(x / step * (1 + 1e-9)) * step, dtype)
-        yield Hypothesis("truncates when it quantizes activations to int8", problem.changed(**{name: truncated}))
+        codes = np.trunc(x / step * (1 + 1e-9))
+        if np.any(codes != np.round(x / step)):
+            truncated = problem.changed(**{name: store(codes * step, dtype)})
+            yield Hypothesis("truncates when it quantizes activations to int8", truncated)

@@ -65,7 +65,7 @@ def peaks(target: Target, rng: Rng) -> list[Sample]:
     samples: list[Sample] = []
     for priority, sign in ((order, -1), (-order, 1), (walking, -1), (rng.random((m, k)), 1)):
         height = sign * target.groups.spread(rng.uniform(3, 40, target.groups.scale_shape))
-        samples.append((np.where(_peak_mask(target.groups, priority), height, rng.uniform(-1, 1, (m, k))), None))
+        samples.append((np.where(_peak_mask(target.groups, priority), height, rng.normal(0, 0.3, (m, k))), None))
     return samples
 
 
@@ -114,8 +114,21 @@ def zeros(target: Target, rng: Rng) -> list[Sample]:
         ordinary * max(fmt.min_normal, 2.0**-70),
         ordinary,
     ]
-    count = int(np.prod(target.groups.scale_shape))
-    index = target.groups.spread(np.arange(count).reshape(target.groups.scale_shape))
+    return _in_turn(target.groups, kinds)
+
+
+def one_signed(target: Target, rng: Rng) -> list[Sample]:
+    """Groups that keep to one side of zero: negative, positive, constant, and one value among zeros."""
+    sizes = target.groups.spread(rng.uniform(0.5, 20, target.groups.scale_shape))
+    varied = sizes * rng.uniform(0.05, 1, target.shape)
+    alone = varied * _peak_mask(target.groups, rng.random(target.shape))
+    return _in_turn(target.groups, [-varied, varied, -sizes * np.ones(target.shape), -alone])
+
+
+def _in_turn(groups: Groups, kinds: list[Array]) -> list[Sample]:
+    """Each group takes the next kind of values, in as many samples as it needs for every kind to be met."""
+    count = int(np.prod(groups.scale_shape))
+    index = groups.spread(np.arange(count).reshape(groups.scale_shape))
     return [(np.choose((index + shift) % len(kinds), kinds), None) for shift in range(0, len(kinds), max(count, 1))]
 
 
@@ -129,5 +142,5 @@ def nonfinite(target: Target, rng: Rng) -> list[Sample]:
 
 SAMPLERS: dict[str, Sampler] = {
     sampler.__name__: sampler
-    for sampler in (normal, outliers, peaks, boundaries, every_value, saturating, zeros, nonfinite)
+    for sampler in (normal, outliers, peaks, boundaries, every_value, saturating, zeros, one_signed, nonfinite)
 }

@@ -51,6 +51,29 @@ def _groups(problem: Problem) -> Groups:
     return Groups.of(arguments["x"].shape, arguments["granularity"], arguments["group_size"])
 
 
+def _wrong_scales(problem: Problem, scale: Array) -> Iterator[Hypothesis]:
+    """Ways to get a dynamic scale wrong, each as the static problem that the kernel then solves."""
+    groups, x, most = _groups(problem), problem.values("x"), FP8_FORMATS[problem.arguments["format"]].max
+    amax = groups.amax(x)
+    candidates = {
+        "takes amax without the absolute value": groups.reduce(np.maximum(x, 0)) / most,
+        "rounds the scale up to a power of two": np.exp2(np.ceil(np.log2(amax / most))),
+        **{f"scales amax to {top:g}": amax / top for top in (E4M3FN.max, E4M3FNUZ.max, 256.0)},
+    }
+    for width in (4, 8, 16, 32, 64, 128, 256):
+        body = np.where(np.arange(x.shape[1]) < x.shape[1] // width * width, x, 0.0)
+        candidates[f"leaves the last {x.shape[1] % width} columns out of amax"] = groups.amax(body) / most
+    explained = False
+    for cause, wrong in candidates.items():
+        fits = wrong.any() and np.all(np.isclose(scale, wrong, rtol=1e-6, atol=0) | (wrong == 0))
+        explained |= fits
+        # One that does not fit is given too, so that a control can refute what fitted by chance elsewhere.
+        yield Hypothesis(cause, problem.changed(scale=scale if fits else store(wrong, "float32")))
+    of_an_element = groups.reduce(np.isclose(np.abs(x), groups.spread(scale) * most, rtol=1e-6, atol=0)).all()
+    if not explained and of_an_element and np.all(np.frexp(scale)[0] > 0.5):  # a power of two may meet one by chance
+        yield Hypothesis("leaves some elements out of amax", problem.changed(scale=scale))
+
+
 class Fp8Quant(Op):
     name = "fp8_quant"
     params = (
@@ -142,34 +165,20 @@ class Fp8Quant(Op):
         if fmt.specials == "fnuz":
             mended = (codes * ((codes != 0x80) | unscaled | ~np.signbit(x))).view(q.dtype)
             yield Hypothesis("writes negative zero as 0x80, which is NaN in this format", outputs=(mended, scale))
-        yield Hypothesis("returns the reciprocal of the scale", outputs=(q, 1 / scale))
+        given = arguments["scale"]
+        inverted = given is not None and np.allclose(scale * given[: len(scale)], 1)
+        yield Hypothesis(
+            "returns the reciprocal of the scale", outputs=(q, given[: len(scale)] if inverted else 1 / scale)
+        )
         if arguments["scale_ub"]:
             yield Hypothesis("ignores scale_ub", problem.changed(scale_ub=None))
             yield Hypothesis(
                 "bounds the scale by scale_ub, not amax", problem.changed(scale_ub=arguments["scale_ub"] * fmt.max)
             )
-        if arguments["scale"] is not None:
+        if given is not None:
             yield Hypothesis("ignores the static scale", problem.changed(scale=None))
             return
-        wrong_scales = {
-            "takes amax without the absolute value": groups.reduce(np.maximum(x, 0)) / fmt.max,
-            "rounds the scale up to a power of two": np.exp2(np.ceil(np.log2(groups.amax(x) / fmt.max))),
-            **{f"scales amax to {top:g}": groups.amax(x) / top for top in (E4M3FN.max, E4M3FNUZ.max, 256.0)},
-        }
-        for width in (4, 8, 16, 32, 64, 128, 256):
-            body = np.where(np.arange(x.shape[1]) < x.shape[1] // width * width, x, 0.0)
-            wrong_scales[f"leaves the last {x.shape[1] % width} columns out of amax"] = groups.amax(body) / fmt.max
-        fits = {
-            cause: np.isclose(scale, wrong, rtol=1e-6, atol=0) | (wrong == 0) for cause, wrong in wrong_scales.items()
-        }
-        causes = [cause for cause, fit in fits.items() if fit.all() and np.any(wrong_scales[cause])]
-        if (
-            not causes
-            and scale.all()
-            and groups.reduce(np.isclose(np.abs(x), groups.spread(scale) * fmt.max, rtol=1e-6, atol=0)).all()
-        ):
-            causes = ["leaves some elements out of amax"]
-        yield from (Hypothesis(cause, problem.changed(scale=scale)) for cause in causes)
+        yield from _wrong_scales(problem, scale)
 
     def features(self, problem: Problem) -> Iterator[tuple[str, Array]]:
         return amax_features(_groups(problem), problem.values("x"))

@@ -24,6 +24,7 @@ from conformance.ops.params import DTYPE, Params, dimension
 from conformance.references.gguf import decode
 
 _Operands = tuple[Array, Array]
+_VECTOR_CALLS = 4
 
 
 def _normal(p: Params, rng: Rng) -> _Operands:
@@ -39,14 +40,19 @@ def _outliers(p: Params, rng: Rng) -> _Operands:
 
 
 def _exact(p: Params, rng: Rng) -> _Operands:
-    return product_inputs.integers(rng, p.m, p.k), blocks.generate(p, rng, exact=True)
+    """Neighbouring tokens and runs of 256 differ in size, so that each needs its own activation scale."""
+    sizes = np.exp2((np.arange(p.m)[:, None] + np.arange(p.k) // 256) % 3)
+    return sizes * product_inputs.integers(rng, p.m, p.k), blocks.generate(p, rng, exact=True)
 
 
-def _one_hot(p: Params, rng: Rng) -> _Operands:
-    """Each output is one product. Half the rows of W have power-of-two scales, and half do not."""
+def _one_hot(p: Params, rng: Rng) -> list[Arguments]:
+    """Each output is one product. Half the rows of W have power-of-two scales, and half do not.
+
+    A single token is called several times, so that it meets both kinds of activation in several columns.
+    """
     rows = np.where(np.arange(p.n)[:, None] % 2, blocks.generate(p, rng), blocks.generate(p, rng, exact=True))
-    x = product_inputs.one_hot(rng, p.m, p.k, p.dtype)
-    return np.roll(x, rng.integers(p.k) if p.m == 1 else 0, axis=1), rows
+    x = store(product_inputs.one_hot(rng, _VECTOR_CALLS if p.m == 1 else p.m, p.k, p.dtype), p.dtype)
+    return [{"x": tokens, "blocks": rows} for tokens in np.split(x, _VECTOR_CALLS if p.m == 1 else 1)]
 
 
 def _zeros(p: Params, rng: Rng) -> _Operands:
@@ -71,6 +77,11 @@ def _large(p: Params, rng: Rng) -> _Operands:
 def _faint(p: Params, rng: Rng) -> _Operands:
     """Activations so small that their int8 scale is subnormal in float16, and smaller than a careless epsilon."""
     return 2.0**-12 * product_inputs.integers(rng, p.m, p.k), blocks.generate(p, rng, size=16, exact=True)
+
+
+def _underflowing(p: Params, rng: Rng) -> _Operands:
+    """Single products that are subnormal in float16."""
+    return data.one_hot((p.m, p.k), 127 * 2.0**-14 * data.signs(rng, p.m)), blocks.generate(p, rng, size=2.0**-9)
 
 
 def _beyond_float16(p: Params, rng: Rng) -> _Operands:
@@ -120,15 +131,23 @@ def _near_integers(p: Params, rng: Rng) -> list[Arguments]:
     return [{"x": store(x, p.dtype), "blocks": rows} for x in activations]
 
 
+def _drowned(p: Params, rng: Rng) -> list[Arguments]:
+    """Every product is positive, so activations that are quantized, or in longer blocks than declared, fall short."""
+    rows, signs = _one_sided(p, rng, p.k)
+    return [
+        {"x": store(product_inputs.drowned(p.m, p.k, period) * signs, p.dtype), "blocks": rows} for period in (32, 256)
+    ]
+
+
 def _far_apart(p: Params, rng: Rng) -> _Operands:
     rows, signs = _one_sided(p, rng, p.k)
     return product_inputs.far_apart(p.m, p.k) * signs, rows
 
 
-def _pattern(operands: Callable[[Params, Rng], _Operands], *, dense: bool, vector_calls: int = 1) -> Pattern:
-    def build(p: Params, rng: Rng) -> list[Arguments]:
-        pairs = (operands(p, rng) for _ in range(vector_calls if p.m == 1 else 1))
-        return [{"x": store(x, p.dtype), "blocks": rows} for x, rows in pairs]
+def _pattern(operands: Callable[[Params, Rng], _Operands], *, dense: bool) -> Pattern:
+    def build(p: Params, rng: Rng) -> Arguments:
+        x, rows = operands(p, rng)
+        return {"x": store(x, p.dtype), "blocks": rows}
 
     return Pattern(build, dense)
 
@@ -150,11 +169,13 @@ class GgufMatmul(Op):
         "faint": _pattern(_faint, dense=True),
         "beyond_float16": _pattern(_beyond_float16, dense=True),
         "overflowing": _pattern(_overflowing, dense=False),
-        "one_hot": _pattern(_one_hot, dense=False, vector_calls=2),
+        "underflowing": _pattern(_underflowing, dense=False),
+        "one_hot": Pattern(_one_hot),
         "positive": _pattern(_positive, dense=False),
         "cancelling": _pattern(_cancelling, dense=False),
         "absorbing": _pattern(_absorbing, dense=False),
         "near_integers": Pattern(_near_integers),
+        "drowned": Pattern(_drowned),
         "far_apart": _pattern(_far_apart, dense=False),
         "huge": _HUGE.pattern,
     }

@@ -47,7 +47,8 @@ def scale_edges(target: Target, rng: Rng) -> list[Sample]:
     maxima = np.concatenate([edges, clear + fmt.ulp(clear), clear - fmt.ulp(clear * (1 - fmt.unit)), [fmt.max]])
     samples: list[Sample] = []
     for amax in data.tiled(rng.permutation(maxima), target.groups.scale_shape):
-        blocks = rng.uniform(-1, 1, (amax.size, BLOCK))
+        # In half of the blocks the maximum stands a binade or more over the rest, so that no lane can be left out.
+        blocks = rng.uniform(-1, 1, (amax.size, BLOCK)) * rng.choice([1, 0.25], (amax.size, 1))
         blocks[np.arange(amax.size), -np.arange(amax.size) % BLOCK] = data.signs(rng, amax.size)
         samples.append(((blocks * amax.reshape(-1, 1)).reshape(target.shape), None))
     return samples

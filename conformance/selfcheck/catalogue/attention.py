@@ -203,7 +203,9 @@ mla.faulty(
 mla.faulty(
     "softmax_scale_2_percent", "factor", "softmax_scale", w.given(FP8, softmax_scale=lambda x: x * 1.02), **FP8_P
 )
-mla.faulty("last_rope_dimension", "tails", "last 1 of the channels", w.given(CAST, q=lambda q: put(q, (..., -1), 0)), **CASTING)
+mla.faulty(
+    "last_rope_dimension", "tails", "last 1 of the channels", w.given(CAST, q=lambda q: put(q, (..., -1), 0)), **CASTING
+)
 mla.faulty("logits_capped", "saturation", "cap|clamp", replace(FLASH, logits=lambda x: x.clamp(-50, 50)), **BF16_P)
 mla.faulty(
     "values_clamped_at_240", "fnuz", "240", w.given(FP8, v=lambda v: v.float().clamp(-240, 240).to(v.dtype)), **FP8_P

@@ -99,7 +99,7 @@ mx_quant.faulty(
 mx_quant.faulty(
     "exponent_capped",
     "codes",
-    "exponent",
+    "amax is from",
     MxQuant(bounded=lambda e: e.clamp(-127, 124)),
     format=["mxfp4"],
     scale_rule=["ceil"],

@@ -326,7 +326,7 @@ matmul.faulty(
 matmul.faulty(
     "tf32",
     "narrow",
-    "16-bit",
+    "the weight W",
     Product(activations=lambda x: s.Grid(10, -126, 0).snap(x)),
     dtype=["float32"],
     qtype=["Q5_K"],

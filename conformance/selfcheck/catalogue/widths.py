@@ -47,7 +47,7 @@ fp8 = Shelf("fp8_quant")
 fp8.faulty(
     "scales_column_major",
     "packing",
-    "scale",
+    "transposed",
     w.then(Fp8Quant(), transposed_in_place, output=1),
     granularity=["block"],
     dtype=["float16"],
