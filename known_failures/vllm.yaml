@@ -68,6 +68,13 @@ known_failures:
       - "int8_quant-asymmetric-*-static-float32-*-saturating"
 
   - reason: >-
+      An asymmetric range need not hold zero, so a constant row gets a scale of zero and loses its value.
+    link: docs/findings.md#an-asymmetric-range-leaves-zero-out
+    status: failed
+    cases:
+      - "int8_quant-asymmetric-*-one_signed"
+
+  - reason: >-
       The output of a part with no keys is multiplied by zero, so NaN in it comes through.
     link: docs/findings.md#the-merge-reads-an-empty-part
     status: failed

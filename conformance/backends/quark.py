@@ -18,10 +18,9 @@ _PACKED = ["mxfp4", "mxfp6_e2m3", "mxfp6_e3m2"]
 _RULES = ["floor", "even", "ceil"]
 _FP8: dict[str, Any] = {"format": ["e4m3fn", "e5m2"]}
 _EPS = torch.finfo(torch.float32).eps
-# Quark keeps its scales, and divides, in the input's dtype. `_EPS` is the floor of an integer scale, and takes the
-# place of an FP8 scale that underflows.
+# Quark keeps its scales, and divides, in the input's dtype. `_EPS` is the floor of an integer scale.
 _DTYPES = ("float32", "float16", "bfloat16")
-_FP8_NUMERICS = {name: Numerics(intermediates=name, min_scale=_EPS if name == "float16" else 0.0) for name in _DTYPES}
+_FP8_NUMERICS = {name: Numerics(intermediates=name) for name in _DTYPES}
 _INTEGER_NUMERICS = {name: Numerics(intermediates=name, min_scale=_EPS, full_range=True) for name in _DTYPES}
 
 

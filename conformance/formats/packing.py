@@ -24,7 +24,7 @@ def unpack_bits(packed: Array, bits: int) -> Array:
 
 def _regroup(fields: Array, count: int, bits: int, new_count: int, new_bits: int) -> Array:
     """Read each `count` fields of `bits` bits as `new_count` fields of `new_bits` bits."""
-    wide = np.uint8 if count * bits == 8 else np.uint32
+    wide: type[np.integer] = np.uint8 if count * bits == 8 else np.uint32
     word = fields[..., ::count].astype(wide)
     for index in range(1, count):
         word |= fields[..., index::count].astype(wide) << (bits * index)

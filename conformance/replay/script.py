@@ -15,7 +15,7 @@ from conformance.formats import Array
 from conformance.formats.dtypes import load
 from conformance.loading.claims import BackendInfo, Method
 from conformance.references import JUDGE
-from conformance.replay.foreground import Examined
+from conformance.running.foreground import Examined
 from conformance.suite.loader import make_case
 from conformance.worker.guards import Arena
 

@@ -15,9 +15,9 @@ from conformance.errors import InputError, suggest
 from conformance.formats.dtypes import load
 from conformance.loading.claims import Declined, Method
 from conformance.ops.base import Problem
-from conformance.replay.foreground import Examined, Foreground
 from conformance.replay.script import write_script
 from conformance.replay.shrink import shrink
+from conformance.running.foreground import Examined, Foreground
 from conformance.suite.case import Case
 from conformance.suite.problems import build_problems
 

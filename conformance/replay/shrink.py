@@ -2,8 +2,8 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from conformance.errors import InputError
 from conformance.formats import Array
 from conformance.loading.claims import Declined, Method
 from conformance.ops.base import Problem
-from conformance.replay.foreground import Examined, Foreground
+from conformance.running.foreground import Examined, Foreground
 from conformance.suite.case import Case
 from conformance.suite.loader import make_case
 from conformance.suite.problems import build_problems
@@ -34,15 +34,12 @@ class Shrunk:
 
 
 def shrink(backend: Foreground, method: Method, failure: Examined, seed: int, seconds: float) -> Shrunk:
-    search = _Search(backend, method, failure, seed, time.monotonic() + seconds)
-    if failure.case.source is None:
-        search.descend(search.smaller_cases)
-    case = search.best.case
-    search.descend(search.crops)
-    for name in case.op.laid_out:
-        if "scale" not in name:
-            search.clear(name)
-    finished = not search.late
+    deadline = time.monotonic() + seconds
+    searches = [_Search(backend, method, failure, seed, deadline, drops_options=True).run()]
+    if _options(searches[0].case) != _options(failure.case):  # an option, such as a static scale, may need less data
+        searches.append(_Search(backend, method, failure, seed, deadline, drops_options=False).run())
+    search = min(searches, key=lambda each: each.best.case.op.elements(each.best.problem.params))
+    case, finished = search.case, not search.late
     explained = backend.examine(search.best.case, method, [search.best.problem])
     smallest = search.best if explained.passed else explained
     if not any(finding.cause for finding in smallest.verdict.findings):  # too little evidence may be left
@@ -78,9 +75,12 @@ def _simpler_values(case: Case) -> Iterator[Mapping[str, Any]]:
             yield {name: value[:index] + value[index + 1 :] for name, value in lengths.items()}
         for name, value in lengths.items():
             yield from ({name: (*value[:index], size, *value[index + 1 :])} for size in _smaller_sizes(value[index]))
-    for name, param in case.op.parameters.items():
-        if case.values[name] is not None and param.default is None and name != "repeat":
-            yield {name: None}
+
+
+def _options(case: Case) -> list[str]:
+    """The parameters that are set and need not be."""
+    optional = (name for name, param in case.op.parameters.items() if param.default is None and name != "repeat")
+    return [name for name in optional if case.values[name] is not None]
 
 
 def _window(array: Array, shape: Sequence[int], *, at_end: bool) -> Array:
@@ -98,6 +98,18 @@ class _Search:
     best: Examined
     seed: int
     deadline: float
+    drops_options: bool
+    case: Case = field(init=False)
+
+    def run(self) -> Self:
+        if self.best.case.source is None:
+            self.descend(self.smaller_cases)
+        self.case = self.best.case
+        self.descend(self.crops)
+        for name in self.case.op.laid_out:
+            if "scale" not in name:
+                self.clear(name)
+        return self
 
     @property
     def late(self) -> bool:
@@ -129,7 +141,8 @@ class _Search:
         return replace(made, reference=case.reference, tolerances=case.tolerances)
 
     def smaller_cases(self) -> Iterator[_Candidate]:
-        for case in filter(None, map(self._changed, _simpler_values(self.best.case))):
+        unset = [{name: None} for name in _options(self.best.case) if self.drops_options]
+        for case in filter(None, map(self._changed, [*_simpler_values(self.best.case), *unset])):
             if not self.method.refusal(case.params) and len(problems := build_problems(case, self.seed)) <= _MOST_CALLS:
                 yield case, problems
 

@@ -16,7 +16,7 @@ from conformance.loading.claims import Declined, Method
 from conformance.ops import all_ops
 from conformance.ops.base import Problem
 from conformance.ops.models import ModelOp
-from conformance.replay.foreground import Foreground
+from conformance.running.foreground import Foreground
 from conformance.selfcheck import catalogue, upstream
 from conformance.selfcheck.score import Outcome, Selection
 from conformance.selfcheck.shelf import Kernel

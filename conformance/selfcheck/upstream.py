@@ -15,7 +15,7 @@ from conformance.api import Numerics
 from conformance.checks.calls import Refuted, Reply
 from conformance.formats import Array
 from conformance.ops.base import Problem
-from conformance.replay.foreground import Foreground
+from conformance.running.foreground import Foreground
 from conformance.suite.case import Case
 from conformance.suite.loader import make_case
 from conformance.suite.problems import build_problems

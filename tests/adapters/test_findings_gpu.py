@@ -95,6 +95,13 @@ def test_vllm_static_int8_wraps(vllm):
     assert q.item() == 127
 
 
+@pytest.mark.parametrize(("row", "got"), [([1, 2], 1 / 255), ([3, 3], 0)])
+def test_vllm_asymmetric_range_leaves_zero_out(vllm, row, got):
+    q, scale, zero_point = cuda([[0, 0]], torch.int8), cuda([[0]], torch.float32), cuda([[0]], torch.int32)
+    vllm.dynamic_scaled_int8_quant(q, cuda([row], torch.float32), scale, zero_point)
+    assert scale.item() == pytest.approx(got)
+
+
 def test_vllm_merge_reads_an_empty_part(vllm):
     ones, out = torch.ones(1, 1, 8, device="cuda"), torch.zeros(1, 1, 8, device="cuda")
     vllm.merge_attn_states(

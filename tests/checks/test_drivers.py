@@ -9,7 +9,7 @@ import torch
 from conformance.api import Numerics
 from conformance.loading.claims import Declined
 from conformance.ops.fp8.sweep import FINITE, examine_bits
-from conformance.replay.foreground import Foreground
+from conformance.running.foreground import Foreground
 from conformance.selfcheck.catalogue.huge import wrapping
 from conformance.selfcheck.kernels.fp8 import Fp8Quant
 from conformance.selfcheck.kernels.gguf import Product

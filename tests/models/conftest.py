@@ -43,7 +43,7 @@ def judge():
     """Examine one case. A backend is a class of `kernel_backends.py`, or any spec."""
     from conformance.loading.claims import Declined
     from conformance.ops import get_op
-    from conformance.replay.foreground import Foreground
+    from conformance.running.foreground import Foreground
     from conformance.suite.loader import make_case
     from conformance.suite.problems import build_problems
 

@@ -1,6 +1,7 @@
 """Needs an NVIDIA GPU and Triton, which comes with torch's CUDA builds."""
 
 import pytest
+import torch
 
 from conformance.gating.hardware import gpu_driver
 from conformance.running.plan import tasks_of
@@ -37,3 +38,33 @@ def test_the_case_after_an_illegal_memory_access_passes(pool, project):
         print(result.id, result.status, result.message.partition("\n")[0])
     assert [result.status for result in results] == ["passed", "crashed", "passed"], results[1].message
     assert "lost its device" in results[1].message and "illegal memory access" in results[1].message
+
+
+ACCUMULATORS = """
+from conformance import Numerics
+
+
+class Promoted(Backend):
+    device = "cuda"
+    fast = False
+
+    @implements("scaled_mm", numerics=Numerics(accumulator_bits=14, promote_every=128))
+    def product(self, a, b, a_scale, b_scale, out_dtype):
+        return torch._scaled_mm(a, b.T, a_scale, b_scale, out_dtype=out_dtype, use_fast_accum=self.fast)
+
+
+class Fast(Promoted):
+    fast = True
+"""
+
+
+@pytest.mark.skipif(gpu_driver() != "nvidia" or torch.cuda.get_device_capability() != (9, 0), reason="needs Hopper")
+@pytest.mark.parametrize("k", [1024, 8192])
+def test_fast_accumulation_fails_a_declaration_that_promotion_passes(pool, project, k):
+    project.add_backends(ACCUMULATORS)
+    backends = pool.inspect([f"{project.path}/backends.py:{name}" for name in ("Promoted", "Fast")])
+    case = make_case("scaled_mm", "uniform", out_dtype="bfloat16", m=16, n=16, k=k)
+    promoted, fast = map(Runner(pool).run, tasks_of(case, backends))
+    print(case.id, promoted.status, promoted.share, fast.status, fast.share, fast.message)
+    assert (promoted.status, fast.status) == ("passed", "failed")
+    assert "narrow accumulator" in fast.message and "Numerics(accumulator_bits=14)" in fast.message

@@ -12,8 +12,10 @@ _TENSOR_CORES = Numerics(accumulator_bits=14, promote_every=128)
 
 
 def _padded(q: Tensor, multiple: int) -> Tensor:
-    """A dense, aligned copy whose sides are multiples of `multiple`, as cuBLAS wants them."""
+    """`q`, or a copy of it, that is dense and aligned and whose sides are multiples of `multiple`, for cuBLAS."""
     m, k = q.shape
+    if m and not (m % multiple or k % multiple or q.data_ptr() % 256) and q.stride() == (k, 1):
+        return q
     padded = torch.zeros((max(m + -m % multiple, multiple), k + -k % multiple), dtype=torch.uint8, device=q.device)
     padded[:m, :k] = q.view(torch.uint8)
     return padded.view(q.dtype)

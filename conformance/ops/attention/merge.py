@@ -53,7 +53,7 @@ def _expect(problem: Problem, numerics: Numerics) -> list[Expected]:
     terms = [
         np.where(w[..., None] > 0, w[..., None] * out, 0.0) for w, out in zip(weights, (out_a, out_b), strict=True)
     ]
-    reach = sum(np.abs(np.where(np.isfinite(part), part, 0.0)) for part in (lse_a, lse_b))
+    reach = np.add(*(np.abs(np.where(np.isfinite(part), part, 0.0)) for part in (lse_a, lse_b)))
     # The exponent's argument is rounded in float32; the weights, the products and their sum as declared.
     slip = 2 * FLOAT32.unit * reach + 2 * FUNCTION_ERROR
     fmt = arithmetic.intermediate

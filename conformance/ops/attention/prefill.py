@@ -190,7 +190,8 @@ class MlaPrefill(Op):
             yield Hypothesis(
                 "swaps k_scale and v_scale", problem.changed(k_scale=arguments["v_scale"], v_scale=arguments["k_scale"])
             )
-            yield Hypothesis("uses k_scale for v_scale", problem.changed(v_scale=arguments["k_scale"]))
+            for used, meant in (("k_scale", "v_scale"), ("q_scale", "k_scale"), ("k_scale", "q_scale")):
+                yield Hypothesis(f"uses {used} for {meant}", problem.changed(**{meant: arguments[used]}))
         scales = {
             "ignores softmax_scale and uses 1/sqrt(192)": DEFAULT_SCALE,
             "uses a softmax scale of 1/sqrt(128)": V_SIZE**-0.5,

@@ -50,11 +50,13 @@ class Quantizer:
 
     @cached_property
     def degenerate(self) -> Array:
-        """Groups that are all zero, or whose dynamic scale underflows float32."""
+        """Groups that are all zero, or whose dynamic scale underflows float32 or the intermediates' type."""
         if self.static:
             return np.zeros(self.scale.shape, bool)
-        flushed = self.numerics.flush_subnormals & (self.amax < FLOAT32.min_normal)
-        return np.asarray(~self.unruled & ((self.amax == 0) | flushed | (self.scale < 2 * FLOAT32.min_normal)))
+        fmt, flushes = self.arithmetic.intermediate, self.numerics.flush_subnormals
+        least = max(fmt.min_normal if flushes else fmt.min_subnormal, 2 * FLOAT32.min_normal)
+        flushed = flushes & (self.amax < FLOAT32.min_normal)
+        return np.asarray(~self.unruled & ((self.amax == 0) | flushed | (self.scale < least)))
 
     def compare(self, codes: Array, scale: Array) -> list[Comparison]:
         return [

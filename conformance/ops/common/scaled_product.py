@@ -23,7 +23,7 @@ DIMENSIONS = (dimension("m", 16, least=0), dimension("n", 64), dimension("k", 25
 
 def unit(fmt: NumberFormat) -> float:
     """The power of two that stands for 1 among a format's codes, leaving room for 4."""
-    return float(min(binade(fmt.max / 4), 64))
+    return min(float(binade(fmt.max / 4)), 64.0)
 
 
 @dataclass(frozen=True)

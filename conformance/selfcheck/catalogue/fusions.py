@@ -45,9 +45,9 @@ def skips_faint_tiles(logits: Tensor) -> Tensor:
     return logits * (logits.amax(-1, keepdim=True) > 2.0**-8)
 
 
-def descales_folded(**arguments: Any) -> Any:
-    v = (arguments["v"].float() * (arguments["v_scale"] or 1.0)).to(arguments["v"].dtype)
-    return FP8(**arguments | {"v": v, "v_scale": None})
+def v_scale_folded(arguments: dict[str, Any]) -> dict[str, Any]:
+    v = arguments["v"]
+    return {"v": (v.float() * (arguments["v_scale"] or 1.0)).to(v.dtype), "v_scale": None}
 
 
 fp8 = Shelf("fp8_quant")
@@ -264,7 +264,7 @@ mla.faulty(
     Attention(tile=64, probabilities=lambda p: s.through(BF16)(skips_faint_tiles(p))),
     **BF16_P,
 )
-mla.faulty("v_scale_folded_into_fp8", "narrow", "v_scale|operands", descales_folded, **FP8_P)
+mla.faulty("v_scale_folded_into_fp8", "narrow", "v_scale|operands", w.rewired(FP8, v_scale_folded), **FP8_P)
 mla.faulty(
     "scaled_q_in_fp8", "narrow", "intermediates|operands", replace(CAST, scaled_q=s.through_fp8("e4m3fn")), **CASTING
 )

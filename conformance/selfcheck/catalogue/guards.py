@@ -12,6 +12,7 @@ from conformance.selfcheck.catalogue.attention import BF16_P, CAST, CASTING, FLA
 from conformance.selfcheck.catalogue.awq import BFLOAT, HALF, NARROW, both
 from conformance.selfcheck.catalogue.gguf import Q8_1, Q8_K, int8, reading
 from conformance.selfcheck.kernels import steps as s
+from conformance.selfcheck.kernels import sums
 from conformance.selfcheck.kernels import wrappers as w
 from conformance.selfcheck.kernels.attention import Attention
 from conformance.selfcheck.kernels.awq import Layer, Moe
@@ -183,11 +184,7 @@ matmul.faulty(
     "partial_sums_clamped",
     "saturation",
     "overflow|saturates",
-    Product(
-        dot=lambda a, b: sum(
-            (p @ q.T).clamp(-65504, 65504) for p, q in zip(a.split(512, 1), b.split(512, 1), strict=True)
-        )
-    ),
+    Product(dot=sums.split_k(2, lambda part: part.clamp(-65504, 65504))),
     qtype=["Q3_K"],
     dtype=["bfloat16"],
 )
