@@ -14,6 +14,8 @@ from conformance.references.numpy.attention import Tile
 
 # A fast exponential or logarithm is good to a few float32 units.
 FUNCTION_ERROR = 8 * FLOAT32.unit
+# Weights that are rounded to 16 bits or fewer may come from a short polynomial; torch's on the CPU is off by 1e-4.
+_ROUGH_EXPONENTIAL = 2.0**-12
 # The root mean square of 1/m is 0.74 for mantissas m that are spread evenly in the logarithm.
 _OVER_A_BINADE = 0.8
 # Exponentials flush, clamp or coarsen their least results, so a weight under this may be anything under it.
@@ -58,7 +60,8 @@ class TileModel:
         roundings = (2 * arithmetic.intermediate.unit + 2 * FLOAT32.unit) * (
             spread + 1.5 * logits + np.abs(tile.peak) / 2
         )
-        error = bound + np.sqrt(3 * variance) + roundings + FUNCTION_ERROR
+        exponential = FUNCTION_ERROR if probability_format(arithmetic) is FLOAT32 else _ROUGH_EXPONENTIAL
+        error = bound + np.sqrt(3 * variance) + roundings + exponential
         return np.asarray(error * np.exp(np.minimum(2 * error, 60)))
 
     @cached_property
