@@ -76,7 +76,11 @@ mla.legal(
     dtype=["float16"],
 )
 mla.legal("clamped_exponential", Attention(exp=lambda x: x.clamp_min(-87).exp()), dtype=["float8_e4m3fn"])
-mla.legal("rough_exponential", replace(FLASH, exp=lambda x: x.exp() * (1 - 1e-4 * x.cos()), tile=1 << 20), **BF16_P)
+mla.legal(
+    "rough_exponential",
+    replace(FLASH, exp=lambda x: x.exp() * (1 - 1e-4 * x.clamp_min(-99).cos()), tile=1 << 20),
+    **BF16_P,
+)
 mla.legal("lazy_maximum", replace(FLASH, peak=lazily), **BF16_P)
 mla.legal("fp8_probabilities", FP8, **FP8_P)
 mla.legal("fp8_probabilities_times_256", Attention(tile=64, probabilities=s.through_fp8("e4m3fn", 256)), **FP8_P)
