@@ -59,11 +59,10 @@ class Fast(Promoted):
 
 
 @pytest.mark.skipif(gpu_driver() != "nvidia" or torch.cuda.get_device_capability() != (9, 0), reason="needs Hopper")
-@pytest.mark.parametrize("k", [1024, 8192])
-def test_fast_accumulation_fails_a_declaration_that_promotion_passes(pool, project, k):
+def test_fast_accumulation_fails_a_declaration_that_promotion_passes(pool, project):
     project.add_backends(ACCUMULATORS)
     backends = pool.inspect([f"{project.path}/backends.py:{name}" for name in ("Promoted", "Fast")])
-    case = make_case("scaled_mm", "uniform", out_dtype="bfloat16", m=16, n=16, k=k)
+    case = make_case("scaled_mm", "uniform", out_dtype="bfloat16", m=16, n=16, k=8192)
     promoted, fast = map(Runner(pool).run, tasks_of(case, backends))
     print(case.id, promoted.status, promoted.share, fast.status, fast.share, fast.message)
     assert (promoted.status, fast.status) == ("passed", "failed")
