@@ -6,6 +6,7 @@
 //   kAlign               on the device, a block's address is a multiple of this; the host takes any address
 //   affine(block, at)    the scale and offset of the group that holds weight `at` of the block
 //   codes<N>(block, at)  the signed 8-bit codes of N (8 or 16) weights from `at`, a multiple of N
+//   kZero, stored<N>     only in some: the codes before a constant is taken off, which a product can take off once
 //
 // scale * code + offset in float32, fused or not, gives the bits of `gguf.dequantize`, but for the sign of zero.
 #pragma once

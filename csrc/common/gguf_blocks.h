@@ -35,11 +35,21 @@ QC_GGUF_FN Codes<N> bit_planes(const uint8_t* p, unsigned at) {
   return field<1>(load<N, ALIGN>(p + at % 32), at / 32);
 }
 
-struct Q4_0 : Block<32, 18, 32> {
-  static QC_GGUF_FN Affine affine(const uint8_t* b, unsigned) { return {load_half(b), 0}; }
+// A type whose codes are its `stored` ones less ZERO.
+template <class Type, int ZERO>
+struct Centred {
+  static constexpr int kZero = ZERO;
   template <int N>
   static QC_GGUF_FN Codes<N> codes(const uint8_t* b, unsigned at) {
-    return less<8>(nibbles<N, 2>(b + 2, at));
+    return less<ZERO>(Type::template stored<N>(b, at));
+  }
+};
+
+struct Q4_0 : Block<32, 18, 32>, Centred<Q4_0, 8> {
+  static QC_GGUF_FN Affine affine(const uint8_t* b, unsigned) { return {load_half(b), 0}; }
+  template <int N>
+  static QC_GGUF_FN Codes<N> stored(const uint8_t* b, unsigned at) {
+    return nibbles<N, 2>(b + 2, at);
   }
 };
 
@@ -51,11 +61,11 @@ struct Q4_1 : Block<32, 20, 32, true> {
   }
 };
 
-struct Q5_0 : Block<32, 22, 32> {
+struct Q5_0 : Block<32, 22, 32>, Centred<Q5_0, 16> {
   static QC_GGUF_FN Affine affine(const uint8_t* b, unsigned) { return {load_half(b), 0}; }
   template <int N>
-  static QC_GGUF_FN Codes<N> codes(const uint8_t* b, unsigned at) {
-    return less<16>(join<4>(nibbles<N, 2>(b + 6, at), spread<N>(load32<2>(b + 2) >> at)));
+  static QC_GGUF_FN Codes<N> stored(const uint8_t* b, unsigned at) {
+    return join<4>(nibbles<N, 2>(b + 6, at), spread<N>(load32<2>(b + 2) >> at));
   }
 };
 

@@ -29,7 +29,7 @@ struct Ring {
 struct Activations {
   int word[8];
   float scale;
-  float sum[2];  // of each half's codes
+  int sum[2];  // of each half's codes
 
   __device__ __forceinline__ Activations(FloatArray x, int64_t first) {
     Floats<8> runs[4];
@@ -47,8 +47,9 @@ struct Activations {
       };
       word[i] = __byte_perm(__byte_perm(code(0), code(1), 0x40), __byte_perm(code(2), code(3), 0x40), 0x5410);
     }
-    for (int half = 0; half < 2; ++half)
-      sum[half] = float(dot(half, {{gguf::kOnes, gguf::kOnes, gguf::kOnes, gguf::kOnes}}, 0));
+    for (int half = 0; half < 2; ++half) {
+      sum[half] = dot(half, {{gguf::kOnes, gguf::kOnes, gguf::kOnes, gguf::kOnes}}, 0);
+    }
   }
 
   __device__ __forceinline__ int dot(int half, const gguf::Codes<16>& codes, int total) const {
@@ -56,18 +57,28 @@ struct Activations {
     return total;
   }
 
+  // `total` plus the product of one half with the codes of its 16 weights, out of the 32 from `at` of a block.
+  template <class Type>
+  __device__ __forceinline__ int add_half(int half, const uint8_t* block, unsigned at, int total) const {
+    if constexpr (requires { Type::kZero; }) {
+      return dot(half, Type::template stored<16>(block, at + 16 * half), total - Type::kZero * sum[half]);
+    } else {
+      return dot(half, Type::template codes<16>(block, at + 16 * half), total);
+    }
+  }
+
   // The product with the 32 weights from `at` of a block.
   template <class Type>
   __device__ __forceinline__ float times(const uint8_t* block, unsigned at) const {
-    const gguf::Codes<16> front = Type::template codes<16>(block, at), back = Type::template codes<16>(block, at + 16);
     const auto scaled = [](gguf::Affine affine, int products, float codes) {
       return Type::kHasOffset ? affine.scale * float(products) + affine.offset * codes : affine.scale * float(products);
     };
+    const int front = add_half<Type>(0, block, at, 0);
     if constexpr (Type::kGroup >= 32) {
-      return scale * scaled(Type::affine(block, at), dot(1, back, dot(0, front, 0)), sum[0] + sum[1]);
+      return scale * scaled(Type::affine(block, at), add_half<Type>(1, block, at, front), sum[0] + sum[1]);
     } else {
-      return scale * (scaled(Type::affine(block, at), dot(0, front, 0), sum[0]) +
-                      scaled(Type::affine(block, at + 16), dot(1, back, 0), sum[1]));
+      return scale * (scaled(Type::affine(block, at), front, sum[0]) +
+                      scaled(Type::affine(block, at + 16), add_half<Type>(1, block, at, 0), sum[1]));
     }
   }
 };

@@ -101,6 +101,7 @@ struct RowTerms {
 struct ColumnTerms {
   float scale = 0, bias = 0;
 
+  ColumnTerms() = default;
   QC_DEVICE ColumnTerms(const DenseProduct& p, int64_t column) {
     if (column >= p.b.count) return;
     scale = p.b_scale.at(column, 1);

@@ -1,5 +1,6 @@
 // The dense product for Hopper. A cluster of two blocks works through tiles of 256 x 256: each block has 128 rows of
-// `a`, and fetches half of `b` for both. One thread drives the copy engine, and two warpgroups multiply.
+// `a`, and fetches half of `b` for both. One thread drives the copy engine, one warp fetches the columns' scales, and
+// two warpgroups multiply. Those never wait for each other, so one can multiply while the other stores its results.
 #include "cuda/tensor/dense.cuh"
 #include "cuda/tensor/hopper.cuh"
 
@@ -12,7 +13,7 @@ struct Shared {
   uint8_t a[kStages][kBoxBytes], b[kStages][2][kBoxBytes];
   uint8_t slabs[8][kSlabs][16 * kLineBytes];  // each warp's results on their way out, 64 columns at a time
   ColumnTable<kTile> columns;
-  Handover stages[kStages];
+  Handover stages[kStages], table;
 };
 
 struct Maps {
@@ -47,6 +48,20 @@ QC_DEVICE void produce(Shared& shared, const Maps& maps, const Tiling& tiling) {
       copy_box(shared.a[stage], handover, maps.a, step * kLineBytes, 0, top);
       copy_box_to_pair(shared.b[stage][half], handover, maps.b, step * kLineBytes, left + 128 * half);
     }
+  });
+}
+
+// One warp fills the table of each tile's columns, as soon as the tile before it has been stored.
+QC_DEVICE void tabulate(Shared& shared, const DenseProduct& p, const Tiling& tiling) {
+  uint32_t round = 0;
+  each_tile(tiling, [&](int, int left) {
+    ColumnTerms terms[kTile / 32];
+#pragma unroll
+    for (int i = 0; i < kTile / 32; ++i) terms[i] = {p, left + 32 * i + lane_id()};
+    await_empty(shared.table, round++);
+#pragma unroll
+    for (int i = 0; i < kTile / 32; ++i) shared.columns.set(32 * i + lane_id(), terms[i]);
+    arrive_full(shared.table);
   });
 }
 
@@ -142,21 +157,19 @@ template <class T, bool Promoted>
 QC_DEVICE void consume(Shared& shared, const CUtensorMap& out, const DenseProduct& p, const Tiling& tiling, int group) {
   const int thread = threadIdx.x - kGroupThreads;
   Consumer consumer{shared, group};
+  uint32_t round = 0;
   each_tile(tiling, [&](int top, int left) {
     const int row = top + thread / 32 * 16 + lane_id() / 4;
     const RowTerms rows[2] = {{p, row}, {p, row + 8}};
-    const ColumnTerms column(p, left + thread);
     std::conditional_t<Promoted, float, Sum<T>> sums[128] = {};
     if constexpr (Promoted) {
       consumer.promote<T>(sums, tiling.steps, p, row, left);
     } else {
       consumer.accumulate<T>(sums, tiling.steps);
     }
-    sync_groups(1);  // no warp still reads the previous tile's table
-    shared.columns.set(thread, column);
     float floats[128];
     as_floats<T>(p, sums, rows, left, floats);
-    sync_groups(1);
+    await_full(shared.table, round++);
     if (tiling.boxed) {
       finish(floats, rows, shared.columns, 0, [&](int run, const auto& values) {
         store_boxed(shared.slabs[thread / 32], out, p.out.dtype, top + thread / 32 * 16, left, run, values);
@@ -165,6 +178,7 @@ QC_DEVICE void consume(Shared& shared, const CUtensorMap& out, const DenseProduc
       finish(floats, rows, shared.columns, 0,
              [&](int run, const auto& values) { store_run(p, row, left + 32 * run, values); });
     }
+    arrive_empty(shared.table);
   });
   if (lane_id() == 0) await_stores<0>();
   __syncwarp();
@@ -178,11 +192,15 @@ __global__ void QC_IN_PAIRS __launch_bounds__(kThreads, 1)
 #ifdef QC_HOPPER
   Shared& shared = shared_as<Shared>();
   if (threadIdx.x < kStages) initialize(shared.stages[threadIdx.x], 16);  // eight warps in each block
+  if (threadIdx.x == kStages) initialize(shared.table, 2 * kGroupThreads, 32);
+  if (threadIdx.x == 32) prefetch(maps.a), prefetch(maps.b);
+  if (threadIdx.x == 64 && tiling.boxed) prefetch(maps.out);
   sync_cluster();
   // Each branch ends by waiting for the other block, which writes to this one's barriers until it is done.
   if (const int group = warp_id() / 4; group == 0) {
     give_registers();
     if (threadIdx.x == 0) produce(shared, maps, tiling);
+    if (warp_id() == 1) tabulate(shared, p, tiling);
     __syncwarp();
     sync_cluster();
   } else {

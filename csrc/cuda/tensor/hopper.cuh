@@ -22,8 +22,8 @@ struct Handover {
 #define QC_IN_PAIRS __cluster_dims__(2)
 
 // Called by one thread, before the block or cluster synchronizes.
-QC_DEVICE void initialize(Handover& handover, int consumers) {
-  asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(&handover.full)));
+QC_DEVICE void initialize(Handover& handover, int consumers, int producers = 1) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(&handover.full)), "r"(producers));
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(&handover.empty)), "r"(consumers));
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
@@ -48,11 +48,17 @@ QC_DEVICE void announce(Handover& handover, int bytes) {
                : "memory");
 }
 
+QC_DEVICE void arrive(uint64_t& barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(&barrier)) : "memory");
+}
+
+// For a buffer that threads write and read themselves, each of them says when it is done.
+QC_DEVICE void arrive_full(Handover& handover) { arrive(handover.full); }
+QC_DEVICE void arrive_empty(Handover& handover) { arrive(handover.empty); }
+
 // Each consumer warp says once that it is done with the buffer.
 QC_DEVICE void release(Handover& handover) {
-  if (lane_id() == 0) {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(&handover.empty)) : "memory");
-  }
+  if (lane_id() == 0) arrive_empty(handover);
 }
 
 // The same, to both blocks of a cluster of two.
@@ -66,6 +72,8 @@ QC_DEVICE void release_to_pair(Handover& handover) {
         : "memory");
   }
 }
+
+QC_DEVICE void prefetch(const CUtensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
 // Starts to copy a box of `box_map`.
 QC_DEVICE void copy_box(void* to, Handover& handover, const CUtensorMap& map, int offset, int part, int row) {
