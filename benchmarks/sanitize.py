@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from conformance.gating import hardware, requires
+from conformance.ops.models import ModelOp
 from conformance.suite.case import Case
 from conformance.suite.problems import build_problems
 from conformance.suite.shipped import load_cases
@@ -27,7 +28,12 @@ def chosen_cases(ops: list[str] | None) -> Iterator[Case]:
     """One case for each set of parameters in `quick`, and for each small one in `standard`."""
     seen = set()
     for case in load_cases():
-        if case.source or case.values.get("layout") or (ops and case.op_name not in ops):
+        if (
+            isinstance(case.op, ModelOp)
+            or case.source
+            or case.values.get("layout")
+            or (ops and case.op_name not in ops)
+        ):
             continue
         small = case.in_profile("standard") and case.op.elements(case.params) <= MOST_ELEMENTS
         if (small or case.in_profile("quick")) and (key := (case.op_name, repr(case.values))) not in seen:

@@ -12,6 +12,7 @@ from conformance.checks.relations import Relation, permuted
 from conformance.checks.sums import Weights
 from conformance.formats import Array
 from conformance.formats.dtypes import load
+from conformance.formats.numbers import FLOAT32
 from conformance.ops.base import Comparison, Op, Output, Problem, Rng
 from conformance.ops.common.decoder_model import expected_weights
 
@@ -48,6 +49,7 @@ class Decoder(Op):
         # A scale that is subnormal in 16 bits loses more than a unit. It may round, but not to zero.
         rounded = arithmetic.intermediate.round(scales, saturate=True)
         slip = np.where((rounded > 0) & (rounded < arithmetic.intermediate.min_normal), np.abs(rounded / scales - 1), 0)
+        slip += FLOAT32.unit * (slip > 0)  # the product with that scale rounds too, and may be a tie
         return replace(expected, estimate=expected.estimate.widened(slip * np.nan_to_num(np.abs(weights.value))))
 
     def relations(self, problem: Problem, rng: Rng) -> Iterator[Relation]:
