@@ -51,7 +51,7 @@ known_failures:
       - "mx_quant-*-floor-*-scale_edges"
 
   - reason: >-
-      The same fault on random data and real weights, where the data decide whether a block meets it.
+      The rules floor and ceil round their logarithm. On random data and real weights, the data decide whether it shows.
     link: docs/findings.md#mx-floor-and-ceil-round-their-logarithm
     backend: quark
     versions: amd-quark<=0.13

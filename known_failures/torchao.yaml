@@ -26,6 +26,14 @@ known_failures:
       - "fp8_quant-e5m2fnuz-token-float16-*-every_value"
 
   - reason: >-
+      The padding of a batch gives rows of zeros, whose FP8 scale of zero is divided by. The NaN spreads.
+    link: docs/findings.md#fp8-a-scale-of-zero
+    versions: torchao<=0.18.0
+    status: failed
+    cases:
+      - "lm_eval-*-fp8-*exact_match-score"
+
+  - reason: >-
       An asymmetric range is taken in float16, which overflows and gives a scale of Inf.
     link: docs/findings.md#an-asymmetric-range-overflows-float16
     versions: torchao<=0.18.0

@@ -10,7 +10,7 @@ known_failures:
       - "gguf_dequant-IQ3_S-*-exact"
 
   - reason: >-
-      The same codebook in products and small probes, which show it or not as the data fall.
+      The IQ3_S codebook has 15.5 where the format has 15. Products and small probes show it or not as the data fall.
     link: docs/findings.md#iq3_s-has-a-wrong-codebook
     status: failed
     may_pass: true

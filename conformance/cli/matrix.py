@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import gzip
 import json
+import zlib
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -86,10 +88,10 @@ def _bench_rows(path: Path) -> list[Speed] | None:
     from conformance.reports.matrix.speeds import Bench
 
     try:
-        with path.open("rb") as file:
+        with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
             content = file.read(_MOST_BENCH_BYTES)
         data = json.loads(content) if b'"rows"' in content else None
-    except (OSError, ValueError, RecursionError):
+    except (OSError, EOFError, ValueError, RecursionError, zlib.error):
         return None
     if not isinstance(data, dict) or "rows" not in data or "cases" in data:
         return None

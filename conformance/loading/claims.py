@@ -37,11 +37,17 @@ class Method:
 
     def refusal(self, params: Params) -> str | None:
         """Why these parameters are not claimed, or None if they are. Unset ones are claimed."""
-        op = get_op(self.op)
+        return self.unclaimed_value(params) or self._unclaimed_use(params)
+
+    def unclaimed_value(self, params: Params) -> str | None:
         for name, allowed in self.claims.items():
             value = getattr(params, name)
             if value is not None and value not in allowed:
                 return f"{name} {value} is not claimed"
+        return None
+
+    def _unclaimed_use(self, params: Params) -> str | None:
+        op = get_op(self.op)
         for argument in op.needs(params):
             if argument not in self.accepts:
                 return f"{self.name} takes no argument {argument}"
@@ -79,8 +85,11 @@ class BackendInfo:
             return self._through_kernels(op, params)
         refusals = [(method, method.refusal(params)) for method in methods]
         claiming = {method.name: method for method, refusal in reversed(refusals) if refusal is None}
-        reason = "; ".join(dict.fromkeys(refusal for _, refusal in refusals if refusal)) or f"{op} is not implemented"
-        return sorted(claiming.values(), key=lambda method: method.key), "" if claiming else reason
+        if claiming:
+            return sorted(claiming.values(), key=lambda method: method.key), ""
+        # Where some method is for this format and dtype, the others' reasons would only mislead.
+        nearest = [pair for pair in refusals if not pair[0].unclaimed_value(params)] or refusals
+        return [], "; ".join(dict.fromkeys(str(refusal) for _, refusal in nearest)) or f"{op} is not implemented"
 
     def _through_kernels(self, op: str, params: Params) -> tuple[list[Method], str]:
         """Whether its kernels serve the checkpoint's schemes shows only when the case runs."""

@@ -108,7 +108,8 @@ def _kernel_report(executor: KernelExecutor, layer: Layer) -> Report:
         scales["input"] = np.array(route.input_scale * (1 + route.tools.fnuz))
     again = partial(Route.of, route.tools, route.way, layer, route.scheme)
     dtype = str(operand.data.dtype).removeprefix("torch.")
-    return Report(str(route.scheme), dtype, scales, lambda: _values(again().weight()), {"route": route.way})
+    given_as = route.tools.dtype if executor.plan.on_load(layer) else None
+    return Report(str(route.scheme), dtype, scales, lambda: _values(again().weight()), {"route": route.way}, given_as)
 
 
 def _engine_reports(host: Host, result: Any) -> dict[str, Report]:

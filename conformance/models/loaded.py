@@ -26,13 +26,18 @@ _MOST_FINDINGS = 4
 
 @dataclass(frozen=True)
 class Report:
-    """What a backend says of one layer, or of one attention module's KV cache."""
+    """What a backend says of one layer, or of one attention module's KV cache.
+
+    Attributes:
+        given_as: The dtype that the runner over kernels handed a 16-bit weight to their quantizer in.
+    """
 
     scheme: str = UNQUANTIZED
     dtype: str = ""
     scales: Mapping[str, Array] = field(default_factory=dict)
     weight: Callable[[], Array | None] = lambda: None
     details: Mapping[str, Any] = field(default_factory=dict)
+    given_as: str | None = None
 
     @property
     def formats(self) -> list[str]:
@@ -85,7 +90,7 @@ def _check_layer(plan: Plan, layer: Layer, report: Report | None, noise: Noise, 
         raise Wrong("dtype", "weights are held in the wrong dtype", f"got {report.dtype or 'none'} for {scheme}")
     if len(got) > 1 and scheme.activation and scheme.activation.static and family != "nvfp4":
         _check_input_scale(plan, layer, report, noise)
-    check = WeightCheck(plan, layer, noise, report.fnuz, weight_only=len(got) == 1)
+    check = WeightCheck(plan, layer, noise, report.fnuz, weight_only=len(got) == 1, given_as=report.given_as)
     share = check.run(_weight(layer, report), report.scales.get("weight"))
     behaviour |= check.behaviour
     return share

@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
 from conformance.api import Unavailable
 from conformance.errors import InputError
@@ -38,11 +39,23 @@ def _gguf(repo: str, file: str, revision: str | None) -> Path:
 
 def _snapshot(repo: str, revision: str | None) -> Path:
     import huggingface_hub
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class _Unseen(tqdm):
+        """A bar over files that are all here would only break into the line of progress."""
+
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"disable": True})
 
     reason = hub.missing_repo(repo)
     try:
         folder = huggingface_hub.snapshot_download(
-            repo, revision=revision, allow_patterns=_WANTED, ignore_patterns=_UNWANTED, local_files_only=bool(reason)
+            repo,
+            revision=revision,
+            allow_patterns=_WANTED,
+            ignore_patterns=_UNWANTED,
+            local_files_only=bool(reason),
+            tqdm_class=_Unseen if hub.is_cached(repo) else None,
         )
     except Exception as error:
         raise Unavailable(reason or f"cannot download {repo}: {type(error).__name__}: {error}"[:300]) from None

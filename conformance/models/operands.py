@@ -132,9 +132,8 @@ class Toolkit:
         if spec.family == "mx":
             sizes = {"m": len(x), "k": x.shape[1], "dtype": self.dtype}
             try:
-                return self.kernels("mx_qdq", sizes, x=self.narrow(x), format=spec.format, scale_rule=spec.scale_rule)[
-                    0
-                ].float()
+                given = {"format": spec.format, "scale_rule": spec.scale_rule}
+                return self.kernels("mx_qdq", sizes, x=self.narrow(x), **given)[0].float()
             except Declined:
                 pass
         return self.dequantize(self.quantize(x, spec, scale, zero))
@@ -160,9 +159,8 @@ class Toolkit:
         if granularity == "token":
             rows = {"a_scale": m, "a_zero": m, "b_scale": n}
             scales = {key: None if value is None else value.expand(rows[key], 1) for key, value in scales.items()}
-        return self.kernels("scaled_mm", sizes, format=a.spec.format, granularity=granularity, **scales, **given)[
-            0
-        ].float()
+        (product,) = self.kernels("scaled_mm", sizes, format=a.spec.format, granularity=granularity, **scales, **given)
+        return product.float()
 
     def apply(self, x: Tensor, w: Operand) -> Tensor:
         """`x @ W.T` for unquantized `x`, as float32."""
@@ -172,9 +170,8 @@ class Toolkit:
             given = {"weight": w.data, "scale": w.scale, "format": spec.format, "granularity": spec.granularity}
             return call("fp8_weight_matmul", sizes, x=x, **given)[0].float()
         if spec.family == "int4":
-            return call("awq_matmul", sizes, x=x, weight=w.data, scales=w.scale, zeros=w.zero, group_size=w.group_size)[
-                0
-            ].float()
+            layer = {"weight": w.data, "scales": w.scale, "zeros": w.zero, "group_size": w.group_size}
+            return call("awq_matmul", sizes, x=x, **layer)[0].float()
         if spec.family != "gguf":
             raise Declined("unsupported", f"no op multiplies {spec} by 16-bit activations")
         by_row = ("gguf_matvec", x.split(1))

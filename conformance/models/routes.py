@@ -96,7 +96,7 @@ class KernelExecutor:
         self._found: dict[Hashable, int] = {}
 
     def _toolkits(self, *, fp8: bool = False) -> Iterator[Toolkit]:
-        for dtype in dict.fromkeys([self.plan.checkpoint.dtype, *FLOAT_DTYPES]):
+        for dtype in dict.fromkeys([self.plan.checkpoint.dtype, "float32", *FLOAT_DTYPES]):
             yield from (Toolkit(self.kernels, dtype, fnuz) for fnuz in (False, True)[: 1 + fp8])
 
     def _first(

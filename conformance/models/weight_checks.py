@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from conformance.formats import Array
+from conformance.formats.dtypes import float_format
 from conformance.formats.numbers import FLOAT16
 from conformance.models.noise import Noise
 from conformance.models.plan import Plan
@@ -45,11 +46,13 @@ class WeightCheck:
     noise: Noise
     fnuz: bool
     weight_only: bool
+    given_as: str | None = None
     behaviour: set[str] = field(default_factory=set)
 
     @cached_property
     def source(self) -> Array:
-        return self.layer.read().dequantized()
+        values = self.layer.read().dequantized()
+        return float_format(self.given_as).round(values) if self.given_as else values
 
     def run(self, weight: Array, scale: Array | None) -> float:
         spec, on_load = self.plan.scheme(self.layer).weight, self.plan.on_load(self.layer)

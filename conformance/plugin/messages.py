@@ -58,6 +58,7 @@ class Plan(BaseModel):
     Attributes:
         mistakes: What is wrong with the suites or the backends. If there is any, nothing runs.
         notes: Warnings for the end of the run.
+        by_op: How many results each op has in the whole run, whose `total` and `digest` are also before sharding.
         planned: How many results it is to give.
         units: For each item, a number that it shares with the items that use the same inputs.
         limited: For the items of backends with `max_workers`, by position, the backend and its limit.
@@ -70,6 +71,7 @@ class Plan(BaseModel):
     backends: dict[str, dict[str, Any]] = {}
     total: int = 0
     digest: str = ""
+    by_op: dict[str, int] = {}
     planned: int = 0
     units: list[int] = []
     limited: dict[int, tuple[str, int]] = {}

@@ -103,7 +103,8 @@ class Reporter:
             self._plan = plan
             head.backends = {name: head.backends.get(name, {}) | claims for name, claims in plan.backends.items()}
             head.environment = plan.environment | self._options()
-            head.environment |= {"edition": edition(), "selection": {"total": plan.total, "digest": plan.digest}}
+            selection = {"total": plan.total, "digest": plan.digest, "ops": plan.by_op}
+            head.environment |= {"edition": edition(), "selection": selection}
             head.environment["asked_backends"] = list(plan.backends) if self.option("backend") else []
             self._end_gracefully_on_sigterm()
         if plan.machine:

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+from collections import Counter
 from collections.abc import Callable, Generator, Iterator
 from functools import cached_property
 from pathlib import Path
@@ -157,6 +158,7 @@ class Run:
         plan, shard, earlier = self._plan, self.config.getoption("shard"), self.briefing.earlier
         plan.backends = {backend.name: describe_backend(backend) for backend in self.backends}
         plan.total, plan.digest = len(ours), digest(item.task.key for item in ours)
+        plan.by_op = dict(Counter(item.task.case.op_name for item in ours))
         plan.notes = self._known_failure_notes()
         if not (ours or plan.mistakes):
             plan.notes.append(f"--profile, --op and -k leave none of the suites' {len(self._cases)} cases")

@@ -51,7 +51,7 @@ def _worst_share(results: Sequence[CaseResult | Brief]) -> str:
     if not shares:
         return "·"
     if None in shares:
-        return "no finite error"
+        return "∞"
     worst = max(share or 0.0 for share in shares)
     return f"{worst:.0%}" if worst < 10 else f"{worst:.3g}×"
 

@@ -98,8 +98,8 @@ class Runner:
         if unmet := self.gate.after_start(task, started.facts):
             return self.result(task, unmet.status, unmet.reason)
         problems = self.problems(task.case)
-        # Real tensors bring their own shapes.
-        refusals = [method.refusal(problem.params) if task.case.source else None for problem in problems]
+        # Real tensors bring their own shapes, and a checkpoint its own method.
+        refusals = [method.refusal(problem.params) for problem in problems]
         if all(refusals):
             return self.result(task, "unsupported", str(refusals[0]))
         claimed = [problem for problem, refusal in zip(problems, refusals, strict=True) if not refusal]

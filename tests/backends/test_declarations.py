@@ -111,3 +111,13 @@ def test_a_backend_is_named_in_three_ways(project, monkeypatch):
     for spec, nearest in (("acme-nup", "acme-npu"), ("acme_module:Acne", "Acme")):
         with pytest.raises(InputError, match=f"did you mean '{nearest}'"):
             find_backend(spec)
+
+
+def test_the_reason_comes_from_the_method_that_is_for_the_format():
+    class Two(Backend):
+        @implements("gguf_matvec", qtype=["Q4_0"])
+        @implements("gguf_matvec", qtype=["Q4_K"], layouts=["contiguous"])
+        def product(self, x, blocks, qtype): ...
+
+    case = make_case("gguf_matvec", qtype="Q4_K", layout="sliced")
+    assert inspect_backend(Two, "two").claiming("gguf_matvec", case.params) == ([], "strided input is not claimed")

@@ -47,6 +47,16 @@ class WeightOnlyNumpy(Backend):
         return store(load(x) @ load(store(load(weight) * load(scale), "bfloat16")).T, "bfloat16")
 
 
+class BfloatMx(Backend):
+    @implements("mx_quant", dtype=["bfloat16"])
+    def quantize(self, x, format, scale_rule):
+        return Torch().mx_quant(x, format, scale_rule)
+
+    @implements("mx_dequant", out_dtype=["bfloat16"])
+    def dequantize(self, packed, scale, format, out_dtype):
+        return Torch().mx_dequant(packed, scale, format, out_dtype)
+
+
 class DropsTail(Fp8):
     def multiply(self, a, b, a_scale, b_scale, out_dtype):
         return product(a[:, :-64], b[:, :-64], a_scale, b_scale).to(out_dtype)

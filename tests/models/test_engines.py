@@ -2,6 +2,10 @@
 
 import pytest
 
+from conformance.running.plan import tasks_of
+from conformance.running.runner import Runner
+from conformance.suite.loader import make_case
+
 pytest.importorskip("transformers")
 
 
@@ -14,3 +18,9 @@ def test_its_gguf_loader_agrees_with_the_reference_run(judge):
 def test_its_stacked_experts_are_reported_by_the_checkpoints_names(judge):
     result = judge("transformers", "load_checkpoint", "tiny:moe", expect={"*.experts.3.up_proj": {"dtype": "float16"}})
     assert result.passed, result.message
+
+
+def test_a_method_that_it_does_not_claim_is_unsupported(pool):
+    (task,) = tasks_of(make_case("load_checkpoint", path="tiny:moe-awq"), pool.inspect(["transformers"]))
+    result = Runner(pool).run(task)
+    assert (result.status, result.message) == ("unsupported", "quant_method awq is not claimed")

@@ -18,6 +18,7 @@ def test_every_quantized_layer_calls_its_kernels_at_every_step(judge):
     [
         ("Fnuz", {"path": "tiny:llama-fp8"}, "fp8_to_fnuz"),
         ("WeightOnlyNumpy", {"path": "tiny:llama-fp8"}, "fp8_weight_matmul"),
+        ("BfloatMx", {"path": "tiny:moe", "quantization": "mxfp4"}, "mx_quant"),
         ("torch", {"path": "tiny:llama-gguf"}, "gguf_matvec"),
         ("torch", {"path": "tiny:moe-awq"}, "awq_moe"),
         ("torch", {"path": "tiny:llama", "quantization": "mxfp4", "route": "emulated"}, "mx_qdq"),

@@ -1,5 +1,6 @@
 import csv
 import json
+from pathlib import Path
 
 import pytest
 from markdown_it import MarkdownIt
@@ -61,6 +62,14 @@ def test_a_fallback_makes_up_for_a_gated_method_but_not_for_a_missing_one():
 def test_part_of_a_run_shows_nothing_as_passed(options):
     (cell,) = matrix_of(run(case(), **options)).rows[0].cells
     assert (cell.state, cell.note) == ("partial", "the run is incomplete")
+
+
+def test_a_run_that_was_cut_short_has_passed_the_ops_that_it_finished():
+    cut = run(
+        case(), case("b", op="fp8_dequant"), complete=False, selection={"ops": {"fp8_quant": 1, "fp8_dequant": 2}}
+    )
+    states = {row.op: row.cells[0].state for row in matrix_of(cut).rows}
+    assert states == {"fp8_quant": "passed", "fp8_dequant": "partial"}
 
 
 def test_an_op_has_not_passed_where_a_format_did_not_run():
@@ -148,3 +157,13 @@ def test_results_with_only_the_required_fields_are_enough(tmp_path):
     (tmp_path / "r.json").write_text(json.dumps({"format": 1, "complete": True, "environment": {}, "cases": cases}))
     assert cli("matrix", tmp_path / "r.json", "--out", tmp_path / "m.md")[0] == 0
     assert "| gguf_matvec | Q4_K | ✓ passed |" in (tmp_path / "m.md").read_text()
+
+
+def test_the_recorded_runs_open_and_give_every_backend_a_column(tmp_path):
+    recorded = sorted((Path(__file__).parents[2] / "results").glob("*.json.gz"))
+    status, _ = cli("matrix", *recorded, "--out", tmp_path / "matrix.json")
+    matrix = json.loads((tmp_path / "matrix.json").read_text())
+    assert status == 0
+    assert {column["backend"] for column in matrix["columns"] if not column["tested"]} == {"aiter", "vllm-engine"}
+    assert any(cell["speedup"] for cell in matrix["cells"] if cell["backend"] == "native-cuda")
+    assert not [cell for cell in matrix["cells"] if cell["state"] == "failed"]

@@ -125,6 +125,7 @@ def test_an_empty_shard_is_complete_and_green(folder):
     assert (done.returncode, done.results["complete"], done.cases()) == (0, True, []), done.output
     environment = done.results["environment"]
     assert (environment["shard"], environment["selection"]["total"]) == ({"index": 7, "count": 1000}, 4)
+    assert environment["selection"]["ops"] == {"fp8_quant": 4}
 
 
 @pytest.mark.parametrize("command", [("pytest", "-pconformance.plugin"), ("conformance", "run", "-n1")])

@@ -65,6 +65,8 @@ def _wrong_scales(problem: Problem, scale: Array) -> Iterator[Hypothesis]:
         candidates[f"leaves the last {x.shape[1] % width} columns out of amax"] = groups.amax(body) / most
     explained = False
     for cause, wrong in candidates.items():
+        if np.array_equal(wrong, amax / most):
+            continue
         fits = bool(wrong.any() and np.all(np.isclose(scale, wrong, rtol=1e-6, atol=0) | (wrong == 0)))
         explained |= fits
         # One that does not fit is given too, so that a control can refute what fitted by chance elsewhere.

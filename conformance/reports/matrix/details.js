@@ -126,7 +126,7 @@ function caseBody(one) {
     one.method && `seed ${one.seed}`, one.unobserved && `not observed: ${one.unobserved}`];
   return html("div", {},
     html("p", { class: "soft" }, facts.filter(Boolean).join(" · ")),
-    one.reason && html("p", {}, `Known: ${one.reason}`),
+    one.reason && !one.message?.includes(one.reason) && html("p", {}, `Known: ${one.reason}`),
     one.message && html("pre", {}, one.message),
     one.behaviour && html("p", {}, `Behaviour: ${one.behaviour}`),
     one.map && errorMap(one.map),

@@ -32,11 +32,16 @@ class Source:
 
 @dataclass
 class Column:
-    """A backend on one kind of hardware. Where files disagree on a case, the worst result stands."""
+    """A backend on one kind of hardware. Where files disagree on a case, the worst result stands.
+
+    Attributes:
+        unfinished: The ops that some run did not get to the end of.
+    """
 
     backend: str
     hardware: str
     complete: bool = False
+    unfinished: set[str] = field(default_factory=set)
     tiers: Sequence[str] | None = None
     facts: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     methods: list[Mapping[str, Any]] = field(default_factory=list)
@@ -119,6 +124,9 @@ def _enter(columns: dict[tuple[str, str], Column], run: Results, tiers: Sequence
     groups: dict[tuple[str, str], list[CaseResult]] = defaultdict(list)
     for result in run.cases:
         groups[result.backend, str(getattr(result, "machine", ""))].append(result)
+    whole = run.complete and table(run.environment.get("shard")).get("count", 1) == 1
+    planned = table(table(run.environment.get("selection")).get("ops"))
+    short = {op for op, count in Counter(result.op for result in run.cases).items() if count != planned.get(op)}
     for (name, machine), results in groups.items():
         described, machines = run.backends.get(name, {}), table(run.environment.get("machines"))
         description = table(described.get("description"))
@@ -126,7 +134,8 @@ def _enter(columns: dict[tuple[str, str], Column], run: Results, tiers: Sequence
         stated = description.get("device") if len(machines) > 1 else described.get("hardware")
         hardware = one_line(stated or _hardware(str(described.get("device")), host))
         column = columns.setdefault((name, hardware), Column(name, hardware, complete=True))
-        column.complete &= run.complete and table(run.environment.get("shard")).get("count", 1) == 1
+        column.complete &= whole
+        column.unfinished |= set() if whole else short
         column.tiers = column.tiers if tiers is None else tiers
         column.methods = column.methods or methods(described)
         for label, value in description.items():
@@ -200,7 +209,7 @@ def _row(op: str, variant: str | None, columns: Sequence[Column], cases: Sequenc
     cells = []
     for column, own in zip(columns, cases, strict=True):
         speeds = [speed for speed in column.speeds if speed.op == op and variant in (None, _variant(speed))]
-        cells.append(make_cell(own, speeds, complete=column.complete))
+        cells.append(make_cell(own, speeds, complete=op not in column.unfinished))
     return Row(op, _label(op, variant or ""), cells)
 
 
