@@ -23,6 +23,8 @@ _ROUNDINGS: dict[str, Rounding] = {
 }
 # A pattern in fewer wrong elements than this could be chance.
 LEAST_EVIDENCE = 4
+# How a finding starts if the evidence leaves several causes open.
+AMBIGUOUS = "fits each of: "
 
 
 @dataclass(frozen=True)

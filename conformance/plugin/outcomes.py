@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import pytest
 
+from conformance.checks.diagnosis import AMBIGUOUS
 from conformance.results.files import dump_case
 from conformance.results.model import FAILING, SKIPPED, CaseResult
 from conformance.results.outcome import is_required_skip
@@ -38,10 +39,12 @@ def progress_words(report: pytest.TestReport) -> tuple[str, str, str] | None:
 
 
 def one_for_each_cause(reports: Sequence[pytest.TestReport]) -> list[pytest.TestReport]:
+    """Each cause is shown by the first failure that points to it alone, if there is one."""
     groups: dict[object, list[pytest.TestReport]] = {}
     for report in reports:
         groups.setdefault(getattr(report, "conformance_cause", id(report)), []).append(report)
-    for first, *others in groups.values():
-        if others:
-            first.longrepr = f"{first.longrepr}\nand {len(others)} more with this cause (-v shows each)"
-    return [group[0] for group in groups.values()]
+    shown = [min(group, key=lambda report: AMBIGUOUS in str(report.longrepr)) for group in groups.values()]
+    for report, group in zip(shown, groups.values(), strict=True):
+        if len(group) > 1:
+            report.longrepr = f"{report.longrepr}\nand {len(group) - 1} more with this cause (-v shows each)"
+    return shown

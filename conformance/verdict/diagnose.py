@@ -9,7 +9,7 @@ import numpy as np
 from conformance.api import Numerics
 from conformance.checks import places
 from conformance.checks.calls import POISONS, Call, Outputs, Refuted
-from conformance.checks.diagnosis import Finding, describe_values, falls_short, is_gross, multiple
+from conformance.checks.diagnosis import AMBIGUOUS, Finding, describe_values, falls_short, is_gross, multiple
 from conformance.checks.limits import Expected, error_shares
 from conformance.checks.statistics import measured_gain
 from conformance.formats import Array
@@ -153,7 +153,7 @@ class _Experiments:
         fitting = dict.fromkeys(each.cause for each in hypotheses if self._fits(each, self.problem, self.outputs))
         causes = self._confirmed(list(fitting))
         if len(causes) > 1:
-            return Finding(causes[0], "fits each of: " + "; ".join(causes[:3]))
+            return Finding(causes[0], AMBIGUOUS + "; ".join(causes[:3]))
         return Finding(causes[0], cause=True) if causes else None
 
     def share(self, numerics: Numerics) -> float:

@@ -10,7 +10,7 @@ from conformance.checks.relations import Relation, permuted, scaled_exactly
 from conformance.formats import Array
 from conformance.formats.dtypes import load, store
 from conformance.formats.groups import Groups
-from conformance.formats.numbers import E4M3FN, E4M3FNUZ, FP8_FORMATS
+from conformance.formats.numbers import E4M3FN, E4M3FNUZ, FLOAT32, FP8_FORMATS
 from conformance.ops.base import Comparison, Hypothesis, Op, Output, Pattern, Problem, Rng, Stored
 from conformance.ops.common import data
 from conformance.ops.common.huge import Huge
@@ -60,14 +60,15 @@ def _wrong_scales(problem: Problem, scale: Array) -> Iterator[Hypothesis]:
         "rounds the scale up to a power of two": np.exp2(np.ceil(np.log2(amax / most))),
         **{f"scales amax to {top:g}": amax / top for top in (E4M3FN.max, E4M3FNUZ.max, 256.0)},
     }
-    for width in (4, 8, 16, 32, 64, 128, 256):
+    for width in (width for width in (4, 8, 16, 32, 64, 128, 256) if width < x.shape[1]):
         body = np.where(np.arange(x.shape[1]) < x.shape[1] // width * width, x, 0.0)
         candidates[f"leaves the last {x.shape[1] % width} columns out of amax"] = groups.amax(body) / most
     explained = False
     for cause, wrong in candidates.items():
         if np.array_equal(wrong, amax / most):
             continue
-        fits = bool(wrong.any() and np.all(np.isclose(scale, wrong, rtol=1e-6, atol=0) | (wrong == 0)))
+        guarded = wrong < 2 * FLOAT32.min_normal  # a kernel puts something else in place of such a scale
+        fits = bool(np.all(np.isclose(scale, wrong, rtol=1e-6, atol=0) | guarded) and not guarded.all())
         explained |= fits
         # One that does not fit is given too, so that a control can refute what fitted by chance elsewhere.
         yield Hypothesis(cause, problem.changed(scale=scale if fits else store(wrong, "float32")))
