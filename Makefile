@@ -27,7 +27,7 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 $(INSTALLED): $(BIN)/pip pyproject.toml requirements.lock CMakeLists.txt $(shell find csrc -type f)
-	$(BIN)/pip install --quiet --constraint requirements.lock --editable ".[lint,$(EXTRAS)]"
+	$(BIN)/pip install --quiet $(PIP_FLAGS) --constraint requirements.lock --editable ".[lint,$(EXTRAS)]"
 	touch $@
 
 # Pins what .venv holds. Set it up with every extra first.

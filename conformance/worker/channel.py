@@ -1,8 +1,11 @@
 """Messages between the harness and a worker. No part of sending or receiving can wait for ever."""
 
+import os
 import pickle
+import select
 import socket
 import struct
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +13,18 @@ _HEADER = struct.Struct("QQ")  # the size of the pickle, and the number of array
 # Larger arrays go straight from their own memory to the socket, and from it into their new memory.
 _MOST_BYTES_INLINE = 1 << 16
 
+# Waking a core that has gone idle costs more than a tiny case's work, above all in a virtual machine.
+_LINGER_SECONDS = 0.002
+
 Wait = Callable[[bool], None]
+
+
+def linger(connection: socket.socket) -> None:
+    """Stay awake for a moment, until a message comes. Any other process that has work goes first."""
+    poll, until = select.poll(), time.monotonic() + _LINGER_SECONDS
+    poll.register(connection, select.POLLIN)
+    while not poll.poll(0) and time.monotonic() < until:
+        os.sched_yield()
 
 
 def send(connection: socket.socket, message: Any, wait: Wait | None = None) -> None:

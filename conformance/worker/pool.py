@@ -117,6 +117,7 @@ class Pool:
         own = self._infos[spec].env if spec in self._infos else {}
         env = {**(hardware.own_gpu_first(os.environ, len(self.machine.gpus), self.rank) if self.rank else {}), **own}
         worker = self._server_for(spec, own).fork()
+        worker.lingers = (self.threads or 1) > 1
         try:
             facts, description = worker.request("start", spec, self.threads, env, timeout=self.start_seconds)
             started = Started(worker, facts, description, worker.request("own_hooks", timeout=self.start_seconds))

@@ -102,12 +102,13 @@ class Worker:
 
     Attributes:
         busy: A request was left without an answer, so no other can be made.
+        lingers: It has a core to spare, so both ends stay awake between messages.
     """
 
     def __init__(self, connection: socket.socket, status: int, log: IO[bytes]) -> None:
         connection.setblocking(False)
         self._connection, self._status, self._log = connection, status, log
-        self.busy = False
+        self.busy = self.lingers = False
         self.pid = self._read_number(_IMPORT_SECONDS)
 
     def request(self, name: str, *arguments: Any, timeout: float | None = None) -> Any:
@@ -126,7 +127,9 @@ class Worker:
 
         self.busy = True
         try:
-            channel.send(self._connection, (name, arguments), wait)
+            channel.send(self._connection, (name, arguments, self.lingers), wait)
+            if self.lingers:
+                channel.linger(self._connection)
             wait(False)
             succeeded, value = channel.receive(self._connection, wait)
         except (EOFError, OSError):

@@ -106,10 +106,13 @@ def _answer_requests(connection: socket.socket) -> None:
     host, pid = Host(), os.getpid()
     with contextlib.suppress(EOFError):
         while True:
-            answer = _answer(host, *channel.receive(connection))
+            name, arguments, lingers = channel.receive(connection)
+            answer = _answer(host, name, arguments)
             if os.getpid() != pid:  # the backend forked, and its child came back here
                 return
             channel.send(connection, answer)
+            if lingers:
+                channel.linger(connection)
 
 
 def _answer(host: Host, name: str, arguments: tuple[Any, ...]) -> tuple[bool, Any]:

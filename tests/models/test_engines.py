@@ -21,6 +21,6 @@ def test_its_stacked_experts_are_reported_by_the_checkpoints_names(judge):
 
 
 def test_a_method_that_it_does_not_claim_is_unsupported(pool):
-    (task,) = tasks_of(make_case("load_checkpoint", path="tiny:moe-awq"), pool.inspect(["transformers"]))
+    (task,) = tasks_of(make_case("load_checkpoint", "layers", path="tiny:moe-awq"), pool.inspect(["transformers"]))
     result = Runner(pool).run(task)
     assert (result.status, result.message) == ("unsupported", "quant_method awq is not claimed")

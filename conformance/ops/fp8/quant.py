@@ -73,7 +73,8 @@ def _wrong_scales(problem: Problem, scale: Array) -> Iterator[Hypothesis]:
         # One that does not fit is given too, so that a control can refute what fitted by chance elsewhere.
         yield Hypothesis(cause, problem.changed(scale=scale if fits else store(wrong, "float32")))
     of_an_element = groups.reduce(np.isclose(np.abs(x), groups.spread(scale) * most, rtol=1e-6, atol=0)).all()
-    if not explained and of_an_element and np.all(np.frexp(scale)[0] > 0.5):  # a power of two may meet one by chance
+    by_chance = problem.arguments["scale_ub"] or np.any(np.frexp(scale)[0] <= 0.5)  # a round number may equal one
+    if of_an_element and not (explained or by_chance):
         yield Hypothesis("leaves some elements out of amax", problem.changed(scale=scale))
 
 
