@@ -43,8 +43,6 @@ known_failures:
       - "mx_qdq-mxfp6_e2m3-ceil-*-scale_edges"
       - "mx_qdq-mxfp6_e3m2-ceil-bfloat16-*-every_value"
       - "mx_qdq-mxfp6_e3m2-ceil-*-scale_edges"
-      - "mx_qdq-mxfp8_e4m3-ceil-float16-*-scale_edges"
-      - "mx_qdq-mxfp8_e4m3-ceil-float32-*-scale_edges"
       - "mx_quant-*-ceil-bfloat16-*-every_value"
       - "mx_quant-*-ceil-*-scale_edges"
       - "mx_quant-*-floor-*-every_value"
@@ -61,6 +59,7 @@ known_failures:
       - "mx_q*-floor-*float16-*"
       - "mx_q*-ceil-*float16-*"
       - "mx_q*-ceil-float32-*-zeros"
+      - "mx_qdq-mxfp8_e4m3-ceil-float32-*-scale_edges"
 
   - reason: >-
       The scale 2^-127 is exported as 2^-126, and an amax that rounds to 2^128 gets the greatest scale.
@@ -75,11 +74,21 @@ known_failures:
       - "mx_qdq-mxfp6_e2m3-even-float32-*-scale_edges"
       - "mx_qdq-mxfp6_e3m2-even-bfloat16-*-scale_edges"
       - "mx_qdq-mxfp6_e3m2-even-float32-*-scale_edges"
-      - "mx_qdq-mxfp8_e4m3-even-bfloat16-*-scale_edges"
       - "mx_quant-*-even-bfloat16-*-every_value"
       - "mx_quant-*-even-bfloat16-*-scale_edges"
       - "mx_quant-*-even-float32-*-scale_edges"
       - "mx_quant-mxfp6_e3m2-even-bfloat16-*-zeros"
+
+  - reason: >-
+      An amax that rounds to 2^128 gets the greatest scale. In MXFP8 that shows only if the block has a small element.
+    link: docs/findings.md#mx-the-ends-of-e8m0
+    backend: quark
+    versions: amd-quark<=0.13
+    status: failed
+    may_pass: true
+    cases:
+      - "mx_qdq-mxfp8_e4m3-even-bfloat16-*-scale_edges"
+      - "mx_qdq-mxfp8_e4m3-even-float32-*-scale_edges"
 
   - reason: >-
       The fused decoder clamps the scale to the output's range, and does not read 255 as NaN.
