@@ -46,21 +46,37 @@ def describe_values(expected: Expected, got: Array) -> Iterator[Finding]:
     """The most telling thing that all the wrong elements have in common, if there is one."""
     wrong = expected.wrong(got)
     if wrong.any():
-        describers = (_describe_extremes, _describe_order, _describe_rounding, _describe_offset, _describe_factor)
+        describers = (
+            _describe_saturation,
+            _describe_extremes,
+            _describe_order,
+            _describe_rounding,
+            _describe_offset,
+            _describe_factor,
+        )
         if finding := next(filter(None, (describe(expected, got, wrong) for describe in describers)), None):
             yield finding
 
 
+def _describe_saturation(expected: Expected, got: Array, wrong: Array) -> Finding | None:
+    """A clamp at the wrong value, on one side or on both, or none where the format needs one."""
+    seen, value, fmt = got[wrong], expected.estimate.value[wrong], expected.format
+    ceiling = float(np.abs(seen[0]))
+    end, sign = (fmt.min, -1) if np.all(value < 0) else (fmt.max, 1)
+    beyond = expected.saturate and np.all((value >= fmt.max) | (value <= fmt.min)) and np.any(np.abs(value) > fmt.max)
+    if 0 < ceiling < abs(end) and np.all(seen == np.copysign(ceiling, value)) and np.all(np.abs(value) > ceiling):
+        judged = got[~expected.unbound | wrong]
+        reached = np.nanmax(sign * judged if np.all(sign * value > 0) else np.abs(judged))
+        if reached == ceiling and np.unique(np.abs(value)).size >= LEAST_EVIDENCE:
+            instead = f", not at {end:g}" if expected.saturate else ""
+            return Finding("saturates too early", f"saturates at {sign * ceiling:g}{instead}", cause=True)
+        if beyond:  # a wrap and an early clamp may look alike in so few values
+            return Finding("wrong only beyond the format's range")
+    return Finding("does not saturate", cause=True) if beyond else None
+
+
 def _describe_extremes(expected: Expected, got: Array, wrong: Array) -> Finding | None:
     seen, value, fmt, name = got[wrong], expected.estimate.value[wrong], expected.format, expected.name
-    ceiling = float(np.abs(seen[0]))
-    if 0 < ceiling < fmt.max and np.all(seen == np.copysign(ceiling, value)) and np.all(np.abs(value) > ceiling):
-        varied = np.unique(np.abs(value)).size >= LEAST_EVIDENCE
-        if varied and np.nanmax(np.abs(got[~expected.unbound | wrong])) == ceiling:
-            instead = f", not at {fmt.max:g}" if expected.saturate else ""
-            return Finding("saturates too early", f"saturates at {ceiling:g}{instead}", cause=True)
-    if expected.saturate and np.all((value >= fmt.max) | (value <= fmt.min)) and np.any(np.abs(value) > fmt.max):
-        return Finding("does not saturate", cause=True)
     if not np.isfinite(seen).any() and np.isfinite(expected.ideal[wrong]).all():
         return Finding(f"{name} is NaN or Inf where the reference is finite")
     if np.isinf(expected.ideal[wrong]).all() and np.all(np.abs(seen) == fmt.max):
@@ -153,6 +169,8 @@ def falls_short(expected: Expected, got: Array) -> bool:
 
 def is_gross(expected: Expected, got: Array) -> bool:
     """Whether the errors are too large a share of the signal to come from any rounding."""
-    known = np.isfinite(expected.ideal) & ~expected.unbound
+    # Where a number stands in the place of Inf, it is held to the value before rounding.
+    right = np.where(np.isinf(expected.ideal) & np.isfinite(got), expected.estimate.value, expected.ideal)
+    known = np.isfinite(right) & ~expected.unbound
     most = 1 / 3 if falls_short(expected, got) else 1 / 8
-    return not np.linalg.norm((got - expected.ideal)[known]) <= most * np.linalg.norm(expected.ideal[known])
+    return not np.linalg.norm((got - right)[known]) <= most * np.linalg.norm(right[known])

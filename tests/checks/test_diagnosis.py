@@ -24,6 +24,8 @@ def nearest(x, **rest):
         (nearest(FLOAT16.round(VALUES)), "rounds twice, first to float16 or bfloat16"),
         (E4M3FN.round(VALUES), "does not saturate"),
         (nearest(VALUES).clip(-240, 240), "saturates at 240, not at 448"),
+        (nearest(VALUES).clip(-384, None), "saturates at -384, not at -448"),
+        (nearest(VALUES).clip(None, 384), "saturates at 384, not at 448"),
         (nearest(VALUES) * (np.abs(nearest(VALUES)) >= E4M3FN.min_normal), "flushes subnormals to zero"),
     ],
 )

@@ -6,6 +6,7 @@ import numpy as np
 
 from conformance.api import Numerics
 from conformance.checks.calls import Arguments, Outputs
+from conformance.checks.diagnosis import LEAST_EVIDENCE
 from conformance.checks.relations import Relation, permuted, scaled_exactly
 from conformance.formats import Array
 from conformance.formats.dtypes import load, store
@@ -51,6 +52,18 @@ def _groups(problem: Problem) -> Groups:
     return Groups.of(arguments["x"].shape, arguments["granularity"], arguments["group_size"])
 
 
+def _close(got: Array, value: Array) -> Array:
+    return np.isclose(got, value, rtol=1e-6, atol=0)
+
+
+def _excess(right: Array, scale: Array) -> float:
+    """What the least scale is too great by, or 0 unless enough different scales are too great to show a constant."""
+    above = (scale > right) & ~_close(scale, right) & (right > 0)
+    if np.unique(right[above]).size < LEAST_EVIDENCE:
+        return 0.0
+    return float((scale - right)[above][np.argmin(right[above])])
+
+
 def _wrong_scales(problem: Problem, scale: Array) -> Iterator[Hypothesis]:
     """Ways to get a dynamic scale wrong, each as the static problem that the kernel then solves."""
     groups, x, most = _groups(problem), problem.values("x"), FP8_FORMATS[problem.arguments["format"]].max
@@ -63,18 +76,20 @@ def _wrong_scales(problem: Problem, scale: Array) -> Iterator[Hypothesis]:
     for width in (width for width in (4, 8, 16, 32, 64, 128, 256) if width < x.shape[1]):
         body = np.where(np.arange(x.shape[1]) < x.shape[1] // width * width, x, 0.0)
         candidates[f"leaves the last {x.shape[1] % width} columns out of amax"] = groups.amax(body) / most
-    explained = False
+    candidates["adds an epsilon to amax or to the scale"] = amax / most + _excess(amax / most, scale)
+    explained, right = False, _close(scale, amax / most)
     for cause, wrong in candidates.items():
         if np.array_equal(wrong, amax / most):
             continue
         guarded = wrong < 2 * FLOAT32.min_normal  # a kernel puts something else in place of such a scale
-        fits = bool(np.all(np.isclose(scale, wrong, rtol=1e-6, atol=0) | guarded) and not guarded.all())
+        each = np.where(guarded, ~right | (wrong == amax / most), _close(scale, wrong))
+        fits = bool(each.all() and not guarded.all() and not right.all())
         explained |= fits
         # One that does not fit is given too, so that a control can refute what fitted by chance elsewhere.
         yield Hypothesis(cause, problem.changed(scale=scale if fits else store(wrong, "float32")))
-    of_an_element = groups.reduce(np.isclose(np.abs(x), groups.spread(scale) * most, rtol=1e-6, atol=0)).all()
+    of_an_element = groups.reduce(_close(np.abs(x), groups.spread(scale) * most)).all()
     by_chance = problem.arguments["scale_ub"] or np.any(np.frexp(scale)[0] <= 0.5)  # a round number may equal one
-    if of_an_element and not (explained or by_chance):
+    if of_an_element and not (explained or by_chance or right.all()):
         yield Hypothesis("leaves some elements out of amax", problem.changed(scale=scale))
 
 

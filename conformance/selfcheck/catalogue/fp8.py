@@ -116,6 +116,13 @@ quant.faulty(
     Fp8Quant(guard=lambda scale: torch.where(scale == 0, 1.0, scale), divide=lambda x, scale: x * (1 / scale)),
     granularity=["token"],
 )
+quant.faulty(
+    "low_negative_clamp",
+    "saturation",
+    "saturates at -",
+    Fp8Quant(clamp=lambda t, most: t.clamp(-most * 6 / 7, most)),
+    format=["e4m3fn"],
+)
 quant.faulty("no_rows", "zero", "raises", Fp8Quant(load=lambda x: x + 0 * x.nan_to_num().max()), granularity=["token"])
 quant.faulty("ties_away", "rounding", says.TIES_AWAY, Fp8Quant(rounding=s.ties_away))
 quant.faulty(

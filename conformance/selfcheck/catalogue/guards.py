@@ -230,7 +230,7 @@ mla.faulty(
 mla.faulty(
     "lse_never_negative",
     "saturation",
-    "lse|tokens",
+    "lse|tokens|saturates at -100",
     Attention(lse=lambda peak, total: (peak + total.log()).clamp_min(-100)),
     dtype=["float16"],
 )
