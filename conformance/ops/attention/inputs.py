@@ -132,11 +132,15 @@ def _shifted(batch: Batch, rng: Rng) -> _Operands:
 
 
 def _steep(batch: Batch, rng: Rng) -> _Operands:
-    """Equal logits of -8192, but for +8192 at each sequence's last key, which a finite mask lets through."""
+    """Equal logits of -16384, but for +16384 at each sequence's last key.
+
+    A mask of -10,000 lets that key through, whether it is added to a logit or takes its place. The distance between
+    the two still fits float16 in base 2.
+    """
     q, k = np.zeros(batch.q), np.zeros(batch.k)
     v = np.broadcast_to(data.small_integers(rng, batch.v[1:], 8), batch.v).copy()
     last = np.unique(batch.last_key[batch.cu_q[1:][np.diff(batch.cu_q) > 0] - 1])
-    q[..., -1], k[..., -1] = 128, -64
+    q[..., -1], k[..., -1] = 128, -128
     k[last] *= -1
     v[last] *= -1
     return q, k, v, 1.0

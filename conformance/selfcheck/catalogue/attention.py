@@ -156,6 +156,9 @@ mla.faulty(
     **CASTING,
 )
 mla.faulty("finite_mask", "mask", "mask|future", replace(FLASH, masked=lambda x, visible: x - 1e4 * ~visible), **BF16_P)
+mla.faulty(
+    "finite_fill", "mask", "mask|future", replace(FLASH, masked=lambda x, visible: x.where(visible, -1e4)), **BF16_P
+)
 mla.faulty("no_maximum", "mask", "NaN or Inf|maximum", Attention(shift=torch.zeros_like), dtype=["float16"])
 mla.faulty(
     "maximum_starts_at_zero", "mask", "zero where|maximum", replace(FP8, shift=lambda peak: peak.clamp_min(0)), **FP8_P
