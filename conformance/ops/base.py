@@ -119,6 +119,7 @@ class Op:
         is_product: Its output is `x @ W.T` and nothing more, so one activation shows one weight.
         variant: The parameter that names the number format, for reports.
         looser: Fields of `Numerics` that bear on it, with the values to try when suggesting a declaration.
+        sharpest: Patterns whose limits a looser declaration widens least. One that is suggested must pass them.
     """
 
     name: str
@@ -132,6 +133,7 @@ class Op:
     is_product: bool = False
     variant: str = "format"
     looser: Mapping[str, Sequence[Any]] = {"intermediates": ("float16", "bfloat16"), "flush_subnormals": (True,)}
+    sharpest: tuple[str, ...] = ()
     common: ClassVar[tuple[Param, ...]] = COMMON
 
     @cached_property

@@ -117,14 +117,22 @@ class _Experiments:
 
     @cached_property
     def control(self) -> tuple[Problem, Outputs] | None:
-        problem, op = self.problem, self.problem.op
-        name, pattern = next(iter(op.patterns.items()))
-        if problem.dense or any(op.objections(problem.params, name)):
+        return None if self.problem.dense else self._call_on(next(iter(self.problem.op.patterns)))
+
+    @cached_property
+    def witnesses(self) -> list[tuple[Problem, Outputs]]:
+        """The calls that a looser declaration must also explain. Wide limits hide a fault on all but the probes."""
+        return [call for call in (self.control, *map(self._call_on, self.problem.op.sharpest)) if call]
+
+    def _call_on(self, name: str) -> tuple[Problem, Outputs] | None:
+        """The same call on the input pattern `name`, and its outputs."""
+        problem, pattern = self.problem, self.problem.op.patterns[name]
+        if any(problem.op.objections(problem.params, name)):
             return None
-        built = problem.once("control", lambda: pattern.build(problem.params, np.random.default_rng(0)))
-        control = replace(problem.changed(**built if isinstance(built, Mapping) else built[0]), dense=pattern.dense)
+        built = problem.once(("control", name), lambda: pattern.build(problem.params, np.random.default_rng(0)))
+        other = replace(problem.changed(**built if isinstance(built, Mapping) else built[0]), dense=pattern.dense)
         try:
-            return control, self.rerun(Call(control.arguments))
+            return other, self.rerun(Call(other.arguments))
         except Refuted:
             return None
 
@@ -157,9 +165,9 @@ class _Experiments:
         return Finding(causes[0], cause=True) if causes else None
 
     def share(self, numerics: Numerics) -> float:
-        """The worst share of a limit under another declaration, which the control must pass too."""
+        """The worst share of a limit under another declaration, which the witnesses must pass too."""
         share = self._share(replace(self.standard, numerics=numerics), self.problem, self.outputs)
-        if share <= 1 and self.control and not Standard(numerics).judge(*self.control).passed:
+        if share <= 1 and not all(Standard(numerics).judge(*call).passed for call in self.witnesses):
             return np.inf
         return share
 

@@ -87,6 +87,7 @@ class MlaPrefill(Op):
     variant = "dtype"
     linear_in = "v"
     can_focus = True
+    sharpest = ("indicator", "ladder")
     looser = {
         "probabilities": ("float16", "bfloat16", "e4m3fn", "e5m2"),
         "intermediates": ("float16", "bfloat16"),

@@ -147,6 +147,7 @@ class AwqMoe(Op):
     patterns = PATTERNS
     variant = "group_size"
     looser = LOOSER
+    sharpest = ("first_gemm", "second_gemm")
     linear_in = "x"
     can_focus = True
 

@@ -139,6 +139,7 @@ class AwqMatmul(Op):
     }
     variant = "group_size"
     looser = LOOSER
+    sharpest = ("exact", "one_hot")
 
     def objections(self, p: Params, pattern: str) -> Iterator[tuple[str, str]]:
         yield from layers.objections(p, ("k",), ("n",))

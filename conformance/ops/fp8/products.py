@@ -75,6 +75,7 @@ class ScaledMm(Op):
     patterns = scaled_product.patterns(lambda p: _FORMATS[p.format], _both_quantized)
     laid_out = ("a",)
     looser = {name: values for name, values in LOOSER.items() if name != "activation_block"}
+    sharpest = ("exact", "one_hot")
 
     def objections(self, p: Params, pattern: str) -> Iterator[tuple[str, str]]:
         if p.a_zero and (p.format != "int8" or p.granularity == "block"):
@@ -133,6 +134,7 @@ class Fp8WeightMatmul(Op):
     optional = {"bias": "bias"}
     patterns = scaled_product.patterns(lambda p: _FORMATS[p.format], _weight_quantized)
     looser = LOOSER
+    sharpest = ("exact", "one_hot")
 
     def elements(self, p: Params) -> int:
         return scaled_product.elements(p)

@@ -183,6 +183,7 @@ class GgufMatmul(Op):
     is_product = True
     variant = "qtype"
     looser = LOOSER
+    sharpest = ("exact", "one_hot")
 
     def objections(self, p: Params, pattern: str) -> Iterator[tuple[str, str]]:
         yield from blocks.objections(p)

@@ -53,6 +53,7 @@ class MxMatmul(Op):
     laid_out = ("a", "a_scale")
     variant = "b_format"
     looser = {name: values for name, values in LOOSER.items() if name != "activation_block"}
+    sharpest = ("exact", "one_hot")
 
     def objections(self, p: Params, pattern: str) -> Iterator[tuple[str, str]]:
         return whole_blocks(p)
