@@ -41,6 +41,10 @@ class Pattern:
     dense: bool = False
     examiner: Examiner | None = None
 
+    def first_call(self, params: Params, rng: Rng) -> Arguments:
+        built = self.build(params, rng)
+        return built if isinstance(built, Mapping) else built[0]
+
 
 @dataclass(frozen=True)
 class Output:

@@ -107,8 +107,7 @@ def _from_arguments(case: Case, path: Path, names: Mapping[str, str], rng: Rng) 
     pattern = next(iter(op.patterns))
     for _, objection in op.objections(params, pattern):
         raise InputError(f"{objection}; the tensors are {shapes}")
-    built = op.patterns[pattern].build(params, rng)
-    example = _complete(op, params, built if isinstance(built, Mapping) else built[0])
+    example = _complete(op, params, op.patterns[pattern].first_call(params, rng))
     for name, like in example.items():
         if isinstance(like, np.ndarray) != (name in given):
             fault = "is no tensor with this grid" if name in given else "is missing from the source's arguments"

@@ -1,6 +1,6 @@
 """Say what is wrong, by experiments on a failed call: other memory, another layout, known faults, looser numerics."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -129,8 +129,8 @@ class _Experiments:
         problem, pattern = self.problem, self.problem.op.patterns[name]
         if any(problem.op.objections(problem.params, name)):
             return None
-        built = problem.once(("control", name), lambda: pattern.build(problem.params, np.random.default_rng(0)))
-        other = replace(problem.changed(**built if isinstance(built, Mapping) else built[0]), dense=pattern.dense)
+        built = problem.once(("control", name), lambda: pattern.first_call(problem.params, np.random.default_rng(0)))
+        other = replace(problem.changed(**built), dense=pattern.dense)
         try:
             return other, self.rerun(Call(other.arguments))
         except Refuted:

@@ -5,7 +5,7 @@ of those that differ from it. A period that is odd keeps an index that wraps fro
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -56,8 +56,7 @@ class Huge:
         return Params(**vars(p) | {self.dimension: self.period})
 
     def _build(self, p: Params, rng: Rng) -> Arguments:
-        built = self.base.build(self._small(p), rng)
-        return built if isinstance(built, Mapping) else built[0]
+        return self.base.first_call(self._small(p), rng)
 
     def _examine(self, problem: Problem, caller: Caller, numerics: Numerics) -> Verdict:
         small = problem.once("tile", lambda: replace(problem.changed(), params=self._small(problem.params)))

@@ -68,21 +68,22 @@ def _wrong_scales(problem: Problem, scale: Array) -> Iterator[Hypothesis]:
     """Ways to get a dynamic scale wrong, each as the static problem that the kernel then solves."""
     groups, x, most = _groups(problem), problem.values("x"), FP8_FORMATS[problem.arguments["format"]].max
     amax = groups.amax(x)
+    ideal = amax / most
     candidates = {
         "takes amax without the absolute value": groups.reduce(np.maximum(x, 0)) / most,
-        "rounds the scale up to a power of two": np.exp2(np.ceil(np.log2(amax / most))),
+        "rounds the scale up to a power of two": np.exp2(np.ceil(np.log2(ideal))),
         **{f"scales amax to {top:g}": amax / top for top in (E4M3FN.max, E4M3FNUZ.max, 256.0)},
     }
     for width in (width for width in (4, 8, 16, 32, 64, 128, 256) if width < x.shape[1]):
         body = np.where(np.arange(x.shape[1]) < x.shape[1] // width * width, x, 0.0)
         candidates[f"leaves the last {x.shape[1] % width} columns out of amax"] = groups.amax(body) / most
-    candidates["adds an epsilon to amax or to the scale"] = amax / most + _excess(amax / most, scale)
-    explained, right = False, _close(scale, amax / most)
+    candidates["adds an epsilon to amax or to the scale"] = ideal + _excess(ideal, scale)
+    explained, right = False, _close(scale, ideal)
     for cause, wrong in candidates.items():
-        if np.array_equal(wrong, amax / most):
+        if np.array_equal(wrong, ideal):
             continue
         guarded = wrong < 2 * FLOAT32.min_normal  # a kernel puts something else in place of such a scale
-        each = np.where(guarded, ~right | (wrong == amax / most), _close(scale, wrong))
+        each = np.where(guarded, ~right | (wrong == ideal), _close(scale, wrong))
         fits = bool(each.all() and not guarded.all() and not right.all())
         explained |= fits
         # One that does not fit is given too, so that a control can refute what fitted by chance elsewhere.
