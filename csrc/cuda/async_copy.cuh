@@ -7,9 +7,9 @@ namespace qc::cuda {
 
 __device__ __forceinline__ uint32_t shared_address(const void* p) { return uint32_t(__cvta_generic_to_shared(p)); }
 
-// Sixteen bytes, between addresses that are aligned to that.
+// Sixteen bytes, between addresses that are aligned to that. L2 fetches their whole line.
 __device__ __forceinline__ void copy_async(uint32_t shared, const uint8_t* global) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared), "l"(global) : "memory");
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(shared), "l"(global) : "memory");
 }
 
 // Closes a group of this thread's copies.

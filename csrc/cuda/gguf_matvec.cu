@@ -26,14 +26,39 @@ struct Ring {
   static constexpr int kBytes = kStages * kStageRows * kRowBytes;
 };
 
+// A lane's 32 activations as they are stored. Nothing waits for their loads until they are widened.
+struct StoredActivations {
+  uint4 bits[8];
+  DType dtype;
+
+  __device__ __forceinline__ StoredActivations(FloatArray x, int64_t first) : dtype(x.dtype) {
+    const int count = dtype == DType::F32 ? 8 : 4;
+    for (int i = 0; i < 8; ++i) {
+      if (i < count) bits[i] = __ldg(static_cast<const uint4*>(x.data) + first / 32 * count + i);
+    }
+  }
+
+  __device__ __forceinline__ void widen(Floats<8> (&runs)[4]) const {
+    if (dtype == DType::F32) {
+      for (int i = 0; i < 4; ++i) {
+        runs[i] = Eight<float>{bit_cast<float4>(bits[2 * i]), bit_cast<float4>(bits[2 * i + 1])}.floats();
+      }
+    } else if (dtype == DType::F16) {
+      for (int i = 0; i < 4; ++i) runs[i] = Eight<f16>{bits[i]}.floats();
+    } else {
+      for (int i = 0; i < 4; ++i) runs[i] = Eight<bf16>{bits[i]}.floats();
+    }
+  }
+};
+
 struct Activations {
   int word[8];
   float scale;
   int sum[2];  // of each half's codes
 
-  __device__ __forceinline__ Activations(FloatArray x, int64_t first) {
+  __device__ __forceinline__ explicit Activations(const StoredActivations& stored) {
     Floats<8> runs[4];
-    x.load_runs(first / 8, runs);
+    stored.widen(runs);
     float amax = 0;
     for (const Floats<8>& run : runs) {
       for (const float value : run.at) amax = max_or_nan(amax, fabsf(value));
@@ -143,11 +168,12 @@ __global__ void __launch_bounds__(kMostThreads, 2)
       commit_copies();
     };
 
-    for (int i = 0; i < kStages; ++i) fetch(i * kStageRows, i * kStageBytes);
     // Lanes past the end of the row repeat the first, and their products are dropped.
     const bool inside = 32 * lane < columns;
     const unsigned column = inside ? 32 * lane : 0;
-    const Activations activations(x, segment * kSegment + column);
+    const StoredActivations stored(x, segment * kSegment + column);  // first, or they would queue behind the weights
+    for (int i = 0; i < kStages; ++i) fetch(i * kStageRows, i * kStageBytes);
+    const Activations activations(stored);
     const unsigned place = lead + column / Type::kWeights * Type::kBytes;
 
     for (int from = 0, stage = 0; from < rows; from += kStageRows) {

@@ -100,14 +100,6 @@ struct FloatArray {
     if (dtype == DType::F32) return load_as<float, N>(index);
     return dtype == DType::F16 ? load_as<f16, N>(index) : load_as<bf16, N>(index);
   }
-  // Consecutive runs of eight, under one branch so that their loads overlap.
-  template <int RUNS>
-  __device__ __forceinline__ void load_runs(int64_t index, Floats<8> (&runs)[RUNS]) const {
-    const auto fill = [&](auto tag) {
-      for (int i = 0; i < RUNS; ++i) runs[i] = load_as<decltype(tag), 8>(index + i);
-    };
-    dtype == DType::F32 ? fill(float{}) : dtype == DType::F16 ? fill(f16{}) : fill(bf16{});
-  }
   template <int N>
   __device__ __forceinline__ void store(int64_t index, const Floats<N>& x) const {
     if (dtype == DType::F32) return store_as<float>(index, x);
