@@ -1,7 +1,8 @@
-"""What the suites do not ask of the CUDA kernels: streams, graphs, and indices that only the device can read."""
+"""What the suites do not ask of the CUDA kernels: streams, graphs, many tiles, and indices on the device."""
 
 import pytest
 import torch
+from conformance_kernels import scaled_mm
 
 from .kernel_calls import bits, call, valid_calls
 
@@ -43,3 +44,15 @@ def test_a_wrong_offset_spares_the_other_sequences(last):
     arguments, offsets = on_gpu("mla_prefill"), torch.tensor([0, 2, last], dtype=torch.int32).cuda()
     out, _ = call("mla_prefill", arguments, cu_seqlens=offsets, cu_seqlens_k=offsets)
     assert bits(out[:2]) == bits(call("mla_prefill", arguments)[0][:2])
+
+
+@pytest.mark.parametrize("out_dtype", [torch.float16, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("format", ["int8", "e4m3fn"])
+@pytest.mark.parametrize("k", [48, 1296, 3088])
+def test_blocks_that_take_several_tiles_store_each(format, out_dtype, k):
+    generator = torch.Generator("cuda").manual_seed(k)
+    a, b = (torch.randint(-1, 2, (rows, k), generator=generator, device="cuda").float() for rows in (3331, 3464))
+    a_scale, b_scale = (2.0 ** (torch.arange(len(x), device="cuda")[:, None] % 3) for x in (a, b))
+    codes = torch.int8 if format == "int8" else torch.float8_e4m3fn
+    out = scaled_mm(a.to(codes), b.to(codes), a_scale, b_scale, format, "token", out_dtype)
+    assert torch.equal(out, ((a * a_scale) @ (b * b_scale).T).to(out_dtype))

@@ -7,7 +7,7 @@
 namespace qc::tensor {
 namespace {
 
-constexpr int kThreads = 3 * kGroupThreads, kRun = 128, kStages = 2;
+constexpr int kThreads = 3 * kGroupThreads, kStages = 2;
 
 // Of queries and keys of type T.
 template <class T>
@@ -23,6 +23,8 @@ struct Maps {
 };
 
 #ifdef QC_HOPPER
+
+constexpr int kRun = 128;
 
 template <int Boxes>
 QC_DEVICE void fetch(uint8_t (&boxes)[Boxes][kBoxBytes], Handover& handover, const CUtensorMap& map, int head,

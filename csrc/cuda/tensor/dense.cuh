@@ -119,8 +119,8 @@ struct alignas(16) ColumnTable {
 
 // Scales a warp's 16 x 2N sums, and calls `store(run, values)` for each run of 32 columns, with this lane's values in
 // each of its two rows. The first column is entry `entry` of the table.
-template <int N, int Width, class Store>
-QC_DEVICE void finish(const float (&sums)[N], const RowTerms (&rows)[2], const ColumnTable<Width>& table, int entry,
+template <class S, int N, int Width, class Store>
+QC_DEVICE void finish(const S (&sums)[N], const RowTerms (&rows)[2], const ColumnTable<Width>& table, int entry,
                       Store&& store) {
   const int own = lane_id() % 4 * 2;
 #pragma unroll

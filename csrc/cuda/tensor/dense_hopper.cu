@@ -1,6 +1,6 @@
 // The dense product for Hopper. A cluster of two blocks works through tiles of 256 x 256: each block has 128 rows of
 // `a`, and fetches half of `b` for both. One thread drives the copy engine, one warp fetches the columns' scales, and
-// two warpgroups multiply. Those never wait for each other, so one can multiply while the other stores its results.
+// two warpgroups multiply.
 #include "cuda/tensor/dense.cuh"
 #include "cuda/tensor/hopper.cuh"
 
@@ -22,8 +22,11 @@ struct Maps {
 
 struct Tiling {
   int rows, columns, steps;
-  bool boxed;  // the output is 16-bit with aligned rows, so that the copy engine can store it
 };
+
+// How results leave. The copy engine stores aligned rows of 16 bits that need no zero points, and the threads all else.
+// Each way is a kernel of its own: jumping over the others' code costs 2 µs when the caches are cold.
+enum class Exit { BoxedFloat16, BoxedBFloat16, ByThreads };
 
 #ifdef QC_HOPPER
 
@@ -75,6 +78,44 @@ QC_DEVICE void multiply_line(Sum<T> (&sums)[N], Operand a, Operand b, bool keep)
   commit_products();
 }
 
+// Half of a warp's 16 x 256 results, rounded to 16 bits, on their way to the copy engine.
+struct Outbox {
+  uint8_t (&slabs)[kSlabs][16 * kLineBytes];
+  const CUtensorMap& map;
+  Fragment runs[2 * kSlabs][2];
+  int top, left;
+  bool full = false;
+
+  // Sends the left half of the results, and keeps the right.
+  template <class S>
+  QC_DEVICE void fill(DType dtype, const S (&sums)[128], const RowTerms (&rows)[2], const ColumnTable<kTile>& columns) {
+    finish(sums, rows, columns, 0, [&](int run, const auto& values) {
+      if (run == 2 * kSlabs) send(), left += kTile / 2;
+      for (int half = 0; half < 2; ++half) runs[run % (2 * kSlabs)][half] = pack(dtype, values[half]);
+      full = true;
+    });
+  }
+
+  QC_DEVICE void send() {
+    if (!full) return;
+    full = false;
+    if (lane_id() == 0) await_stores();
+    __syncwarp();
+#pragma unroll
+    for (int run = 0; run < 2 * kSlabs; ++run) {
+      const uint32_t slab = shared_address(slabs[run / 2]);
+      for (int half = 0; half < 2; ++half) {
+        store_matrices(chunk_address(slab, 8 * half + lane_id() % 8, run % 2 * 4 + lane_id() / 8), runs[run][half]);
+      }
+    }
+    publish_shared();
+    __syncwarp();
+    if (lane_id() == 0) {
+      for (int i = 0; i < kSlabs; ++i) store_box(map, 2 * left + i * kLineBytes, top, shared_address(slabs[i]));
+    }
+  }
+};
+
 // One warpgroup's way through the stages.
 struct Consumer {
   Shared& shared;
@@ -86,31 +127,41 @@ struct Consumer {
   QC_DEVICE void await_stage() { await_full(shared.stages[count % kStages], count / kStages); }
   QC_DEVICE void release_stage(uint32_t which) { release_to_pair(shared.stages[which % kStages]); }
 
+  // What is left of the tile before goes out on the way, when the slabs have long been free. Each warp has its own step
+  // for that, since all blocks storing at once fill the way to L2.
   template <class T>
-  QC_DEVICE void accumulate(Sum<T> (&sums)[128], int steps) {
+  QC_DEVICE void accumulate(Sum<T> (&sums)[128], int steps, Outbox& outbox) {
+    await_stage();
+    multiply_line<T>(sums, a(), b(), false);
+    ++count;
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step, ++count) {
+    for (int step = 1; step < steps; ++step, ++count) {
       await_stage();
       multiply_line<T>(sums, a(), b(), true);
       await_products<1>();
-      if (step) release_stage(count - 1);
+      release_stage(count - 1);
+      if (step == threadIdx.x / 32 * 2) outbox.send();
     }
+    outbox.send();
     await_products<0>();
     pin(sums);
     release_stage(count - 1);
   }
 
-  // While one group adds its part into float32, the other has the tensor cores.
-  template <class T>
+  // While one group adds its part into float32, the other has the tensor cores. Block scales cost a twentieth of the
+  // time even if they are all 1, so there is a loop without them.
+  template <class T, bool Scaled>
   QC_DEVICE void promote(float (&sums)[128], int steps, const DenseProduct& p, int row, int left) {
     const BlockScales sources[4] = {BlockScales::of_a(p, row), BlockScales::of_a(p, row + 8),
                                     BlockScales::of_b(p, left), BlockScales::of_b(p, left + 128)};
     float scales[4] = {1, 1, 1, 1};  // fetched a step ahead
     const auto fetch_scales = [&](int step) {
-      if (!p.blocks || step == steps) return;
-      for (int i = 0; i < 4; ++i) scales[i] = sources[i].at<T>(step);
+      if (Scaled && step < steps) {
+        for (int i = 0; i < 4; ++i) scales[i] = sources[i].at<T>(step);
+      }
     };
     fetch_scales(0);
+    for (float& sum : sums) sum = 0;
     Sum<T> part[64];
     await_stage();
 #pragma unroll 1
@@ -134,59 +185,44 @@ struct Consumer {
   }
 };
 
-// Hands a run of a warp's 16 rows to the copy engine, which stores it while the next tile is multiplied.
-QC_DEVICE void store_boxed(uint8_t (&slabs)[kSlabs][16 * kLineBytes], const CUtensorMap& map, DType dtype, int top,
-                           int left, int run, const float (&values)[2][8]) {
-  const uint32_t slab = shared_address(slabs[run / 2 % kSlabs]);
-  if (run % 2 == 0) {
-    if (lane_id() == 0) await_stores<kSlabs - 1>();
-    __syncwarp();
-  }
-  for (int half = 0; half < 2; ++half) {
-    store_matrices(chunk_address(slab, 8 * half + lane_id() % 8, run % 2 * 4 + lane_id() / 8),
-                   pack(dtype, values[half]));
-  }
-  if (run % 2 == 1) {
-    publish_shared();
-    __syncwarp();
-    if (lane_id() == 0) store_box(map, 2 * left + run / 2 * kLineBytes, top, slab);
-  }
-}
-
-template <class T, bool Promoted>
+template <class T, bool Promoted, Exit Way>
 QC_DEVICE void consume(Shared& shared, const CUtensorMap& out, const DenseProduct& p, const Tiling& tiling, int group) {
-  const int thread = threadIdx.x - kGroupThreads;
+  const int warp = (threadIdx.x - kGroupThreads) / 32;
+  __builtin_assume(tiling.steps > 0);
   Consumer consumer{shared, group};
+  Outbox outbox{shared.slabs[warp], out};
   uint32_t round = 0;
   each_tile(tiling, [&](int top, int left) {
-    const int row = top + thread / 32 * 16 + lane_id() / 4;
+    const int row = top + 16 * warp + lane_id() / 4;
     const RowTerms rows[2] = {{p, row}, {p, row + 8}};
-    std::conditional_t<Promoted, float, Sum<T>> sums[128] = {};
+    std::conditional_t<Promoted, float, Sum<T>> sums[128];
     if constexpr (Promoted) {
-      consumer.promote<T>(sums, tiling.steps, p, row, left);
+      p.blocks ? consumer.promote<T, true>(sums, tiling.steps, p, row, left)
+               : consumer.promote<T, false>(sums, tiling.steps, p, row, left);
     } else {
-      consumer.accumulate<T>(sums, tiling.steps);
+      consumer.accumulate<T>(sums, tiling.steps, outbox);
     }
-    float floats[128];
-    as_floats<T>(p, sums, rows, left, floats);
     await_full(shared.table, round++);
-    if (tiling.boxed) {
-      finish(floats, rows, shared.columns, 0, [&](int run, const auto& values) {
-        store_boxed(shared.slabs[thread / 32], out, p.out.dtype, top + thread / 32 * 16, left, run, values);
-      });
-    } else {
+    if constexpr (Way == Exit::ByThreads) {
+      float floats[128];
+      as_floats<T>(p, sums, rows, left, floats);
       finish(floats, rows, shared.columns, 0,
              [&](int run, const auto& values) { store_run(p, row, left + 32 * run, values); });
+    } else {
+      outbox.top = top + 16 * warp, outbox.left = left;
+      outbox.fill(Way == Exit::BoxedFloat16 ? DType::F16 : DType::BF16, sums, rows, shared.columns);
+      if (Promoted) outbox.send();  // its parts need these registers
     }
     arrive_empty(shared.table);
   });
-  if (lane_id() == 0) await_stores<0>();
+  outbox.send();
+  if (lane_id() == 0) await_stores();
   __syncwarp();
 }
 
 #endif  // QC_HOPPER
 
-template <class T, bool Promoted>
+template <class T, bool Promoted, Exit Way>
 __global__ void QC_IN_PAIRS __launch_bounds__(kThreads, 1)
     dense_on_hopper(const __grid_constant__ Maps maps, const __grid_constant__ DenseProduct p, Tiling tiling) {
 #ifdef QC_HOPPER
@@ -194,7 +230,7 @@ __global__ void QC_IN_PAIRS __launch_bounds__(kThreads, 1)
   if (threadIdx.x < kStages) initialize(shared.stages[threadIdx.x], 16);  // eight warps in each block
   if (threadIdx.x == kStages) initialize(shared.table, 2 * kGroupThreads, 32);
   if (threadIdx.x == 32) prefetch(maps.a), prefetch(maps.b);
-  if (threadIdx.x == 64 && tiling.boxed) prefetch(maps.out);
+  if (threadIdx.x == 64 && Way != Exit::ByThreads) prefetch(maps.out);
   sync_cluster();
   // Each branch ends by waiting for the other block, which writes to this one's barriers until it is done.
   if (const int group = warp_id() / 4; group == 0) {
@@ -205,7 +241,7 @@ __global__ void QC_IN_PAIRS __launch_bounds__(kThreads, 1)
     sync_cluster();
   } else {
     take_registers();
-    consume<T, Promoted>(shared, maps.out, p, tiling, group - 1);
+    consume<T, Promoted, Way>(shared, maps.out, p, tiling, group - 1);
     sync_cluster();
   }
 #endif
@@ -214,14 +250,19 @@ __global__ void QC_IN_PAIRS __launch_bounds__(kThreads, 1)
 }  // namespace
 
 void multiply_on_hopper(const Context& context, const DenseProduct& p) {
-  const bool boxed = p.out.dtype != DType::F32 && p.b.count % 8 == 0;
+  const bool boxed = p.out.dtype != DType::F32 && p.b.count % 8 == 0 && !p.a_zero.data;
   const Rows out{static_cast<const uint8_t*>(p.out.data), p.a.count, 2 * p.b.count, 2 * p.b.count};
   const Maps maps{box_map(p.a), box_map(p.b), boxed ? box_map(out, 1, 16) : CUtensorMap{}};
   const Tiling tiling{int(ceil_div(p.a.count, kTile)), int(ceil_div(p.b.count, kTile)),
-                      int(ceil_div(p.a.bytes, kLineBytes)), boxed};
-  const int clusters = std::min(tiling.rows * tiling.columns, multiprocessors(context) / 2);
+                      int(ceil_div(p.a.bytes, kLineBytes))};
+  // No more clusters than finish in the least number of rounds: the others would only draw power.
+  const int64_t tiles = tiling.rows * tiling.columns;
+  const int64_t clusters = ceil_div(tiles, ceil_div(tiles, multiprocessors(context) / 2));
   with_variant(p, [&]<class T, bool Promoted>(T, std::bool_constant<Promoted>) {
-    launch(context, dense_on_hopper<T, Promoted>, {2 * clusters, kThreads, sizeof(Shared)}, maps, p, tiling);
+    const auto kernel = !boxed                      ? dense_on_hopper<T, Promoted, Exit::ByThreads>
+                        : p.out.dtype == DType::F16 ? dense_on_hopper<T, Promoted, Exit::BoxedFloat16>
+                                                    : dense_on_hopper<T, Promoted, Exit::BoxedBFloat16>;
+    launch(context, kernel, {2 * clusters, kThreads, sizeof(Shared)}, maps, p, tiling);
   });
 }
 

@@ -104,11 +104,8 @@ QC_DEVICE void store_box(const CUtensorMap& map, int offset, int row, uint32_t f
       : "memory");
 }
 
-// Waits until at most Pending of this thread's stores still read shared memory.
-template <int Pending>
-QC_DEVICE void await_stores() {
-  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
-}
+// Waits until none of this thread's stores still reads shared memory.
+QC_DEVICE void await_stores() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
 // The inverse of `load_matrices`.
 QC_DEVICE void store_matrices(uint32_t row, const Fragment& f) {
