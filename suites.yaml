@@ -1,8 +1,9 @@
 # The index of the shipped suites. After a change to their cases or to the tiers, `conformance seal` writes
 # `edition` and `sealed`. A sealed digest is what lets that edition's certificates verify, so it is never removed.
-edition: 1
+edition: 2
 sealed:
   1: "d49d26a2850ac16350ad3854aefe9c5e81473635fa9c3a7038d18d221f2a11fb"
+  2: "f2b86f0618a9dd7a02c9fe0b4db1d91e926e64ca403ea01806f8d0a8d644587c"
 
 suites:
   fp8_quant: [suites/fp8_quant.yaml, suites/fp8_ops.yaml]

@@ -85,6 +85,11 @@ cases:
     profile: standard
     inputs: [normal, absorbing]
     grid: {dtype: *dtypes, m: [1, 16, 512], n: 256, k: 4096, repeat: 3}
+  # More tiles than a GPU has multiprocessors, so that a block takes a second one.
+  - op: awq_matmul
+    profile: standard
+    inputs: exact
+    grid: {m: 2310, n: 2304, k: 256}
   - op: awq_dequant
     profile: standard
     inputs: [normal, every_scale]

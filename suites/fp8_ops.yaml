@@ -58,6 +58,10 @@ cases:
       - {granularity: block, bias: [false, true], out_dtype: float32, m: 5, n: 259, k: 267}
       - {m: [0, 1]}
       - {layout: *layouts}
+  # More tiles than a GPU has multiprocessors, so that a block takes a second one.
+  - op: scaled_mm
+    inputs: exact
+    grid: {granularity: token, out_dtype: bfloat16, m: 2310, n: 2304, k: 128}
 
   - op: fp8_weight_matmul
     inputs: [exact, one_hot]
@@ -93,6 +97,15 @@ cases:
     inputs: [normal, uniform]
     grid: {granularity: [tensor, token, block], out_dtype: bfloat16, repeat: 3}
     each: [{m: 512, n: 1024, k: 1024, bias: [false, true]}, {m: [1, 33], n: 256, k: 8192}]
+  - op: scaled_mm
+    profile: standard
+    inputs: exact
+    grid: {format: [e4m3fn, e4m3fnuz], m: 2310, n: 2304, k: 256}
+    each: [{granularity: [tensor, block]}, {granularity: token, bias: true}]
+  - op: fp8_weight_matmul
+    profile: standard
+    inputs: exact
+    grid: {granularity: [channel, block], m: 2310, n: 2304, k: 256}
   - op: fp8_weight_matmul
     profile: standard
     inputs: *sums

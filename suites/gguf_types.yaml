@@ -150,6 +150,11 @@ cases:
   - op: *products
     profile: standard
     grid: {qtype: *common, n: 256, k: 14336, repeat: 8}
+  # More tiles than a GPU has multiprocessors, so that a block takes a second one.
+  - op: gguf_matmul
+    profile: standard
+    inputs: exact
+    grid: {qtype: *common, m: 2310, n: 2304, k: 256}
   - op: [gguf_dequant, gguf_matvec, gguf_matmul]
     profile: standard
     source:

@@ -42,7 +42,7 @@ cases:
     inputs: needle
     grid: {dtype: *main}
     each:
-      - {heads: 128, lengths: [[3]]}
+      - {heads: 128, lengths: [[3], [2, 3, 2]]}
       - {heads: 16, lengths: [[70, 2]]}
       - {heads: 1, lengths: [[1, 2, 3, 0, 0, 5, 1, 1, 4, 2, 7, 1, 3, 2, 1, 9, 2, 1, 0]]}
   - op: mla_prefill

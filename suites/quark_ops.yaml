@@ -53,6 +53,10 @@ cases:
   - op: scaled_mm
     inputs: outliers
     grid: {format: int8, granularity: [token, block], bias: true, m: 5, n: 131, k: 267}
+  # More tiles than a GPU has multiprocessors, so that a block takes a second one.
+  - op: scaled_mm
+    inputs: exact
+    grid: {format: int8, granularity: token, out_dtype: bfloat16, m: 2310, n: 2304, k: 128}
 
   - op: int4_quant
     inputs: [boundaries, zeros]
@@ -126,6 +130,11 @@ cases:
   - op: scaled_mm
     profile: standard
     grid: {format: int8, granularity: token, bias: true, m: [1, 512], n: 512, k: 4096, repeat: 3}
+  - op: scaled_mm
+    profile: standard
+    inputs: exact
+    grid: {format: int8, m: 2310, n: 2304, k: 256}
+    each: [{granularity: tensor}, {granularity: token, bias: true, a_zero: true}]
   - op: int4_quant
     profile: standard
     inputs: [outliers, peaks, boundaries]
@@ -145,6 +154,11 @@ cases:
     profile: standard
     inputs: *sums
     grid: {a_format: [mxfp4, mxfp6_e2m3, mxfp8_e4m3], m: 67, n: 256, k: 4096}
+  - op: mx_matmul
+    profile: standard
+    inputs: exact
+    grid: {out_dtype: bfloat16, m: 2310, n: 2304, k: 256}
+    each: [{a_format: mxfp4}, {a_format: mxfp8_e4m3, b_format: mxfp8_e4m3}]
   - op: int8_quant
     profile: standard
     source: *real

@@ -20,7 +20,7 @@ from conformance.verdict.judge import Judgement, Standard, identical
 from conformance.verdict.looser import looser_declaration
 
 _Rerun = Callable[[Call], Outputs]
-# Each hypothesis and each looser declaration costs a reference, so larger problems are only described.
+# Each hypothesis and each looser declaration costs a reference, so larger problems get none.
 _EXPERIMENT_ELEMENTS = 1 << 21
 INTERMITTENT = Finding(
     "results differ from call to call", "results differ from call to call: repeated, this one passes"
@@ -41,8 +41,6 @@ def diagnose(judgement: Judgement, standard: Standard, rerun: _Rerun, call: Call
         inputs = list(places.by_feature(wrong, features))
     if not values and (gain := measured_gain(expected, got)):
         values = [multiple(expected.name, gain, "on average ")]
-    if op.elements(problem.params) > _EXPERIMENT_ELEMENTS:
-        return values + where + inputs
     if (
         call.layouts
         and standard.judge(problem, rerun(replace(call, layouts={}))).passed
@@ -54,6 +52,8 @@ def diagnose(judgement: Judgement, standard: Standard, rerun: _Rerun, call: Call
         return memory + where
     if not standard.numerics.deterministic and standard.judge(problem, rerun(call)).passed:
         return [INTERMITTENT, *where]
+    if op.elements(problem.params) > _EXPERIMENT_ELEMENTS:
+        return values + where + inputs
     experiments = _Experiments(problem, outputs, standard, rerun, _worst_row(expected, got, wrong))
     if any(np.any(got) for _, got in judgement.comparisons) and (cause := experiments.matching_fault(judgement)):
         return [cause]

@@ -22,6 +22,10 @@ def test_the_shipped_suites_are_a_sealed_edition(shipped):
     )
 
 
+def test_a_released_edition_keeps_its_digest():
+    assert sealed_digests(index_file())[1] == "d49d26a2850ac16350ad3854aefe9c5e81473635fa9c3a7038d18d221f2a11fb"
+
+
 def test_the_index_lists_every_suite_file():
     assert set(shipped_files()) == set(suite_files([data_root() / "suites"]))
 

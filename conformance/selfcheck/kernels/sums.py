@@ -99,4 +99,8 @@ def tensor_core(bits: int, promote_every: int | None = None) -> Dot:
             total = (terms.div_(step.unsqueeze(-1)).trunc_().sum(-1) + (total / step).trunc()) * step
         return total
 
-    return _promoted(window, promote_every)
+    def in_bands(a: Tensor, b: Tensor) -> Tensor:
+        """All terms of a large product would not fit in memory."""
+        return torch.cat([window(band, b) for band in a.split(32, -2)], -2)
+
+    return _promoted(in_bands, promote_every)
