@@ -49,6 +49,8 @@ def looser_declaration(
         return []
     for candidates in _rounds(steps, one_sided):
         fitting = [(used, changes) for changes in candidates if (used := share(replace(declared, **changes))) <= 1]
+        if any(changes == {"intermediates": "float16"} for _, changes in fitting):  # it is the tighter of the two
+            fitting = [fit for fit in fitting if fit[1] != {"intermediates": "bfloat16"}]
         if fitting:
             changes = max(fitting, key=lambda fit: min(fit[0], _GOOD_FIT))[1]
             promoted = {"promote_every": _USUAL_PROMOTION, **changes}
