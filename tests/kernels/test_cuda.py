@@ -1,4 +1,4 @@
-"""What the suites do not ask of the CUDA kernels: streams, graphs, many tiles, and indices on the device."""
+"""What the suites do not ask of the CUDA kernels: streams, graphs, deferred stores, and indices on the device."""
 
 import pytest
 import torch
@@ -50,6 +50,7 @@ def test_a_wrong_offset_spares_the_other_sequences(last):
 @pytest.mark.parametrize("format", ["int8", "e4m3fn"])
 @pytest.mark.parametrize("k", [48, 1296, 3088])
 def test_blocks_that_take_several_tiles_store_each(format, out_dtype, k):
+    """K decides where a tile's second half is stored: after the next tile's loop, or in it by some warps or all."""
     generator = torch.Generator("cuda").manual_seed(k)
     a, b = (torch.randint(-1, 2, (rows, k), generator=generator, device="cuda").float() for rows in (3331, 3464))
     a_scale, b_scale = (2.0 ** (torch.arange(len(x), device="cuda")[:, None] % 3) for x in (a, b))
