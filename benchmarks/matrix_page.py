@@ -8,10 +8,10 @@ from pathlib import Path
 
 from playwright.sync_api import sync_playwright
 
+from conformance.cases.shipped import load_cases
+from conformance.files.results import CaseResult, Results
 from conformance.reports.matrix.model import Source, build_matrix
 from conformance.reports.matrix.page import to_html
-from conformance.results import CaseResult, Results
-from conformance.suite.shipped import load_cases
 
 CASES, BACKENDS = 100_000, 12
 OFFLINE = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]

@@ -12,13 +12,13 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
+from conformance.cases.case import Case
+from conformance.cases.inputs import build_problems
+from conformance.cases.shipped import load_cases
+from conformance.executors.host import Host
+from conformance.executors.tensors import to_torch, torch_dtype
 from conformance.gating import hardware, requires
 from conformance.ops.models import ModelOp
-from conformance.suite.case import Case
-from conformance.suite.problems import build_problems
-from conformance.suite.shipped import load_cases
-from conformance.worker.host import Host
-from conformance.worker.tensors import to_torch, torch_dtype
 
 BACKEND = "native-cuda"
 MOST_ELEMENTS = 1 << 18

@@ -5,13 +5,13 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from conformance.known_failures import files as known_failures
+from conformance.cases.case import PROFILES
+from conformance.cases.suite_model import EntryModel, SuiteModel
+from conformance.files.known_failures import files as known_failures
+from conformance.files.results import Results
+from conformance.op.base import Op
+from conformance.op.params import Param
 from conformance.ops import all_ops
-from conformance.ops.base import Op
-from conformance.ops.params import Param
-from conformance.results import Results
-from conformance.suite.case import PROFILES
-from conformance.suite.models import EntryModel, SuiteModel
 
 _Schema = dict[str, Any]
 _DIALECT = {"$schema": "https://json-schema.org/draft/2020-12/schema"}

@@ -127,7 +127,7 @@ def module_project(tmp_path_factory):
 @pytest.fixture(scope="session")
 def pool():
     """Workers for tests that use `Runner` directly. torch is imported once for all of them."""
-    from conformance.worker.pool import Pool
+    from conformance.executors.pool import Pool
 
     with Pool(threads=1) as shared:
         yield shared

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from conformance.bench.sample import Repetition
-from conformance.checks.calls import Refuted
-from conformance.ops.base import Output
-from conformance.worker.tensors import as_integers
+from conformance.executors.tensors import as_integers
+from conformance.op.base import Output
+from conformance.op.calls import Refuted
 
 
 def _take(tensor: Tensor, axis: int, units: int, chosen: np.ndarray) -> Tensor:

@@ -9,11 +9,11 @@ import torch
 from conformance.bench import clocks
 from conformance.bench.copies import copies_to_judge, repeat
 from conformance.bench.sample import Repetition
-from conformance.checks.calls import Call, Reply
-from conformance.ops.base import Output
-from conformance.worker.guards import Arena
-from conformance.worker.host import Host
-from conformance.worker.tensors import to_numpy, to_torch
+from conformance.executors.guards import Arena
+from conformance.executors.host import Host
+from conformance.executors.tensors import to_numpy, to_torch
+from conformance.op.base import Output
+from conformance.op.calls import Call, Reply
 
 _clocks: dict[int, clocks.Clock] = {}
 

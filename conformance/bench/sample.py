@@ -7,11 +7,11 @@ repeat too. The kernel runs at full size, and reduced axes such as K are never s
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
+from conformance.cases.case import Case
+from conformance.cases.inputs import build_problems
 from conformance.formats import Array
-from conformance.ops.base import Problem
-from conformance.ops.params import Params
-from conformance.suite.case import Case
-from conformance.suite.problems import build_problems
+from conformance.op.base import Problem
+from conformance.op.params import Params
 
 _ELEMENTS, _TOKENS, _EXPERTS, _HEADS = 1 << 20, 128, 8, 2
 _SCALE_BLOCK, _AWQ_WORD = 128, 8

@@ -14,16 +14,16 @@ from conformance.api import Unavailable
 from conformance.bench import work
 from conformance.bench.rows import BenchResults, Row, Untimed, name_peers
 from conformance.bench.sample import Repetition, Sample, build_sample, shortened
-from conformance.checks.calls import Call, Refuted
+from conformance.cases.case import Case
+from conformance.cases.claims import BackendInfo, Declined, Method
+from conformance.engine.environment import describe_environment
+from conformance.engine.gate import Gate
+from conformance.engine.plan import Task, tasks_of
+from conformance.executors.pool import START_SECONDS, Pool
+from conformance.executors.process import WorkerLost
 from conformance.gating.hardware import GIB
-from conformance.loading.claims import BackendInfo, Declined, Method
-from conformance.running.environment import describe_environment
-from conformance.running.gate import Gate
-from conformance.running.plan import Task, tasks_of
-from conformance.suite.case import Case
-from conformance.verdict.judge import Standard, checked_outputs
-from conformance.worker.pool import START_SECONDS, Pool
-from conformance.worker.process import WorkerLost
+from conformance.judging.standard import Standard, checked_outputs
+from conformance.op.calls import Call, Refuted
 
 # Backends take turns, so that a change in the machine's speed falls on all of them.
 _ROUNDS, _ROUND_SECONDS = 3, 0.1

@@ -1,6 +1,6 @@
 """The arithmetic that an op cannot avoid."""
 
-from conformance.ops.params import Params
+from conformance.op.params import Params
 
 _QK_AND_V = 192 + 128
 

@@ -6,9 +6,9 @@ The verifier writes it again and compares, so for one bundle format its wording 
 from collections import Counter
 from collections.abc import Iterator
 
+from conformance.cases.claims import LAYOUTS
 from conformance.certify.assessment import Assessment, Record
 from conformance.certify.tiers import award_tiers
-from conformance.loading.claims import LAYOUTS
 from conformance.reports.markup import code, counted, markdown, markdown_table, percent
 
 # The parameters whose tested values are shown.

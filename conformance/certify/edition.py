@@ -11,16 +11,16 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from conformance.cases.case import PROFILES, Case
+from conformance.cases.shipped import data_root
 from conformance.certify.rules import Frozen, Rules
 from conformance.errors import InputError, suggest
+from conformance.files.document import Document
+from conformance.files.results.files import write_atomically
 from conformance.gating import where
+from conformance.op.params import Params
 from conformance.ops import get_op
-from conformance.ops.params import Params
 from conformance.references import JUDGE
-from conformance.results.files import write_atomically
-from conformance.suite.case import PROFILES, Case
-from conformance.suite.document import Document
-from conformance.suite.shipped import data_root
 
 _ALWAYS_INSTALLED = (JUDGE, "torch")
 _HUB_CALL = re.compile(r"\bhub\s*\(")

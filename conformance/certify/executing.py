@@ -13,11 +13,11 @@ from typing import Any, TypeAlias
 
 from threadpoolctl import threadpool_limits
 
+from conformance.engine.plan import Task
+from conformance.engine.runner import Runner
+from conformance.executors.pool import Pool
+from conformance.files.results import CaseResult
 from conformance.gating.hardware import usable_cores
-from conformance.results import CaseResult
-from conformance.running.plan import Task
-from conformance.running.runner import Runner
-from conformance.worker.pool import Pool
 
 # A task and its seed; and its result, with what the backend says of itself once it has been started.
 Job: TypeAlias = tuple[Task, int]

@@ -5,19 +5,19 @@ from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import BrokenExecutor
 from contextlib import closing
 
+from conformance.cases.case import Case
+from conformance.cases.claims import BackendInfo
 from conformance.certify.assessment import Assessment
 from conformance.certify.bundle import CERTIFICATE, EDITION, run_file
 from conformance.certify.certificate import write_certificate
 from conformance.certify.edition import Edition
 from conformance.certify.executing import Outcome, execute
 from conformance.certify.plan import fresh_plan, main_plan
-from conformance.loading.claims import BackendInfo
-from conformance.results import CaseResult, Results
-from conformance.results.files import dump_results
-from conformance.running.environment import describe_backend, describe_environment
-from conformance.running.plan import Task
-from conformance.suite.case import Case
-from conformance.worker.pool import Pool
+from conformance.engine.environment import describe_backend, describe_environment
+from conformance.engine.plan import Task
+from conformance.executors.pool import Pool
+from conformance.files.results import CaseResult, Results
+from conformance.files.results.files import dump_results
 
 # Passes the outcomes on as they come; it is told how many of them are claimed.
 Progress = Callable[[Iterable[Outcome], int], Iterable[Outcome]]

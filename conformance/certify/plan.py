@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from conformance.api import Numerics
+from conformance.cases.claims import LAYOUTS, BackendInfo, Method
 from conformance.certify.edition import Edition, Entry
 from conformance.gating import requires, where
-from conformance.loading.claims import LAYOUTS, BackendInfo, Method
+from conformance.op.params import Params
 from conformance.ops import get_op
-from conformance.ops.params import Params
 
 
 @dataclass(frozen=True)

@@ -5,17 +5,17 @@ import random
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
+from conformance.cases.case import Case
+from conformance.cases.claims import Method
 from conformance.certify.assessment import Assessment
 from conformance.certify.bundle import Refused
 from conformance.certify.issuing import fresh_seed
+from conformance.engine.plan import Task
+from conformance.engine.runner import Runner
 from conformance.errors import InputError
-from conformance.loading.claims import Method
-from conformance.loading.discovery import named_backends
-from conformance.results import CaseResult
-from conformance.running.plan import Task
-from conformance.running.runner import Runner
-from conformance.suite.case import Case
-from conformance.worker.pool import Pool
+from conformance.executors.discovery import named_backends
+from conformance.executors.pool import Pool
+from conformance.files.results import CaseResult
 
 
 def installed_spec(assessment: Assessment) -> str:

@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from conformance.cases.claims import Method
 from conformance.certify.edition import Edition, Entry
 from conformance.certify.rules import Selector, Tier
 from conformance.gating import where
-from conformance.loading.claims import Method
+from conformance.op.params import Params
 from conformance.ops import get_op
-from conformance.ops.params import Params
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
+from conformance.cases.shipped import load_cases
 from conformance.certify.assessment import Assessment, assess
 from conformance.certify.bundle import CERTIFICATE, EDITION, Bundle, Refused, parse_member, sha256
 from conformance.certify.certificate import write_certificate
 from conformance.certify.edition import Edition, build_edition, sealed_digests
 from conformance.errors import InputError
-from conformance.suite.shipped import load_cases
 
 
 def verify_bundle(bundle: Bundle, index: Path, signer: str | None = None) -> Assessment:

@@ -10,7 +10,7 @@ import typer
 from conformance.errors import InputError
 
 if TYPE_CHECKING:
-    from conformance.suite.case import Case
+    from conformance.cases.case import Case
 
 
 def register(app: typer.Typer) -> None:
@@ -34,12 +34,12 @@ def bench(
     """Time backends against each other and the machine's ceilings, on the shapes that they pass."""
     from conformance.bench.report import report
     from conformance.bench.session import Session
+    from conformance.cases.shipped import data_root, load_cases
+    from conformance.engine.plan import default_backends
+    from conformance.executors.pool import Pool
+    from conformance.files.results.files import check_writable, encoded, write_atomically
+    from conformance.files.results.model import FAILING
     from conformance.ops import get_op
-    from conformance.results.files import check_writable, encoded, write_atomically
-    from conformance.results.model import FAILING
-    from conformance.running.plan import default_backends
-    from conformance.suite.shipped import data_root, load_cases
-    from conformance.worker.pool import Pool
 
     ops, defaults = {get_op(name).name for name in op or ()}, default_backends()
     specs = backend or [name for name in defaults if name.endswith("-cuda")] or defaults

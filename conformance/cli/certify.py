@@ -32,15 +32,15 @@ def certify(
     case_timeout: CaseTimeout = None,
 ) -> None:
     """Run every standard case that a backend claims, and write the results and a certificate as a bundle."""
+    from conformance.cases.shipped import load_cases
     from conformance.certify.assessment import assess
     from conformance.certify.bundle import write_bundle
     from conformance.certify.edition import build_edition, index_file, sealed_digests
     from conformance.certify.issuing import bundle_files, run_edition
     from conformance.certify.signing import read_private_key
-    from conformance.results.files import check_writable
-    from conformance.running.runner import CASE_TIMEOUT
-    from conformance.suite.shipped import load_cases
-    from conformance.worker.pool import Pool
+    from conformance.engine.runner import CASE_TIMEOUT
+    from conformance.executors.pool import Pool
+    from conformance.files.results.files import check_writable
 
     if len(backend) > 1:
         raise InputError("a certificate is for one backend; give --backend once")
@@ -109,8 +109,8 @@ def seal(
     ] = False,
 ) -> None:
     """For maintainers: record the shipped suites in suites.yaml as an edition, after changing them."""
+    from conformance.cases.shipped import load_cases
     from conformance.certify import edition as editions
-    from conformance.suite.shipped import load_cases
 
     index = editions.index_file()
     edition = editions.seal(editions.build_edition(load_cases(), index), index, amend=amend)
@@ -136,11 +136,11 @@ def _progress(outcomes: Iterable[Outcome], claimed: int) -> Iterable[Outcome]:
 
 
 def _rerun(assessment: Assessment, spec: str | None, count: int, case_timeout: float | None) -> str:
+    from conformance.cases.shipped import load_cases
     from conformance.certify.bundle import Refused
     from conformance.certify.rerun import installed_spec, rerun
-    from conformance.running.runner import CASE_TIMEOUT
-    from conformance.suite.shipped import load_cases
-    from conformance.worker.pool import Pool
+    from conformance.engine.runner import CASE_TIMEOUT
+    from conformance.executors.pool import Pool
 
     spec = spec or installed_spec(assessment)
     with Pool() as pool:

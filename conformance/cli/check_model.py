@@ -31,13 +31,13 @@ def check_model(
     timeout: Annotated[float, typer.Option(min=1, help="Seconds for each backend.")] = 3600,
 ) -> None:
     """Tell whether a checkpoint is sound, and whether a backend runs it correctly."""
-    from conformance.models import check
+    from conformance import check_model as check
+    from conformance.engine.plan import default_backends
+    from conformance.engine.runner import Runner
+    from conformance.executors.pool import Pool
     from conformance.models.locate import locate
     from conformance.models.plan import Plan
     from conformance.ops import get_op
-    from conformance.running.plan import default_backends
-    from conformance.running.runner import Runner
-    from conformance.worker.pool import Pool
 
     given = {"quantization": quantization, "kv_cache_dtype": kv_cache_dtype, "route": route}
     settings = {name: get_op("generate").parameters[name].parse(value) for name, value in given.items()}

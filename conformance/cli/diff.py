@@ -21,8 +21,8 @@ def diff(
     ] = False,
 ) -> None:
     """Show regressions, fixes, dropped claims and creeping errors as Markdown. Exits 1 on a regression."""
+    from conformance.files.results.files import write_atomically
     from conformance.reports.changes import compare, to_markdown
-    from conformance.results.files import write_atomically
 
     if out:
         refuse_overwrite(out, [old, new])

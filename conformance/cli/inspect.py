@@ -19,11 +19,11 @@ def register(app: typer.Typer) -> None:
 
 def env(as_json: AsJson = False) -> None:
     """Show this machine's hardware facts, the versions, and the backends that can be named."""
+    from conformance.engine.environment import describe_environment
+    from conformance.engine.plan import default_backends
+    from conformance.executors.discovery import named_backends
+    from conformance.executors.pool import Pool
     from conformance.gating.hardware import GIB
-    from conformance.loading.discovery import named_backends
-    from conformance.running.environment import describe_environment
-    from conformance.running.plan import default_backends
-    from conformance.worker.pool import Pool
 
     with Pool() as pool:
         environment = describe_environment(pool.machine)
@@ -58,13 +58,13 @@ def list_cases(
     """List the suites, their ops and their cases, without running any."""
     from rich.text import Text
 
+    from conformance.cases.case import PROFILES
+    from conformance.cases.shipped import load_cases
+    from conformance.engine.gate import Gate
+    from conformance.engine.plan import tasks_of
+    from conformance.executors.pool import Pool
     from conformance.ops import get_op
     from conformance.reports.terminal import plain_table, render
-    from conformance.running.gate import Gate
-    from conformance.running.plan import tasks_of
-    from conformance.suite.case import PROFILES
-    from conformance.suite.shipped import load_cases
-    from conformance.worker.pool import Pool
 
     if profile not in PROFILES:
         raise InputError(f"there is no profile {profile!r}; {suggest(profile, PROFILES)}")

@@ -18,8 +18,8 @@ def known_failures(
     force: Annotated[bool, typer.Option("--force", help="Replace that file if it exists.")] = False,
 ) -> None:
     """Write a known-failures file that lists each failure of a run."""
-    from conformance.known_failures.draft import draft_entries, dump_entries
-    from conformance.results.files import read_results, write_atomically
+    from conformance.files.known_failures.draft import draft_entries, dump_entries
+    from conformance.files.results.files import read_results, write_atomically
 
     if out is not None and out.exists() and not force:
         raise InputError(f"{out} exists, and its reasons would be lost; give another name, or --force")

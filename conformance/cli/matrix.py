@@ -35,10 +35,10 @@ def matrix(
     ] = None,
 ) -> None:
     """Draw what each backend was measured to support, as op × format against backend × hardware."""
+    from conformance.files.results.files import write_atomically
     from conformance.reports.matrix.model import Source, build_matrix
     from conformance.reports.matrix.page import to_html
     from conformance.reports.matrix.tables import to_csv, to_json, to_markdown
-    from conformance.results.files import write_atomically
 
     writers = {".html": to_html, ".htm": to_html, ".md": to_markdown, ".csv": to_csv, ".json": to_json}
     if out.suffix.lower() not in writers:

@@ -18,11 +18,11 @@ def merge(
     out: Annotated[Path, typer.Option(help="The results file to write.")],
 ) -> None:
     """Join the results of shards, and judge the whole run. Exits 1 if it fails, or if shards are missing or clash."""
+    from conformance.files.results.files import read_results, write_results
+    from conformance.files.results.model import FAILING
+    from conformance.files.results.outcome import is_required_skip, objections
     from conformance.reports.merging import merge_results
     from conformance.reports.terminal import render, summary_table
-    from conformance.results.files import read_results, write_results
-    from conformance.results.model import FAILING
-    from conformance.results.outcome import is_required_skip, objections
 
     refuse_overwrite(out, shards)
     merged = merge_results({str(path): read_results(path) for path in shards})

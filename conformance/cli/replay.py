@@ -24,8 +24,8 @@ def replay(
 
     Exits with 0 if it passes, 1 if it fails, and 2 if it did not run.
     """
-    from conformance.replay.ids import find_case
-    from conformance.running.plan import default_backends
+    from conformance.cases.ids import find_case
+    from conformance.engine.plan import default_backends
 
     case = find_case(case_id, suite or ())
 

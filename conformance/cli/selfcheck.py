@@ -28,11 +28,11 @@ def selfcheck(
     """Test the harness itself, on kernels that are known to be faulty or legal."""
     from rich.console import Console
 
+    from conformance.cases.case import PROFILES
     from conformance.ops import get_op
     from conformance.selfcheck import report
     from conformance.selfcheck.jobs import run_trials
     from conformance.selfcheck.score import Outcome, Selection
-    from conformance.suite.case import PROFILES
 
     for option, value, valid in (("--profile", profile, PROFILES), ("--only", only, ("faulty", "legal"))):
         if value is not None and value not in valid:

@@ -12,13 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from conformance.cases.claims import Declined
 from conformance.errors import InputError
+from conformance.executors.tensors import to_torch
 from conformance.formats import Array
-from conformance.loading.claims import Declined
 from conformance.models.plan import Plan
 from conformance.references.checkpoint.layers import Layer
 from conformance.references.checkpoint.reader import Checkpoint
-from conformance.worker.tensors import to_torch
 
 Product: TypeAlias = Callable[[Tensor], Tensor]
 Mixture: TypeAlias = Callable[[Tensor, Tensor, Tensor], Tensor]

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from conformance.checks.calls import Arguments, Call, Refuted, Reply
-from conformance.checks.verdict import Verdict
+from conformance.cases.claims import KERNELS_KEY, Declined
+from conformance.executors.host import Host
+from conformance.executors.tensors import to_numpy
 from conformance.formats import Array
 from conformance.formats.dtypes import load
 from conformance.formats.mx import decode_e8m0
-from conformance.loading.claims import KERNELS_KEY, Declined
 from conformance.models.architecture import build_model, greedy
 from conformance.models.kernels import Kernels
 from conformance.models.loaded import Report, compare_reports, judge_loaded
@@ -21,9 +21,9 @@ from conformance.models.noise import Noise
 from conformance.models.plan import Plan
 from conformance.models.results import Run
 from conformance.models.routes import KernelExecutor, Route
+from conformance.op.calls import Arguments, Call, Refuted, Reply
+from conformance.op.verdict import Verdict
 from conformance.references.checkpoint.layers import Layer
-from conformance.worker.host import Host
-from conformance.worker.tensors import to_numpy
 
 
 class _Backend:

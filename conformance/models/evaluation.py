@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from conformance.api import Unavailable
-from conformance.checks.calls import Refuted
 from conformance.errors import InputError, suggest
+from conformance.op.calls import Refuted
 
 TASKS = Path(__file__).parent / "tasks"
 # The arguments that bear on a score whatever the model's type, so the reference run has them too.

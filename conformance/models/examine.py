@@ -10,19 +10,18 @@ from typing import Any
 import numpy as np
 
 from conformance.api import Numerics
-from conformance.checks.calls import Call, Caller, Refuted
-from conformance.checks.diagnosis import Finding
-from conformance.checks.limits import Measure
-from conformance.checks.verdict import Verdict
+from conformance.bounds.limits import Measure
+from conformance.cases.claims import Declined
 from conformance.errors import InputError
-from conformance.loading.claims import Declined
 from conformance.models import limits, side_worker
 from conformance.models.cache import cached_folder, fingerprint, source_digest, versions
 from conformance.models.evaluation import Evaluation, Score
 from conformance.models.plan import Plan
 from conformance.models.prompts import prompt_tokens, vocabulary_size
 from conformance.models.results import Run
-from conformance.ops.base import Problem
+from conformance.op.base import Problem
+from conformance.op.calls import Call, Caller, Refuted
+from conformance.op.verdict import Finding, Verdict
 
 NEW_TOKENS = 6
 # Each position or document is a sample of a twin's error, so few twins are needed.

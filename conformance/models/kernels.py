@@ -11,21 +11,20 @@ import torch
 from torch import Tensor
 
 from conformance.api import Numerics
-from conformance.checks.calls import Refuted
-from conformance.checks.diagnosis import Finding
-from conformance.checks.verdict import Verdict
+from conformance.cases.claims import Declined, Method
+from conformance.diagnosis.examine import examine
+from conformance.executors.host import Host
+from conformance.executors.inspection import inspect_backend
+from conformance.executors.tensors import to_numpy, to_torch, torch_dtype
+from conformance.files import hub
 from conformance.formats.dtypes import numpy_dtype, spelling_key
 from conformance.gating import hardware, requires
-from conformance.loading.claims import Declined, Method
-from conformance.loading.inspection import inspect_backend
+from conformance.judging.standard import Standard
+from conformance.op.base import Op, Problem
+from conformance.op.calls import Refuted
+from conformance.op.params import Params
+from conformance.op.verdict import Finding, Verdict
 from conformance.ops import get_op
-from conformance.ops.base import Op, Problem
-from conformance.ops.params import Params
-from conformance.sources import hub
-from conformance.verdict.examine import examine
-from conformance.verdict.judge import Standard
-from conformance.worker.host import Host
-from conformance.worker.tensors import to_numpy, to_torch, torch_dtype
 
 # A whole model's run audits calls up to this size; the float64 reference of a larger one costs more than the run.
 MOST_AUDITED_ELEMENTS = 1 << 22

@@ -6,8 +6,8 @@ from typing import Any
 
 from conformance.api import Unavailable
 from conformance.errors import InputError
+from conformance.files import hub
 from conformance.models import tiny
-from conformance.sources import hub
 
 _REPO = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>[^:]+))?(?::(?P<file>.+\.gguf))?")
 # Data only: no pickle and no code is ever fetched.

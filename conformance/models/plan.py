@@ -6,11 +6,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from conformance.checks.calls import Arguments
 from conformance.errors import InputError
 from conformance.formats.dtypes import load
 from conformance.models.locate import locate
-from conformance.ops.params import Params
+from conformance.op.calls import Arguments
+from conformance.op.params import Params
 from conformance.references.checkpoint.configs import fused_name
 from conformance.references.checkpoint.flaws import header_flaws, value_flaws
 from conformance.references.checkpoint.layers import Layer

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from conformance.checks.verdict import Verdict
 from conformance.models.noise import Noise
 from conformance.models.plan import Plan
+from conformance.op.verdict import Verdict
 
 
 @dataclass(frozen=True)

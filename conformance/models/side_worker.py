@@ -8,7 +8,7 @@ from typing import Any
 
 from conformance.api import Unavailable
 from conformance.errors import InputError
-from conformance.worker.process import ForkServer, Worker, WorkerLost
+from conformance.executors.process import ForkServer, Worker, WorkerLost
 
 _EXTRAS = {"transformers": "models", "accelerate": "models", "lm_eval": "models", "quark": "quark"}
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from functools import cache
 
 from conformance.errors import InputError, suggest
-from conformance.ops.base import Op
+from conformance.op.base import Op
 
 
 @cache

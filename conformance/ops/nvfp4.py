@@ -8,23 +8,23 @@ from typing import Any
 import numpy as np
 
 from conformance.api import Numerics
-from conformance.checks.calls import Arguments, Outputs
-from conformance.checks.estimate import RECIPROCAL_ERROR, Arithmetic, Estimate
-from conformance.checks.limits import Expected
-from conformance.checks.relations import Relation, permuted
-from conformance.checks.sums import Weights
+from conformance.bounds.estimate import RECIPROCAL_ERROR, Arithmetic, Estimate
+from conformance.bounds.limits import Expected
+from conformance.bounds.sums import Weights
 from conformance.formats import Array
 from conformance.formats.dtypes import load, store
 from conformance.formats.groups import Groups
 from conformance.formats.numbers import E2M1, E4M3FN, is_power_of_two
 from conformance.formats.packing import unpack_bits
-from conformance.ops.base import Comparison, Hypothesis, Op, Output, Pattern, Problem, Rng, Stored
+from conformance.op.base import Comparison, Hypothesis, Op, Output, Pattern, Problem, Rng, Stored
+from conformance.op.calls import Arguments, Outputs
+from conformance.op.params import DTYPE, OUT_DTYPE, Params, dimension
+from conformance.op.relations import Relation, permuted
 from conformance.ops.common import data
 from conformance.ops.common.decoder import Decoder
 from conformance.ops.common.quantizer_inputs import SAMPLERS, Sample, Sampler, Target
 from conformance.ops.common.quantizer_model import Quantizer
 from conformance.ops.mx.inputs import whole_blocks
-from conformance.ops.params import DTYPE, OUT_DTYPE, Params, dimension
 from conformance.references.numpy import nvfp4
 from conformance.references.numpy.nvfp4 import BLOCK
 

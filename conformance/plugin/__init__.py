@@ -7,13 +7,13 @@ from pathlib import Path
 
 import pytest
 
+from conformance.cases.shipped import data_root
 from conformance.errors import InputError
 from conformance.plugin.collection import SuiteFile, is_suite_file
 from conformance.plugin.distribution import Distributor, join_as_worker
 from conformance.plugin.options import add_options
 from conformance.plugin.reporting import Reporter
 from conformance.plugin.session import RUN, Run
-from conformance.suite.shipped import data_root
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

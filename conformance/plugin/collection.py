@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from conformance.cases.shipped import SUFFIXES, data_root, is_shipped, suite_files
 from conformance.plugin.session import RUN, TaskItem
-from conformance.suite.shipped import SUFFIXES, data_root, is_shipped, suite_files
 
 _SUITE_KEY = re.compile(rb"""^[^\w\s#]*(suite|cases)["']?\s*:""", re.MULTILINE)
 _OTHER_KEY = re.compile(rb"""^\W*known_failures["']?\s*:""", re.MULTILINE)

@@ -8,11 +8,11 @@ from typing import Any
 
 import pytest
 
+from conformance.cases.shipped import data_root, is_shipped
+from conformance.executors.libc import die_with_parent
 from conformance.plugin.messages import Briefing, Plan
 from conformance.plugin.options import PATH_FLAGS
 from conformance.plugin.reporting import Reporter
-from conformance.suite.shipped import data_root, is_shipped
-from conformance.worker.libc import die_with_parent
 
 _LOCAL = "local"
 

@@ -8,8 +8,8 @@ from typing import Any
 from pydantic import BaseModel
 
 from conformance import __version__
-from conformance.known_failures.files import Entry
-from conformance.results.model import Key
+from conformance.files.known_failures.files import Entry
+from conformance.files.results.model import Key
 
 
 class Earlier(BaseModel):

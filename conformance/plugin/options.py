@@ -4,8 +4,8 @@ import argparse
 import re
 from collections.abc import Callable
 
-from conformance.running.runner import CASE_TIMEOUT
-from conformance.suite.case import PROFILES
+from conformance.cases.case import PROFILES
+from conformance.engine.runner import CASE_TIMEOUT
 
 _MOST_SECONDS = 1e6
 

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 
 import pytest
 
-from conformance.checks.diagnosis import AMBIGUOUS
-from conformance.results.files import dump_case
-from conformance.results.model import FAILING, SKIPPED, CaseResult
-from conformance.results.outcome import is_required_skip
+from conformance.files.results.files import dump_case
+from conformance.files.results.model import FAILING, SKIPPED, CaseResult
+from conformance.files.results.outcome import is_required_skip
 
 _LETTERS = {
     "passed": ".", "failed": "F", "crashed": "C", "timeout": "T", "error": "E", "not_run": "N",
@@ -22,6 +21,7 @@ def set_outcome(report: pytest.TestReport, result: CaseResult, required: Sequenc
         asked = ", and --require asks for it" if result.status in SKIPPED else ""
         repeat = f"\nrepeat with: {result.replay}" if result.replay else ""
         report.outcome, report.longrepr = "failed", f"{result.status}{asked}: {result.message}{repeat}"
+        vars(report)["conformance_ambiguous"] = result.ambiguous
         cause = result.cause or result.message
         vars(report)["conformance_cause"] = "\t".join([result.backend, result.method, result.op, result.status, cause])
     elif result.status == "known_failure":
@@ -43,7 +43,9 @@ def one_for_each_cause(reports: Sequence[pytest.TestReport]) -> list[pytest.Test
     groups: dict[object, list[pytest.TestReport]] = {}
     for report in reports:
         groups.setdefault(getattr(report, "conformance_cause", id(report)), []).append(report)
-    shown = [min(group, key=lambda report: AMBIGUOUS in str(report.longrepr)) for group in groups.values()]
+    shown = [
+        min(group, key=lambda report: getattr(report, "conformance_ambiguous", False)) for group in groups.values()
+    ]
     for report, group in zip(shown, groups.values(), strict=True):
         if len(group) > 1:
             report.longrepr = f"{report.longrepr}\nand {len(group) - 1} more with this cause (-v shows each)"

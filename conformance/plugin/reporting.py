@@ -10,16 +10,16 @@ from typing import Any
 
 import pytest
 
+from conformance.cases.shipped import SUFFIXES, edition
+from conformance.engine.plan import default_backends
 from conformance.errors import InputError
-from conformance.known_failures.files import Entry, read_known_failures
+from conformance.files.known_failures.files import Entry, read_known_failures
+from conformance.files.results.files import check_writable
+from conformance.files.results.journal import Journal, read_to_resume
+from conformance.files.results.model import FAILING, Brief, CaseResult, Results
+from conformance.files.results.outcome import is_required_skip, objections
 from conformance.plugin.messages import Briefing, Earlier, Plan
 from conformance.plugin.outcomes import one_for_each_cause, progress_words
-from conformance.results.files import check_writable
-from conformance.results.journal import Journal, read_to_resume
-from conformance.results.model import FAILING, Brief, CaseResult, Results
-from conformance.results.outcome import is_required_skip, objections
-from conformance.running.plan import default_backends
-from conformance.suite.shipped import SUFFIXES, edition
 
 _MOST_NOTES = 20
 

@@ -13,25 +13,24 @@ import pytest
 from threadpoolctl import threadpool_limits
 
 from conformance import __version__
+from conformance.cases.case import Case
+from conformance.cases.claims import BackendInfo
+from conformance.cases.shipped import built_in_entries, is_shipped, load_cases, shipped_files
+from conformance.cases.suites import add_case, load_suite
+from conformance.engine.environment import describe_backend, describe_environment
+from conformance.engine.plan import BATCH_CASES, Task, in_batches, tasks_of
+from conformance.engine.runner import Runner
+from conformance.engine.selection import digest, shard_of
 from conformance.errors import InputError
+from conformance.executors.libc import keep_freed_memory
+from conformance.executors.pool import Pool
+from conformance.files.known_failures.matching import KnownFailures
+from conformance.files.results import CaseResult
 from conformance.gating.hardware import usable_cores
-from conformance.known_failures.files import built_in_entries
-from conformance.known_failures.matching import KnownFailures
-from conformance.loading.claims import BackendInfo
 from conformance.ops import get_op
 from conformance.plugin.messages import Briefing, Plan
 from conformance.plugin.outcomes import set_outcome
 from conformance.plugin.protocol import phases_are_idle, run_plainly
-from conformance.results import CaseResult
-from conformance.running.environment import describe_backend, describe_environment
-from conformance.running.plan import BATCH_CASES, Task, in_batches, tasks_of
-from conformance.running.runner import Runner
-from conformance.running.selection import digest, shard_of
-from conformance.suite.case import Case
-from conformance.suite.loader import add_case, load_suite
-from conformance.suite.shipped import is_shipped, load_cases, shipped_files
-from conformance.worker.libc import keep_freed_memory
-from conformance.worker.pool import Pool
 
 RUN = pytest.StashKey["Run"]()
 _LEAST_START_SECONDS = 120.0

@@ -10,14 +10,14 @@ import torch
 from jinja2 import Environment, PackageLoader
 
 from conformance import __version__
+from conformance.cases.claims import BackendInfo, Method
+from conformance.cases.suites import make_case
+from conformance.engine.foreground import Examined
 from conformance.errors import InputError
+from conformance.executors.guards import Arena
 from conformance.formats import Array
 from conformance.formats.dtypes import load
-from conformance.loading.claims import BackendInfo, Method
 from conformance.references import JUDGE
-from conformance.running.foreground import Examined
-from conformance.suite.loader import make_case
-from conformance.worker.guards import Arena
 
 _MARK = "# Written by `conformance replay`"
 

@@ -8,18 +8,18 @@ from pathlib import Path
 import numpy as np
 
 from conformance.api import Unavailable
-from conformance.checks.calls import Refuted
-from conformance.checks.limits import Measure
-from conformance.checks.verdict import Verdict
+from conformance.bounds.limits import Measure
+from conformance.cases.case import Case
+from conformance.cases.claims import Declined, Method
+from conformance.cases.inputs import build_problems
+from conformance.engine.foreground import Examined, Foreground
 from conformance.errors import InputError, suggest
 from conformance.formats.dtypes import load
-from conformance.loading.claims import Declined, Method
-from conformance.ops.base import Problem
+from conformance.op.base import Problem
+from conformance.op.calls import Refuted
+from conformance.op.verdict import Verdict
 from conformance.replay.script import write_script
 from conformance.replay.shrink import shrink
-from conformance.running.foreground import Examined, Foreground
-from conformance.suite.case import Case
-from conformance.suite.problems import build_problems
 
 _MOST_SHOWN = 8
 

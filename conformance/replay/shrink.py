@@ -7,15 +7,15 @@ from typing import Any, Self
 
 import numpy as np
 
-from conformance.checks.calls import Arguments
+from conformance.cases.case import Case
+from conformance.cases.claims import Declined, Method
+from conformance.cases.inputs import build_problems
+from conformance.cases.suites import make_case
+from conformance.engine.foreground import Examined, Foreground
 from conformance.errors import InputError
 from conformance.formats import Array
-from conformance.loading.claims import Declined, Method
-from conformance.ops.base import Problem
-from conformance.running.foreground import Examined, Foreground
-from conformance.suite.case import Case
-from conformance.suite.loader import make_case
-from conformance.suite.problems import build_problems
+from conformance.op.base import Problem
+from conformance.op.calls import Arguments
 
 # Any window of the tensors along these dimensions is a valid input too. Along others, ids would point outside it.
 _CROPPABLE = ("m", "n", "k", "heads")

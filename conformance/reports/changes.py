@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from conformance.files.results import CaseResult, Results
+from conformance.files.results.model import BACKEND_FAULTS, FAILING
 from conformance.reports.markup import code, counted, markdown, markdown_table, one_line, percent
 from conformance.reports.records import methods, pairs
-from conformance.results import CaseResult, Results
-from conformance.results.model import BACKEND_FAULTS, FAILING
 
 # An error creeps if it ends above this share of its limit, and has grown by this factor.
 CREEP_SHARE, CREEP_GROWTH = 0.5, 1.25

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from conformance.files.results import CaseResult, Results
+from conformance.files.results.model import FAILING
 from conformance.reports.markup import counted
 from conformance.reports.records import items, table
-from conformance.results import CaseResult, Results
-from conformance.results.model import FAILING
 
 # What all shards of one run agree on.
 _SHARED = ("profile", "seed", "edition", "selection", "filters")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 from conformance.api import Backend, implements
-from conformance.loading.inspection import named_arguments
+from conformance.executors.inspection import named_arguments
 from conformance.ops import get_op
 
 # The kinds of fault that real kernels have had. docs/verdicts.md describes them.

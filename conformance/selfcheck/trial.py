@@ -12,17 +12,17 @@ import torch
 from threadpoolctl import threadpool_limits
 
 from conformance.api import Unavailable
-from conformance.loading.claims import Declined, Method
+from conformance.cases.case import PROFILES, Case
+from conformance.cases.claims import Declined, Method
+from conformance.cases.inputs import build_problems
+from conformance.cases.shipped import load_cases
+from conformance.engine.foreground import Foreground
+from conformance.op.base import Problem
 from conformance.ops import all_ops
-from conformance.ops.base import Problem
 from conformance.ops.models import ModelOp
-from conformance.running.foreground import Foreground
 from conformance.selfcheck import catalogue, upstream
 from conformance.selfcheck.score import Outcome, Selection
 from conformance.selfcheck.shelf import Kernel
-from conformance.suite.case import PROFILES, Case
-from conformance.suite.problems import build_problems
-from conformance.suite.shipped import load_cases
 
 # A faulty kernel is stopped once its cause is named, or after this many failures.
 MOST_FAILURES = 3

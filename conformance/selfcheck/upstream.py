@@ -12,16 +12,16 @@ from typing import TypeAlias
 import numpy as np
 
 from conformance.api import Numerics
-from conformance.checks.calls import Refuted, Reply
+from conformance.cases.case import Case
+from conformance.cases.inputs import build_problems
+from conformance.cases.suites import make_case
+from conformance.engine.foreground import Foreground
+from conformance.executors.host import Host
+from conformance.executors.tensors import to_torch, torch_dtype
 from conformance.formats import Array
-from conformance.ops.base import Problem
-from conformance.running.foreground import Foreground
-from conformance.suite.case import Case
-from conformance.suite.loader import make_case
-from conformance.suite.problems import build_problems
-from conformance.verdict.judge import checked_outputs
-from conformance.worker.host import Host
-from conformance.worker.tensors import to_torch, torch_dtype
+from conformance.judging.standard import checked_outputs
+from conformance.op.base import Problem
+from conformance.op.calls import Refuted, Reply
 
 _Accepts: TypeAlias = Callable[[Array, Array], bool]
 _Tests: TypeAlias = Iterator[tuple[Case, _Accepts]]

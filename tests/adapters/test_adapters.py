@@ -11,9 +11,9 @@ import torch
 from conformance import Unavailable
 from conformance.backends.torch import gguf_blocks, layout
 from conformance.backends.vllm import Vllm, kernels, marlin
+from conformance.executors.discovery import find_backend
+from conformance.executors.inspection import inspect_backend
 from conformance.formats.gguf import BLOCK_TYPES
-from conformance.loading.discovery import find_backend
-from conformance.loading.inspection import inspect_backend
 from conformance.ops import all_ops
 from conformance.references.ggml import quantize
 

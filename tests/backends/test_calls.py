@@ -2,9 +2,9 @@
 
 import pytest
 
-from conformance.running.plan import tasks_of
-from conformance.running.runner import Runner
-from conformance.suite.loader import make_case
+from conformance.cases.suites import make_case
+from conformance.engine.plan import tasks_of
+from conformance.engine.runner import Runner
 
 BACKENDS = """
 import os

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from conformance import Backend, Numerics, implements
+from conformance.cases.suites import make_case
 from conformance.errors import InputError
-from conformance.loading.discovery import find_backend
-from conformance.loading.inspection import inspect_backend
-from conformance.suite.loader import make_case
+from conformance.executors.discovery import find_backend
+from conformance.executors.inspection import inspect_backend
 
 
 def backend(function=None, op="fp8_quant", attributes=None, **declaration):

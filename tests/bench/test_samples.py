@@ -7,12 +7,12 @@ import torch
 
 from conformance.bench import driver, sample, work
 from conformance.bench.copies import repeat
-from conformance.checks.calls import Call, Refuted
-from conformance.suite.loader import make_case
-from conformance.suite.shipped import load_cases
-from conformance.verdict.judge import Standard, checked_outputs
-from conformance.worker.host import Host
-from conformance.worker.tensors import to_torch
+from conformance.cases.shipped import load_cases
+from conformance.cases.suites import make_case
+from conformance.executors.host import Host
+from conformance.executors.tensors import to_torch
+from conformance.judging.standard import Standard, checked_outputs
+from conformance.op.calls import Call, Refuted
 
 CASES = [
     make_case("fp8_quant", granularity="tensor", m=24, k=64),

@@ -1,11 +1,11 @@
 """Issue and verify bundles on the edition in a folder."""
 
+from conformance.cases.suites import load_suite
 from conformance.certify.assessment import assess
 from conformance.certify.bundle import read_bundle, write_bundle
 from conformance.certify.edition import build_edition, seal
 from conformance.certify.issuing import bundle_files, run_edition
 from conformance.certify.verifying import verify_bundle
-from conformance.suite.loader import load_suite
 
 
 class Issuer:

@@ -3,11 +3,11 @@ import dataclasses
 import pytest
 
 from conformance import Numerics
+from conformance.cases.shipped import data_root, load_cases, shipped_files, suite_files
+from conformance.cases.suites import make_case
 from conformance.certify.edition import build_edition, index_file, seal, sealed_digests
 from conformance.certify.tiers import tier_cases
 from conformance.errors import InputError
-from conformance.suite.loader import make_case
-from conformance.suite.shipped import data_root, load_cases, shipped_files, suite_files
 
 
 @pytest.fixture(scope="module")

@@ -1,8 +1,8 @@
 import pytest
 
 from conformance import Numerics
+from conformance.cases.claims import Method
 from conformance.certify.tiers import award_tiers
-from conformance.loading.claims import Method
 
 
 def method(key=0, where=None, claims=None, **numerics):

@@ -9,12 +9,12 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from reports.samples import cli
 
+from conformance.cases.suites import make_case
 from conformance.certify import bundle, signing
 from conformance.certify.bundle import Refused, read_bundle
 from conformance.certify.edition import build_edition, seal
 from conformance.certify.verifying import verify_bundle
 from conformance.errors import InputError
-from conformance.suite.loader import make_case
 
 RUNS = ("results.json", "fresh-1.json", "fresh-2.json")
 

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from conformance.checks import places
-from conformance.checks.diagnosis import describe_values
-from conformance.checks.estimate import Estimate
-from conformance.checks.limits import Expected
+from conformance.bounds.estimate import Estimate
+from conformance.bounds.limits import Expected
+from conformance.diagnosis import places
+from conformance.diagnosis.values import describe_values
 from conformance.formats.numbers import E4M3FN, FLOAT16
 
 AXES = ("row", "column")

@@ -7,22 +7,22 @@ import pytest
 import torch
 
 from conformance.api import Numerics
-from conformance.loading.claims import Declined
+from conformance.cases.claims import Declined
+from conformance.cases.inputs import build_problems
+from conformance.cases.suites import make_case
+from conformance.engine.foreground import Foreground
 from conformance.ops.fp8.sweep import FINITE, examine_bits
-from conformance.running.foreground import Foreground
 from conformance.selfcheck.catalogue.huge import wrapping
 from conformance.selfcheck.kernels.fp8 import Fp8Quant
 from conformance.selfcheck.kernels.gguf import Product
 from conformance.selfcheck.kernels.steps import ties_away
 from conformance.selfcheck.shelf import Kernel
-from conformance.suite.loader import make_case
-from conformance.suite.problems import build_problems
 
 
 @pytest.fixture
 def start(monkeypatch):
     def started(op, run):
-        monkeypatch.setattr("conformance.worker.host.find_backend", lambda _: Kernel("tried", op, run).backend())
+        monkeypatch.setattr("conformance.executors.host.find_backend", lambda _: Kernel("tried", op, run).backend())
         backend = Foreground("tried")
         backend.start()
         return backend

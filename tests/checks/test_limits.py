@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 
 from conformance.api import Numerics
-from conformance.checks.estimate import Arithmetic, Estimate
-from conformance.checks.limits import Expected, check_elements
-from conformance.checks.statistics import check_statistics, measured_gain
-from conformance.checks.sums import Weights, dot, quantum
+from conformance.bounds.estimate import Arithmetic, Estimate
+from conformance.bounds.limits import Expected, check_elements
+from conformance.bounds.sums import Weights, dot, quantum
 from conformance.formats.numbers import BFLOAT16, E4M3FN, FLOAT16, FLOAT32
+from conformance.judging.statistics import check_statistics, measured_gain
 
 MATRIX = ("row", "column")
 

@@ -1,8 +1,8 @@
 import pytest
 
 from conformance import Numerics
+from conformance.diagnosis.declarations import looser_declaration
 from conformance.ops import get_op
-from conformance.verdict.looser import looser_declaration
 
 
 @pytest.mark.parametrize(

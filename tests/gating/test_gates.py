@@ -3,12 +3,12 @@
 import pytest
 
 from conformance.api import Numerics
+from conformance.cases.claims import BackendInfo, Method
+from conformance.cases.suites import make_case
+from conformance.engine.gate import Gate
+from conformance.engine.plan import Task
 from conformance.gating import hardware
 from conformance.gating.hardware import GIB
-from conformance.loading.claims import BackendInfo, Method
-from conformance.running.gate import Gate
-from conformance.running.plan import Task
-from conformance.suite.loader import make_case
 
 X86 = "model name\t: Xeon\nflags\t\t: fpu sse4_2 avx avx2 fma f16c avx512f avx512bw avx512_vnni\n"
 GRAVITON = "processor\t: 0\nFeatures\t: fp asimd asimddp sve i8mm bf16\nCPU implementer\t: 0x41\n"

@@ -41,11 +41,11 @@ def copied(tmp_path):
 @pytest.fixture(scope="session")
 def judge():
     """Examine one case. A backend is a class of `kernel_backends.py`, or any spec."""
-    from conformance.loading.claims import Declined
+    from conformance.cases.claims import Declined
+    from conformance.cases.inputs import build_problems
+    from conformance.cases.suites import make_case
+    from conformance.engine.foreground import Foreground
     from conformance.ops import get_op
-    from conformance.running.foreground import Foreground
-    from conformance.suite.loader import make_case
-    from conformance.suite.problems import build_problems
 
     def examine(spec, op, path, **values):
         backend = Foreground(f"{Path(__file__).parent}/kernel_backends.py:{spec}" if spec[0].isupper() else spec)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from conformance.loading.claims import Declined
+from conformance.cases.claims import Declined
 
 pytest.importorskip("transformers")
 

@@ -1,11 +1,11 @@
 import pytest
 
+from conformance.cases.shipped import data_root
+from conformance.cases.suites import load_suite, make_case
 from conformance.errors import InputError
 from conformance.models.tiny import PREFIX
 from conformance.models.tiny.exported import EXPORTS
 from conformance.models.tiny.written import WRITERS
-from conformance.suite.loader import load_suite, make_case
-from conformance.suite.shipped import data_root
 
 CASES = [case for file in (data_root() / "suites").glob("models*.yaml") for case in load_suite(file)]
 

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from conformance.cases.shipped import data_root, load_cases, shipped_files
 from conformance.ops import all_ops
-from conformance.suite.shipped import data_root, load_cases, shipped_files
 
 MODEL_OPS = {"load_checkpoint", "generate", "lm_eval"}
 KERNEL_OPS = sorted(all_ops().keys() - MODEL_OPS)

@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 
 from conformance import Numerics
+from conformance.cases.inputs import build_problems
+from conformance.cases.suites import make_case
 from conformance.formats.dtypes import load, numpy_dtype
 from conformance.formats.groups import Groups
 from conformance.formats.mx import MX_FORMATS
 from conformance.formats.numbers import E2M1, E4M3FN, INT8
 from conformance.formats.packing import pack_int32
 from conformance.references.numpy import attention, awq, fp8, integer, mx, nvfp4
-from conformance.suite.loader import make_case
-from conformance.suite.problems import build_problems
 
 
 def centre(problem):

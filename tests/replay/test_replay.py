@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
+from conformance.cases.ids import parse_id
+from conformance.cases.shipped import load_cases
 from conformance.cli import build_app
 from conformance.errors import InputError
 from conformance.references import JUDGE
-from conformance.replay.ids import parse_id
-from conformance.suite.shipped import load_cases
 
 CATALOGUE = "conformance.selfcheck.catalogue:"
 TIES = "fp8_quant-e4m3fn-tensor-static-float16-m8-k256-boundaries"

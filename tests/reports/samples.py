@@ -8,8 +8,8 @@ from unittest import mock
 import pytest
 
 from conformance.cli import main
-from conformance.results import CaseResult, Results
-from conformance.results.files import write_results
+from conformance.files.results import CaseResult, Results
+from conformance.files.results.files import write_results
 
 HOSTILE = "</script><img src=x onerror=alert(1)> | **b** [l](http://a.example) `c` &amp; @all\n# h\x1b[2J"
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import yaml
 from reports.samples import cli
 
-from conformance.results.files import read_results
+from conformance.files.results.files import read_results
 
 
 def test_the_recipe_shards_merges_draws_and_compares(project, monkeypatch):

@@ -1,7 +1,7 @@
 import pytest
 from reports.samples import case, cli, run, saved
 
-from conformance.results.files import read_results
+from conformance.files.results.files import read_results
 
 
 def shard(index, *cases, count=2, **options):

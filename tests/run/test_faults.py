@@ -7,13 +7,13 @@ import numpy as np
 import psutil
 import pytest
 
-from conformance.checks.calls import Call
+from conformance.cases.suites import make_case
+from conformance.engine.plan import tasks_of
+from conformance.engine.runner import Runner
 from conformance.errors import InputError
-from conformance.running.plan import tasks_of
-from conformance.running.runner import Runner
-from conformance.suite.loader import make_case
-from conformance.worker.pool import Pool
-from conformance.worker.process import WorkerLost
+from conformance.executors.pool import Pool
+from conformance.executors.process import WorkerLost
+from conformance.op.calls import Call
 
 # What the backend does on a case of two rows, the status that follows, and words of the message.
 FAULTS = {

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
+from conformance.cases.suites import make_case
+from conformance.engine.plan import tasks_of
+from conformance.engine.runner import Runner
 from conformance.gating.hardware import gpu_driver
-from conformance.running.plan import tasks_of
-from conformance.running.runner import Runner
-from conformance.suite.loader import make_case
 
 WILD = """
 import triton

@@ -2,14 +2,14 @@ import re
 
 import pytest
 
+from conformance.cases.claims import BackendInfo
+from conformance.cases.shipped import data_root, load_cases
 from conformance.errors import InputError
-from conformance.known_failures import files
-from conformance.known_failures.draft import draft_entries, dump_entries
-from conformance.known_failures.files import built_in_entries, read_known_failures
-from conformance.known_failures.matching import KnownFailures
-from conformance.loading.claims import BackendInfo
-from conformance.results import CaseResult
-from conformance.suite.shipped import data_root, load_cases
+from conformance.files.known_failures import files
+from conformance.files.known_failures.draft import draft_entries, dump_entries
+from conformance.files.known_failures.files import built_in_entries, read_known_failures
+from conformance.files.known_failures.matching import KnownFailures
+from conformance.files.results import CaseResult
 
 ID = "gguf_dequant-Q4_K-to_float16-n8-k256-normal"
 

@@ -4,12 +4,12 @@ import os
 
 import pytest
 
+from conformance.engine.selection import shard_of
 from conformance.errors import InputError
-from conformance.results import CaseResult, Results, files
-from conformance.results.files import check_writable, dump_case, dump_results, read_results, write_results
-from conformance.results.journal import Journal, read_to_resume
-from conformance.results.outcome import objections
-from conformance.running.selection import shard_of
+from conformance.files.results import CaseResult, Results, files
+from conformance.files.results.files import check_writable, dump_case, dump_results, read_results, write_results
+from conformance.files.results.journal import Journal, read_to_resume
+from conformance.files.results.outcome import objections
 
 CASES = [CaseResult(id=f"op-é{n}", backend="b", op="op", status="passed", params={"m": n}) for n in range(3)]
 STARTED, DONE = Results(complete=False, cases=[]), Results(complete=True, cases=CASES)

@@ -48,7 +48,7 @@ class Gated(Good):
 # A plugin that notes each time that a case's inputs are built.
 SPY = """
 import sys
-from conformance.running import runner
+from conformance.engine import runner
 
 build = runner.build_problems
 

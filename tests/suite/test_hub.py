@@ -19,10 +19,10 @@ FILE = safetensors.numpy.save({"w": np.ones((2, 32), np.float32)})
 CLIENT = """
 import json, sys
 from conformance.api import Unavailable
-from conformance.sources import hub
-from conformance.suite.case import Case, Source
-from conformance.suite.loader import make_case
-from conformance.suite.problems import build_problems
+from conformance.files import hub
+from conformance.cases.case import Case, Source
+from conformance.cases.suites import make_case
+from conformance.cases.inputs import build_problems
 
 hub.ANSWER_SECONDS = hub.STALL_SECONDS = float(sys.argv[1])
 for repo in sys.argv[2:]:

@@ -8,10 +8,10 @@ import yaml
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
+from conformance.cases.shipped import data_root, load_cases, shipped_files, suite_files
+from conformance.cases.suites import load_suite, make_case
 from conformance.errors import InputError
 from conformance.ops import all_ops
-from conformance.suite.loader import load_suite, make_case
-from conformance.suite.shipped import data_root, load_cases, shipped_files, suite_files
 
 CLEAN = """\
 suite: café

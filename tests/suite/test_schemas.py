@@ -4,8 +4,8 @@ import jsonschema
 import pytest
 import yaml
 
+from conformance.cases.shipped import data_root, shipped_files
 from conformance.schemas import SCHEMAS
-from conformance.suite.shipped import data_root, shipped_files
 
 
 def errors(kind, text):

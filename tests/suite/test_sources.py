@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from conformance.checks.calls import TooLarge
+from conformance.cases import inputs as problems
+from conformance.cases.inputs import build_problems
+from conformance.cases.suites import load_suite
 from conformance.errors import InputError
-from conformance.sources.files import read_tensor, tensor_names
-from conformance.suite import problems
-from conformance.suite.loader import load_suite
-from conformance.suite.problems import build_problems
+from conformance.files.tensors.reading import read_tensor, tensor_names
+from conformance.op.calls import TooLarge
 
 X = np.random.default_rng(0).normal(size=(4, 64)).astype(np.float32)
 BLOCKS = gguf.quantize(X, gguf.GGMLQuantizationType.Q8_0)

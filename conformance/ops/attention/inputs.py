@@ -7,13 +7,13 @@ from functools import cached_property
 
 import numpy as np
 
-from conformance.checks.calls import Arguments
 from conformance.formats import Array
 from conformance.formats.dtypes import store
-from conformance.ops.base import Pattern, Rng
+from conformance.op.base import Pattern, Rng
+from conformance.op.calls import Arguments
+from conformance.op.params import Params
 from conformance.ops.common import data
 from conformance.ops.common.huge import Huge
-from conformance.ops.params import Params
 
 QK_SIZE, V_SIZE = 192, 128
 DEFAULT_SCALE = QK_SIZE**-0.5

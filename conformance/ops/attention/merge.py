@@ -7,19 +7,19 @@ from typing import Any
 import numpy as np
 
 from conformance.api import Numerics
-from conformance.checks.calls import Arguments, Outputs
-from conformance.checks.estimate import Estimate
-from conformance.checks.limits import Expected
-from conformance.checks.relations import Relation, permuted
+from conformance.bounds.estimate import Estimate
+from conformance.bounds.limits import Expected
 from conformance.formats import Array
 from conformance.formats.dtypes import load, store
 from conformance.formats.numbers import FLOAT32
+from conformance.op.base import Comparison, Hypothesis, Op, Output, Pattern, Problem, Rng
+from conformance.op.calls import Arguments, Outputs
+from conformance.op.params import DTYPE, Params, count, dimension, flag
+from conformance.op.relations import Relation, permuted
 from conformance.ops.attention.model import FUNCTION_ERROR
 from conformance.ops.attention.prefill import AXES
-from conformance.ops.base import Comparison, Hypothesis, Op, Output, Pattern, Problem, Rng
 from conformance.ops.common import data
 from conformance.ops.common.product_model import expected_result
-from conformance.ops.params import DTYPE, Params, count, dimension, flag
 from conformance.references.numpy.attention import merge_weights
 
 _PARTS = ("out_a", "lse_a", "out_b", "lse_b")

@@ -5,8 +5,8 @@ from functools import cached_property
 
 import numpy as np
 
-from conformance.checks.estimate import Arithmetic, Estimate
-from conformance.checks.sums import DEFAULT_PARTS, accumulated
+from conformance.bounds.estimate import Arithmetic, Estimate
+from conformance.bounds.sums import DEFAULT_PARTS, accumulated
 from conformance.formats import Array, FloatFormat
 from conformance.formats.dtypes import float_format
 from conformance.formats.numbers import FLOAT32

@@ -8,20 +8,20 @@ from typing import Any
 import numpy as np
 
 from conformance.api import Numerics
-from conformance.checks.calls import Arguments, Outputs
-from conformance.checks.estimate import Estimate
-from conformance.checks.limits import Expected
-from conformance.checks.relations import Relation, permuted
-from conformance.checks.sums import accumulator_unit, accumulator_window
+from conformance.bounds.estimate import Estimate
+from conformance.bounds.limits import Expected
+from conformance.bounds.sums import accumulator_unit, accumulator_window
 from conformance.formats import Array
 from conformance.formats.dtypes import FLOAT_DTYPES, HALF_DTYPES, float_format, load, store
 from conformance.formats.numbers import E4M3FNUZ, FLOAT32
+from conformance.op.base import Comparison, Hypothesis, Op, Output, Problem, Rng, Stored
+from conformance.op.calls import Arguments, Outputs
+from conformance.op.params import Param, Params, choice, count, flag, number
+from conformance.op.relations import Relation, permuted
 from conformance.ops.attention.inputs import DEFAULT_SCALE, PATTERNS, QK_SIZE, V_SIZE, Batch, assemble
 from conformance.ops.attention.model import TileModel, probability_format
-from conformance.ops.base import Comparison, Hypothesis, Op, Output, Problem, Rng, Stored
 from conformance.ops.common import data
 from conformance.ops.common.product_model import expected_result
-from conformance.ops.params import Param, Params, choice, count, flag, number
 from conformance.references.numpy.attention import Tile, tiles
 
 AXES = ("token", "head", "column")

@@ -5,15 +5,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from conformance.checks.calls import Arguments
-from conformance.checks.sums import Weights
+from conformance.bounds.sums import Weights
 from conformance.formats import Array
 from conformance.formats.dtypes import HALF_DTYPES, load, store
 from conformance.formats.numbers import FLOAT16
 from conformance.formats.packing import pack_int32, unpack_int32
-from conformance.ops.base import Hypothesis, Problem, Rng
+from conformance.op.base import Hypothesis, Problem, Rng
+from conformance.op.calls import Arguments
+from conformance.op.params import Params, choice, count
 from conformance.ops.common import data
-from conformance.ops.params import Params, choice, count
 from conformance.references.numpy import awq
 
 DTYPE = choice("dtype", HALF_DTYPES, "float16")

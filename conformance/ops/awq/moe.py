@@ -7,21 +7,21 @@ from typing import Any
 import numpy as np
 
 from conformance.api import Numerics
-from conformance.checks.calls import Arguments, Outputs
-from conformance.checks.estimate import Arithmetic, Estimate
-from conformance.checks.limits import Expected
-from conformance.checks.relations import Relation, permuted
-from conformance.checks.sums import dot
+from conformance.bounds.estimate import Arithmetic, Estimate
+from conformance.bounds.limits import Expected
+from conformance.bounds.sums import dot
 from conformance.formats import Array
 from conformance.formats.dtypes import load, store
 from conformance.formats.numbers import FLOAT32
+from conformance.op.base import Comparison, Hypothesis, Op, Output, Problem, Rng, Stored
+from conformance.op.calls import Arguments, Outputs
+from conformance.op.params import Params, dimension, flag
+from conformance.op.relations import Relation, permuted
 from conformance.ops.awq import layers, routing
 from conformance.ops.awq.layers import Layer
 from conformance.ops.awq.moe_inputs import HUGE, LINEAR_GATE, PATTERNS, W2, W13, assemble
-from conformance.ops.base import Comparison, Hypothesis, Op, Output, Problem, Rng, Stored
 from conformance.ops.common import data
 from conformance.ops.common.product_model import LOOSER, dropped_terms, expected_result
-from conformance.ops.params import Params, dimension, flag
 from conformance.references.numpy import awq
 
 # SiLU's slope is at most this, and its curvature at most a half.

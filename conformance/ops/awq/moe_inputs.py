@@ -4,16 +4,16 @@ from collections.abc import Callable
 
 import numpy as np
 
-from conformance.checks.calls import Arguments
 from conformance.formats import Array
 from conformance.formats.dtypes import float_format, store
 from conformance.formats.packing import pack_int32
+from conformance.op.base import Pattern, Rng
+from conformance.op.calls import Arguments
+from conformance.op.params import Params
 from conformance.ops.awq import layers, routing
 from conformance.ops.awq.layers import Layer
-from conformance.ops.base import Pattern, Rng
 from conformance.ops.common import data, product_inputs
 from conformance.ops.common.huge import Huge
-from conformance.ops.params import Params
 
 W13, W2 = ("w13", "w13_scales", "w13_zeros"), ("w2", "w2_scales", "w2_zeros")
 

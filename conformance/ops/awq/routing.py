@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from conformance.formats import Array
-from conformance.ops.base import Rng
-from conformance.ops.params import Params, choice, count
+from conformance.op.base import Rng
+from conformance.op.params import Params, choice, count
 
 EXPERTS = count("experts", 8, label="e", from_source=True)
 TOPK = count("topk", 2, label="top", from_source=True)

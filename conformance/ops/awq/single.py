@@ -7,20 +7,20 @@ from typing import Any
 import numpy as np
 
 from conformance.api import Numerics
-from conformance.checks.calls import Arguments, Outputs
-from conformance.checks.estimate import Arithmetic, Estimate
-from conformance.checks.limits import Expected
-from conformance.checks.relations import Relation, permuted
-from conformance.checks.sums import Weights, dot
+from conformance.bounds.estimate import Arithmetic, Estimate
+from conformance.bounds.limits import Expected
+from conformance.bounds.sums import Weights, dot
 from conformance.formats import Array
 from conformance.formats.dtypes import float_format, load, store
+from conformance.op.base import Comparison, Hypothesis, Op, Output, Pattern, Problem, Rng, Stored
+from conformance.op.calls import Arguments, Outputs
+from conformance.op.params import Params, dimension
+from conformance.op.relations import Relation, permuted
 from conformance.ops.awq import layers, routing
 from conformance.ops.awq.layers import Layer
-from conformance.ops.base import Comparison, Hypothesis, Op, Output, Pattern, Problem, Rng, Stored
 from conformance.ops.common import data, product_inputs, scaled_product
 from conformance.ops.common.decoder import Decoder
 from conformance.ops.common.product_model import LOOSER, dropped_terms, expected_result
-from conformance.ops.params import Params, dimension
 from conformance.references.numpy import awq
 
 NAMES = ("weight", "scales", "zeros")

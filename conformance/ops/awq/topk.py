@@ -6,16 +6,16 @@ from typing import Any
 import numpy as np
 
 from conformance.api import Numerics
-from conformance.checks.calls import Arguments, Outputs
-from conformance.checks.estimate import Estimate
-from conformance.checks.limits import Expected
-from conformance.checks.relations import Relation, permuted
+from conformance.bounds.estimate import Estimate
+from conformance.bounds.limits import Expected
 from conformance.formats import Array
 from conformance.formats.dtypes import load, store
 from conformance.formats.numbers import FLOAT32, INT32
+from conformance.op.base import Comparison, Hypothesis, Op, Output, Pattern, Problem, Rng
+from conformance.op.calls import Arguments, Outputs
+from conformance.op.params import DTYPE, Params, count, dimension, flag
+from conformance.op.relations import Relation, permuted
 from conformance.ops.awq import routing
-from conformance.ops.base import Comparison, Hypothesis, Op, Output, Pattern, Problem, Rng
-from conformance.ops.params import DTYPE, Params, count, dimension, flag
 from conformance.references.numpy.awq import softmax
 
 _AXES = ("token", "choice")

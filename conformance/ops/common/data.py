@@ -8,7 +8,7 @@ import numpy as np
 from conformance.errors import InputError
 from conformance.formats import Array, FloatFormat, NumberFormat
 from conformance.formats.dtypes import float_format, load
-from conformance.ops.base import Rng, Stored
+from conformance.op.base import Rng, Stored
 from conformance.references.gguf import decode
 
 Shape = tuple[int, ...]

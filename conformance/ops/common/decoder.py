@@ -6,14 +6,14 @@ from dataclasses import replace
 import numpy as np
 
 from conformance.api import Numerics
-from conformance.checks.calls import Outputs
-from conformance.checks.limits import Expected
-from conformance.checks.relations import Relation, permuted
-from conformance.checks.sums import Weights
+from conformance.bounds.limits import Expected
+from conformance.bounds.sums import Weights
 from conformance.formats import Array
 from conformance.formats.dtypes import load
 from conformance.formats.numbers import FLOAT32
-from conformance.ops.base import Comparison, Op, Output, Problem, Rng
+from conformance.op.base import Comparison, Op, Output, Problem, Rng
+from conformance.op.calls import Outputs
+from conformance.op.relations import Relation, permuted
 from conformance.ops.common.decoder_model import expected_weights
 
 

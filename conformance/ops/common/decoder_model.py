@@ -3,9 +3,9 @@
 import numpy as np
 
 from conformance.api import Numerics
-from conformance.checks.estimate import Arithmetic, Estimate
-from conformance.checks.limits import Expected
-from conformance.checks.sums import Weights
+from conformance.bounds.estimate import Arithmetic, Estimate
+from conformance.bounds.limits import Expected
+from conformance.bounds.sums import Weights
 from conformance.formats.dtypes import float_format
 from conformance.formats.groups import Groups
 from conformance.formats.numbers import FLOAT32

@@ -11,15 +11,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from conformance.api import Numerics
-from conformance.checks.calls import Arguments, Call, Caller, Outputs, Refuted, TooLarge
-from conformance.checks.diagnosis import Finding
-from conformance.checks.limits import Measure, check_elements
-from conformance.checks.verdict import Verdict
+from conformance.bounds.limits import Measure, check_elements
 from conformance.formats.dtypes import numpy_dtype
-from conformance.ops.base import Pattern, Problem, Rng
-from conformance.ops.params import Params
+from conformance.op.base import Pattern, Problem, Rng
+from conformance.op.calls import Arguments, Call, Caller, Outputs, Refuted, TooLarge
+from conformance.op.params import Params
+from conformance.op.verdict import Finding, Verdict
 
-_DRIVER = "conformance.worker.drivers:tiled"
+_DRIVER = "conformance.executors.drivers:tiled"
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import numpy as np
 
 from conformance.formats import Array
 from conformance.formats.dtypes import float_format
-from conformance.ops.base import Rng
+from conformance.op.base import Rng
 from conformance.ops.common import data
 
 # The shortest block in which a kernel quantizes activations.

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from conformance.checks.estimate import Arithmetic, Estimate
-from conformance.checks.limits import Expected
+from conformance.bounds.estimate import Arithmetic, Estimate
+from conformance.bounds.limits import Expected
 from conformance.formats import Array
 from conformance.formats.dtypes import float_format, store
 from conformance.formats.groups import Groups
-from conformance.ops.base import Hypothesis, Op, Problem
+from conformance.op.base import Hypothesis, Op, Problem
 from conformance.ops.common.quantizer_model import MATRIX
 
 LOOSER = {

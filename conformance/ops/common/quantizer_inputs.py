@@ -8,7 +8,7 @@ import numpy as np
 from conformance.formats import Array, NumberFormat
 from conformance.formats.dtypes import float_format
 from conformance.formats.groups import Groups
-from conformance.ops.base import Rng
+from conformance.op.base import Rng
 from conformance.ops.common import data
 
 

@@ -7,12 +7,12 @@ from functools import cached_property
 import numpy as np
 
 from conformance.api import Numerics
-from conformance.checks.estimate import RECIPROCAL_ERROR, Arithmetic, Estimate
-from conformance.checks.limits import Expected
+from conformance.bounds.estimate import RECIPROCAL_ERROR, Arithmetic, Estimate
+from conformance.bounds.limits import Expected
 from conformance.formats import Array, NumberFormat
 from conformance.formats.groups import Groups
 from conformance.formats.numbers import FLOAT32, is_power_of_two
-from conformance.ops.base import Comparison
+from conformance.op.base import Comparison
 
 MATRIX = ("row", "column")
 _SCALES = ("scale row", "scale column")

@@ -7,16 +7,16 @@ from typing import Literal
 import numpy as np
 
 from conformance.api import Numerics
-from conformance.checks.calls import Arguments
-from conformance.checks.estimate import Estimate
-from conformance.checks.limits import Expected
-from conformance.checks.sums import Weights, dot
+from conformance.bounds.estimate import Estimate
+from conformance.bounds.limits import Expected
+from conformance.bounds.sums import Weights, dot
 from conformance.formats import Array, NumberFormat
 from conformance.formats.numbers import FLOAT32, binade
-from conformance.ops.base import Hypothesis, Pattern, Problem, Rng, Stored
+from conformance.op.base import Hypothesis, Pattern, Problem, Rng, Stored
+from conformance.op.calls import Arguments
+from conformance.op.params import Params, dimension
 from conformance.ops.common import data
 from conformance.ops.common.product_model import expected_result
-from conformance.ops.params import Params, dimension
 
 DIMENSIONS = (dimension("m", 16, least=0), dimension("n", 64), dimension("k", 256))
 

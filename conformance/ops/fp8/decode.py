@@ -5,20 +5,20 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from conformance.api import Numerics
-from conformance.checks.calls import Arguments, Outputs
-from conformance.checks.estimate import Estimate
-from conformance.checks.limits import Expected
-from conformance.checks.sums import Weights
+from conformance.bounds.estimate import Estimate
+from conformance.bounds.limits import Expected
+from conformance.bounds.sums import Weights
 from conformance.formats import Array, FloatFormat
 from conformance.formats.dtypes import load, numpy_dtype, store
 from conformance.formats.groups import Groups
 from conformance.formats.numbers import E4M3FN, E4M3FNUZ, FLOAT32, FP8_FORMATS
-from conformance.ops.base import Comparison, Hypothesis, Op, Output, Pattern, Problem, Rng, Stored
+from conformance.op.base import Comparison, Hypothesis, Op, Output, Pattern, Problem, Rng, Stored
+from conformance.op.calls import Arguments, Outputs
+from conformance.op.params import OUT_DTYPE, Params, choice, count, dimension
 from conformance.ops.common import data
 from conformance.ops.common.decoder import Decoder
 from conformance.ops.common.quantizer_model import MATRIX, nonfinite_behaviour
 from conformance.ops.fp8.quant import GRANULARITIES
-from conformance.ops.params import OUT_DTYPE, Params, choice, count, dimension
 from conformance.references.numpy import fp8
 
 _SHAPE = (dimension("m", 16, least=0), dimension("k", 256))

@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 
 from conformance.api import Numerics
-from conformance.checks.calls import Arguments, Outputs
-from conformance.checks.limits import Expected
-from conformance.checks.relations import Relation, permuted
+from conformance.bounds.limits import Expected
 from conformance.formats.dtypes import load, store
 from conformance.formats.groups import Groups
 from conformance.formats.numbers import FP8_FORMATS
-from conformance.ops.base import Comparison, Hypothesis, Op, Output, Pattern, Problem, Rng
+from conformance.op.base import Comparison, Hypothesis, Op, Output, Pattern, Problem, Rng
+from conformance.op.calls import Arguments, Outputs
+from conformance.op.params import DTYPE, Params, choice, count, dimension
+from conformance.op.relations import Relation, permuted
 from conformance.ops.common.quantizer_inputs import SAMPLERS, Sampler, Target, fitted_scales
 from conformance.ops.common.quantizer_model import Quantizer
-from conformance.ops.params import DTYPE, Params, choice, count, dimension
 from conformance.references.numpy import fp8
 
 _PAGE = 16

@@ -6,19 +6,19 @@ from typing import Any
 import numpy as np
 
 from conformance.api import Numerics
-from conformance.checks.calls import Arguments, Outputs
-from conformance.checks.limits import Expected
-from conformance.checks.relations import Relation, permuted
-from conformance.checks.sums import Weights
+from conformance.bounds.limits import Expected
+from conformance.bounds.sums import Weights
 from conformance.formats import Array, NumberFormat
 from conformance.formats.dtypes import load, store
 from conformance.formats.groups import Groups
 from conformance.formats.numbers import FP8_FORMATS, INT8
-from conformance.ops.base import Comparison, Hypothesis, Op, Output, Problem, Rng, Stored
+from conformance.op.base import Comparison, Hypothesis, Op, Output, Problem, Rng, Stored
+from conformance.op.calls import Arguments, Outputs
+from conformance.op.params import DTYPE, OUT_DTYPE, Params, choice, flag
+from conformance.op.relations import Relation, permuted
 from conformance.ops.common import scaled_product
 from conformance.ops.common.product_model import LOOSER, dropped_terms
 from conformance.ops.common.scaled_product import DIMENSIONS, Operands, dropped_factors, expected_product, unit
-from conformance.ops.params import DTYPE, OUT_DTYPE, Params, choice, flag
 
 BLOCK = 128
 _FORMATS: Mapping[str, NumberFormat] = {**FP8_FORMATS, "int8": INT8}

@@ -5,20 +5,20 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from conformance.api import Numerics
-from conformance.checks.calls import Arguments, Outputs
-from conformance.checks.diagnosis import LEAST_EVIDENCE
-from conformance.checks.relations import Relation, permuted, scaled_exactly
 from conformance.formats import Array
 from conformance.formats.dtypes import load, store
 from conformance.formats.groups import Groups
 from conformance.formats.numbers import E4M3FN, E4M3FNUZ, FLOAT32, FP8_FORMATS
-from conformance.ops.base import Comparison, Hypothesis, Op, Output, Pattern, Problem, Rng, Stored
+from conformance.op.base import Comparison, Hypothesis, Op, Output, Pattern, Problem, Rng, Stored
+from conformance.op.calls import Arguments, Outputs
+from conformance.op.params import DTYPE, Params, choice, count, dimension, flag, number
+from conformance.op.relations import Relation, permuted, scaled_exactly
+from conformance.op.verdict import LEAST_EVIDENCE
 from conformance.ops.common import data
 from conformance.ops.common.huge import Huge
 from conformance.ops.common.quantizer_inputs import SAMPLERS, Sampler, Target, fitted_scales
 from conformance.ops.common.quantizer_model import Quantizer, amax_features, nonfinite_behaviour
 from conformance.ops.fp8.sweep import EVERY_FLOAT32
-from conformance.ops.params import DTYPE, Params, choice, count, dimension, flag, number
 from conformance.references.numpy.fp8 import dynamic_scale, greatest_code
 
 GRANULARITIES = ("tensor", "token", "group", "block")

@@ -6,15 +6,14 @@ The inputs that may give one code form an interval, so a run of equal codes is r
 import numpy as np
 
 from conformance.api import Numerics
-from conformance.checks.calls import Arguments, Call, Caller
-from conformance.checks.diagnosis import Finding, describe_values
-from conformance.checks.limits import Measure, check_elements
-from conformance.checks.verdict import Verdict
+from conformance.bounds.limits import Measure, check_elements
 from conformance.formats.dtypes import numpy_dtype
-from conformance.ops.base import Pattern, Problem, Rng
-from conformance.ops.params import Params
+from conformance.op.base import Pattern, Problem, Rng
+from conformance.op.calls import Arguments, Call, Caller
+from conformance.op.params import Params
+from conformance.op.verdict import Finding, Verdict
 
-_DRIVER = "conformance.worker.drivers:sweep"
+_DRIVER = "conformance.executors.drivers:sweep"
 _SIGN, _INFINITY = 1 << 31, 0x7F800000
 # The bit patterns of the finite values. Inf and NaN are swept too, but no rule binds their codes.
 FINITE = (range(_INFINITY), range(_SIGN, _SIGN + _INFINITY))
@@ -42,9 +41,7 @@ def examine_bits(problem: Problem, caller: Caller, numerics: Numerics, bits: ran
         run, end = np.argwhere(wrong)[0]
         seen = f"x from {x[run, 0]:.9g} to {x[run, 1]:.9g} gives {got[run, 0]:g} under a scale of 1"
         message = f"{seen}, and {x[run, end]:.9g} should give {expected.ideal[run, end]:g}"
-        return Verdict(
-            Measure("sweep", check_elements(expected, got).share, message), [*describe_values(expected, got)]
-        )
+        return Verdict(Measure("sweep", check_elements(expected, got).share, message), comparisons=[(expected, got)])
     if stop < bits.stop and np.isfinite(x).any():
         message = f"the code changes over {len(starts)} times up to x = {x[-1, 1]:.9g}"
         return Verdict(Measure("sweep", np.inf, message), [Finding("codes are not monotonic in x")])

@@ -5,16 +5,16 @@ from functools import cache
 
 import numpy as np
 
-from conformance.checks.sums import Weights
+from conformance.bounds.sums import Weights
 from conformance.errors import InputError
 from conformance.formats import Array
 from conformance.formats.gguf import BLOCK_TYPES, BlockType
 from conformance.formats.mx import E8M0_BIAS
 from conformance.formats.numbers import E4M3FN, FLOAT16, binade
 from conformance.formats.packing import unpack_bits
-from conformance.ops.base import Hypothesis, Problem, Rng, Stored
+from conformance.op.base import Hypothesis, Problem, Rng, Stored
+from conformance.op.params import Params, choice
 from conformance.ops.common import data
-from conformance.ops.params import Params, choice
 from conformance.references.gguf import decode, encode
 
 QTYPE = choice("qtype", BLOCK_TYPES, "Q4_0", from_source=True)

@@ -6,19 +6,19 @@ from typing import Any
 import numpy as np
 
 from conformance.api import Numerics
-from conformance.checks.calls import Arguments, Outputs
-from conformance.checks.relations import Relation, permuted
 from conformance.formats import Array
 from conformance.formats.dtypes import load
 from conformance.formats.gguf import BLOCK_TYPES
 from conformance.formats.mx import decode_e8m0
 from conformance.formats.numbers import E4M3FN, FLOAT16
-from conformance.ops.base import Comparison, Hypothesis, Op, Output, Pattern, Problem, Rng, Stored
+from conformance.op.base import Comparison, Hypothesis, Op, Output, Pattern, Problem, Rng, Stored
+from conformance.op.calls import Arguments, Outputs
+from conformance.op.params import OUT_DTYPE, Params, dimension
+from conformance.op.relations import Relation, permuted
 from conformance.ops.common import data
 from conformance.ops.common.decoder_model import expected_weights
 from conformance.ops.common.huge import Huge
 from conformance.ops.gguf import blocks
-from conformance.ops.params import OUT_DTYPE, Params, dimension
 
 
 def _every_scale(p: Params, rng: Rng) -> Arguments:

@@ -6,21 +6,21 @@ from typing import Any
 import numpy as np
 
 from conformance.api import Numerics
-from conformance.checks.calls import Arguments, Outputs
-from conformance.checks.estimate import Estimate
-from conformance.checks.limits import Expected
-from conformance.checks.relations import Relation, permuted
-from conformance.checks.sums import dot
+from conformance.bounds.estimate import Estimate
+from conformance.bounds.limits import Expected
+from conformance.bounds.sums import dot
 from conformance.formats import Array
 from conformance.formats.dtypes import load, store
 from conformance.formats.gguf import BLOCK_TYPES
 from conformance.formats.numbers import FLOAT16
-from conformance.ops.base import Comparison, Hypothesis, Op, Output, Pattern, Problem, Rng, Stored
+from conformance.op.base import Comparison, Hypothesis, Op, Output, Pattern, Problem, Rng, Stored
+from conformance.op.calls import Arguments, Outputs
+from conformance.op.params import DTYPE, Params, dimension
+from conformance.op.relations import Relation, permuted
 from conformance.ops.common import data, product_inputs
 from conformance.ops.common.huge import Huge
 from conformance.ops.common.product_model import LOOSER, dropped_terms, expected_result, misquantized_activations
 from conformance.ops.gguf import blocks
-from conformance.ops.params import DTYPE, Params, dimension
 from conformance.references.gguf import decode
 
 _Operands = tuple[Array, Array]

@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from conformance.checks.calls import Arguments, Outputs
-from conformance.checks.sums import Weights
+from conformance.bounds.sums import Weights
 from conformance.formats import Array
 from conformance.formats.dtypes import store
 from conformance.formats.groups import Groups
-from conformance.ops.base import Hypothesis, Pattern, Problem, Rng, Stored
+from conformance.op.base import Hypothesis, Pattern, Problem, Rng, Stored
+from conformance.op.calls import Arguments, Outputs
+from conformance.op.params import OUT_DTYPE, Params
 from conformance.ops.common import data
 from conformance.ops.common.decoder import Decoder
 from conformance.ops.integer.quant import GROUP_SIZE, INT4_FORMAT, SHAPE, whole_groups
-from conformance.ops.params import OUT_DTYPE, Params
 from conformance.references.numpy import integer
 from conformance.references.numpy.integer import INT4_FORMATS
 

@@ -7,19 +7,19 @@ from functools import partial
 import numpy as np
 
 from conformance.api import Numerics
-from conformance.checks.calls import Arguments, Outputs
-from conformance.checks.estimate import RECIPROCAL_ERROR, Estimate
-from conformance.checks.limits import Expected
-from conformance.checks.relations import Relation, permuted
+from conformance.bounds.estimate import RECIPROCAL_ERROR, Estimate
+from conformance.bounds.limits import Expected
 from conformance.formats import Array, IntFormat
 from conformance.formats.dtypes import load, store
 from conformance.formats.groups import Groups
 from conformance.formats.numbers import INT8
-from conformance.ops.base import Comparison, Hypothesis, Op, Output, Pattern, Problem, Rng, Stored
+from conformance.op.base import Comparison, Hypothesis, Op, Output, Pattern, Problem, Rng, Stored
+from conformance.op.calls import Arguments, Outputs
+from conformance.op.params import DTYPE, Params, choice, count, dimension, flag
+from conformance.op.relations import Relation, permuted
 from conformance.ops.common import data
 from conformance.ops.common.quantizer_inputs import SAMPLERS, Sampler, Target, fitted_scales
 from conformance.ops.common.quantizer_model import Quantizer, nonfinite_behaviour
-from conformance.ops.params import DTYPE, Params, choice, count, dimension, flag
 from conformance.references.numpy import integer
 from conformance.references.numpy.integer import INT4_FORMATS
 

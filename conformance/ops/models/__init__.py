@@ -4,9 +4,9 @@ import importlib
 from collections.abc import Iterator
 from typing import Any
 
-from conformance.ops.base import Op, Pattern
+from conformance.op.base import Op, Pattern
+from conformance.op.params import Param, Params, choice, count, flag, number
 from conformance.ops.models.params import KV_CACHE_DTYPE, QUANTIZATION, Expectations, Settings, Text
-from conformance.ops.params import Param, Params, choice, count, flag, number
 from conformance.references.checkpoint.schemes import METHODS
 
 ROUTES = ("native", "emulated", "weight_only")

@@ -6,20 +6,20 @@ from typing import Any
 import numpy as np
 
 from conformance.api import Numerics
-from conformance.checks.calls import Arguments, Outputs
-from conformance.checks.limits import Expected
-from conformance.checks.relations import Relation, permuted
-from conformance.checks.sums import Weights
+from conformance.bounds.limits import Expected
+from conformance.bounds.sums import Weights
 from conformance.formats import Array
 from conformance.formats.dtypes import load
 from conformance.formats.mx import BLOCK, MX_FORMATS
 from conformance.formats.packing import pack_bits, unpack_bits
-from conformance.ops.base import Comparison, Hypothesis, Op, Output, Pattern, Problem, Rng, Stored
+from conformance.op.base import Comparison, Hypothesis, Op, Output, Pattern, Problem, Rng, Stored
+from conformance.op.calls import Arguments, Outputs
+from conformance.op.params import OUT_DTYPE, Params, dimension
+from conformance.op.relations import Relation, permuted
 from conformance.ops.common import data
 from conformance.ops.common.decoder_model import expected_weights
 from conformance.ops.common.huge import Huge
 from conformance.ops.mx import inputs
-from conformance.ops.params import OUT_DTYPE, Params, dimension
 from conformance.references.numpy import mx
 
 

@@ -7,10 +7,10 @@ import numpy as np
 from conformance.formats import Array, FloatFormat
 from conformance.formats.dtypes import float_format
 from conformance.formats.mx import BLOCK, MX_FORMATS
-from conformance.ops.base import Rng
+from conformance.op.base import Rng
+from conformance.op.params import Params, choice
 from conformance.ops.common import data
 from conformance.ops.common.quantizer_inputs import Sample, Target
-from conformance.ops.params import Params, choice
 
 FORMAT = choice("format", MX_FORMATS, "mxfp4")
 

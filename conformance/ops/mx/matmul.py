@@ -6,20 +6,20 @@ from typing import Any
 import numpy as np
 
 from conformance.api import Numerics
-from conformance.checks.calls import Arguments, Outputs
-from conformance.checks.limits import Expected
-from conformance.checks.relations import Relation, permuted
-from conformance.checks.sums import Weights
+from conformance.bounds.limits import Expected
+from conformance.bounds.sums import Weights
 from conformance.formats.dtypes import load
 from conformance.formats.mx import BLOCK, MX_FORMATS
 from conformance.formats.packing import pack_bits
-from conformance.ops.base import Comparison, Hypothesis, Op, Output, Pattern, Problem, Rng, Stored
+from conformance.op.base import Comparison, Hypothesis, Op, Output, Pattern, Problem, Rng, Stored
+from conformance.op.calls import Arguments, Outputs
+from conformance.op.params import OUT_DTYPE, Params, choice
+from conformance.op.relations import Relation, permuted
 from conformance.ops.common import scaled_product
 from conformance.ops.common.product_model import LOOSER
 from conformance.ops.common.scaled_product import DIMENSIONS, Operands, expected_product, unit
 from conformance.ops.mx.dequant import misread_packing
 from conformance.ops.mx.inputs import whole_blocks
-from conformance.ops.params import OUT_DTYPE, Params, choice
 from conformance.references.numpy import mx
 
 

@@ -7,24 +7,24 @@ from functools import cached_property
 import numpy as np
 
 from conformance.api import Numerics
-from conformance.checks.calls import Arguments, Outputs
-from conformance.checks.estimate import Arithmetic, Estimate
-from conformance.checks.limits import Expected
-from conformance.checks.relations import Relation, permuted
+from conformance.bounds.estimate import Arithmetic, Estimate
+from conformance.bounds.limits import Expected
 from conformance.formats import Array, FloatFormat
 from conformance.formats.dtypes import float_format, load, store
 from conformance.formats.groups import Groups
 from conformance.formats.mx import BLOCK, E8M0_BIAS, E8M0_NAN, MX_FORMATS, SCALE_RULES
 from conformance.formats.numbers import FLOAT32, UINT8
 from conformance.formats.packing import unpack_bits
-from conformance.ops.base import Comparison, Hypothesis, Op, Output, Pattern, Problem, Rng, Stored
+from conformance.op.base import Comparison, Hypothesis, Op, Output, Pattern, Problem, Rng, Stored
+from conformance.op.calls import Arguments, Outputs
+from conformance.op.params import DTYPE, Params, choice, dimension
+from conformance.op.relations import Relation, permuted
 from conformance.ops.common import data
 from conformance.ops.common.huge import Huge
 from conformance.ops.common.quantizer_inputs import SAMPLERS, Sampler, Target
 from conformance.ops.common.quantizer_model import MATRIX, amax_features, nonfinite_behaviour
 from conformance.ops.mx import inputs
 from conformance.ops.mx.dequant import misread_packing
-from conformance.ops.params import DTYPE, Params, choice, dimension
 from conformance.references.numpy import mx
 
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
+from conformance.files.results import CaseResult
+from conformance.files.results.model import BACKEND_FAULTS, SKIPPED
 from conformance.reports.markup import counted, one_line
 from conformance.reports.matrix.speeds import Speed
-from conformance.results import CaseResult
-from conformance.results.model import BACKEND_FAULTS, SKIPPED
 
 State: TypeAlias = Literal["passed", "partial", "failed", "known_failure", "gated", "not_run", "unsupported"]
 LABELS: dict[State, str] = {

@@ -6,15 +6,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from conformance.cases.shipped import data_root
+from conformance.files.document import Document
+from conformance.files.results import CaseResult, Results
+from conformance.files.results.model import BACKEND_FAULTS, SKIPPED
 from conformance.ops import all_ops
 from conformance.reports.markup import one_line
 from conformance.reports.matrix.cells import Cell, make_cell
 from conformance.reports.matrix.speeds import Speed
 from conformance.reports.records import methods, pairs, table
-from conformance.results import CaseResult, Results
-from conformance.results.model import BACKEND_FAULTS, SKIPPED
-from conformance.suite.document import Document
-from conformance.suite.shipped import data_root
 
 _TRADE_WORDS = re.compile(r"\((R|TM)\)| (Processor|CPU|@)(?= |$)")
 _EXECUTED = ("passed", *BACKEND_FAULTS, "known_failure", "unexpected_pass")

@@ -12,13 +12,13 @@ from typing import Any
 import jinja2
 
 from conformance import __version__
+from conformance.files.results import CaseResult
+from conformance.files.results.model import BACKEND_FAULTS
 from conformance.reports.markup import percent, printable
 from conformance.reports.matrix.cells import LABELS, Cell
 from conformance.reports.matrix.model import Column, Matrix
 from conformance.reports.matrix.speeds import typical_speedup
 from conformance.reports.records import pairs, table
-from conformance.results import CaseResult
-from conformance.results.model import BACKEND_FAULTS
 
 
 def to_html(matrix: Matrix) -> str:

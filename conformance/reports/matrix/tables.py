@@ -6,11 +6,11 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from conformance.files.results.model import STATUSES
 from conformance.reports.markup import markdown, markdown_table, spreadsheet
 from conformance.reports.matrix.cells import LABELS, Cell, State
 from conformance.reports.matrix.model import Column, Matrix
 from conformance.reports.matrix.speeds import typical_speedup
-from conformance.results.model import STATUSES
 
 FORMAT = 1
 _SIGNS: dict[State, str] = {

@@ -1,0 +1,1 @@
+"""From suites and claims to cases, their gate and their inputs."""

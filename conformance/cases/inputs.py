@@ -1,0 +1,131 @@
+"""Build a case's inputs."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from conformance.cases.case import Case, Source
+from conformance.errors import InputError
+from conformance.files import hub
+from conformance.files.tensors.reading import Damaged, matching_names, read_tensor, tensor_headers
+from conformance.formats import Array
+from conformance.formats.dtypes import FLOAT_DTYPES, FP8_DTYPES, load, store
+from conformance.gating.hardware import lacking_memory, usable_memory
+from conformance.op.base import Op, Problem, Rng
+from conformance.op.calls import Arguments, TooLarge
+from conformance.op.params import Params
+
+
+def build_problems(case: Case, seed: int) -> list[Problem]:
+    """The calls that make up a case.
+
+    Raises:
+        Unavailable: The Hub does not give its file.
+        TooLarge: Its tensors are too large for this machine.
+        InputError: Its tensors do not fit the op.
+    """
+    op, rng = case.op, case.rng(seed)
+    with np.errstate(all="ignore"):
+        if case.source is not None:
+            return list(_from_source(case, case.source, rng))
+        pattern, params = op.patterns[case.pattern], case.params
+        if "path" in op.parameters:  # a checkpoint's path is relative to its suite
+            params.folder = Path(case.file).parent
+        built = pattern.build(params, rng)
+    calls = [built] if isinstance(built, Mapping) else built
+    titles = [f"call {index + 1} of {len(calls)}" if len(calls) > 1 else "" for index in range(len(calls))]
+    return [
+        Problem(op, params, _complete(op, params, tensors), pattern.dense, title, pattern.examiner)
+        for tensors, title in zip(calls, titles, strict=True)
+    ]
+
+
+def _complete(op: Op, params: Params, tensors: Arguments) -> Arguments:
+    """All of the op's arguments: the tensors, the parameters of the same names, and None for the rest."""
+    return {name: tensors.get(name, getattr(params, name, None)) for name in (*op.arguments, *op.optional)}
+
+
+def _from_source(case: Case, source: Source, rng: Rng) -> Iterator[Problem]:
+    op, path = case.op, _locate(source)
+    if source.tensor is None:
+        names = {argument: matching_names(path, name)[0] for argument, name in source.arguments.items()}
+        _check_memory(path, list(names.values()))
+        try:
+            problem = _from_arguments(case, path, names, rng)
+        except InputError as error:
+            raise InputError(f"{case.file}:{case.line}: {error}") from None
+        yield problem
+        return
+    matches = matching_names(path, source.tensor)
+    _check_memory(path, matches)
+    for name in matches:
+        params = case.params
+        tensors = op.from_tensor(params, rng, read_tensor(path, name))
+        yield Problem(op, params, _complete(op, params, tensors), next(iter(op.patterns.values())).dense, name)
+
+
+def _locate(source: Source) -> Path:
+    """The source's file. A damaged copy in the Hub's cache is fetched again."""
+    if source.hub is None:
+        return Path(source.file)
+    path = hub.download(source.hub, source.file, source.revision)
+    try:
+        tensor_headers(path)
+    except Damaged:
+        return hub.download(source.hub, source.file, source.revision, afresh=True)
+    return path
+
+
+def _check_memory(path: Path, names: Sequence[str]) -> None:
+    if reason := lacking_memory(sum(tensor_headers(path)[name].elements for name in names), usable_memory()):
+        raise TooLarge(reason)
+
+
+def _from_arguments(case: Case, path: Path, names: Mapping[str, str], rng: Rng) -> Problem:
+    """A call on a user's own tensors. They must have the shapes that generated ones of their dimensions would."""
+    op, params = case.op, case.params
+    stored = {argument: read_tensor(path, name) for argument, name in names.items()}
+    given = {argument: tensor.array for argument, tensor in stored.items()}
+    qtype = next((tensor.qtype for tensor in stored.values() if tensor.qtype), None)
+    decided: dict[str, Any] = {"qtype": qtype} if qtype and "qtype" in op.parameters else {}
+    switches = (op.optional[argument] for argument in given if argument in op.optional)
+    vars(params).update(decided, **{name: True for name in switches if op.parameters[name].kind == "flag"})
+    shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in given.items())
+    arguments = _complete(op, params, given)
+    if missing := [name for name in op.arguments if arguments[name] is None]:
+        raise InputError(f"{op.name} also needs {', '.join(missing)}")
+    try:
+        decided |= {name: op.parameters[name].parse(value) for name, value in op.read_dimensions(arguments).items()}
+    except (ValueError, IndexError, TypeError, KeyError, ZeroDivisionError):
+        raise InputError(f"these shapes do not fit {op.name}: {shapes}") from None
+    for name, value in decided.items():
+        if case.values[name] not in (None, value) and op.parameters[name].from_source:
+            raise InputError(f"the grid gives {name} {case.values[name]}, and the tensors {value}: {shapes}")
+    vars(params).update(decided)
+    pattern = next(iter(op.patterns))
+    for _, objection in op.objections(params, pattern):
+        raise InputError(f"{objection}; the tensors are {shapes}")
+    example = _complete(op, params, op.patterns[pattern].first_call(params, rng))
+    for name, like in example.items():
+        if isinstance(like, np.ndarray) != (name in given):
+            fault = "is no tensor with this grid" if name in given else "is missing from the source's arguments"
+            raise InputError(f"{name} {fault}")
+    fitted = {name: _fitted(name, array, example[name], shapes) for name, array in given.items()}
+    # Nothing is known of this data, so its rounding errors are not taken to be independent.
+    return Problem(op, params, {**example, **fitted}, dense=False)
+
+
+def _fitted(name: str, array: Array, like: Array, shapes: str) -> Array:
+    """`array` in the dtype of `like`: floats are rounded to it, integers must fit it, and bytes are FP8 codes."""
+    if array.shape != like.shape and not array.size == like.size == 1:
+        raise InputError(f"{name} must have the shape {list(like.shape)}; the tensors are {shapes}")
+    array, have, want = array.reshape(like.shape), array.dtype.name, like.dtype.name
+    if have == want or (have == "uint8" and want in FP8_DTYPES):
+        return array.view(like.dtype)
+    if have in (*FLOAT_DTYPES, "float64") and want in FLOAT_DTYPES:
+        return store(load(array), want, saturate=bool(np.isfinite(load(array)).all()))
+    if array.dtype.kind in "iu" and like.dtype.kind in "iu" and np.array_equal(array.astype(like.dtype), array):
+        return array.astype(like.dtype)
+    raise InputError(f"{name} must be {want}, not {have}")

@@ -1,0 +1,1 @@
+"""The one runner and the one scheduler behind pytest and every command."""

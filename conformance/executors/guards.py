@@ -1,0 +1,164 @@
+"""Check 5: tensors between poisoned guard bands, for a call's inputs and for what the backend allocates."""
+
+import contextlib
+import ctypes
+import math
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from conformance.executors.tensors import as_integers, integers_of, torch_dtype
+from conformance.formats import Array
+from conformance.op.calls import POISONS
+
+# A band is a few rows long, so that a tile which overhangs its tensor lands inside it.
+_LEAST_BAND, _MOST_BAND, _ALIGNMENT = 1 << 12, 1 << 20, 512
+# Guarded allocations are held until the call ends; past these limits the rest go unguarded.
+_MOST_HELD_BYTES, _MOST_HELD = 1 << 28, 256
+_UNINITIALIZED = {torch.empty, torch.empty_like, torch.empty_strided, torch.Tensor.new_empty}
+_FILLED = {torch.zeros, torch.zeros_like, torch.Tensor.new_zeros, torch.full, torch.full_like, torch.Tensor.new_full}
+_M_PERTURB = -6
+_mallopt = getattr(ctypes.CDLL(None), "mallopt", lambda *_: 0)
+
+
+@dataclass
+class _Guarded:
+    raw: torch.Tensor
+    start: int
+    stop: int
+    byte: int
+    view: "weakref.ref[torch.Tensor]"
+    shape: tuple[int, ...]
+    name: str = ""
+    before: torch.Tensor | None = None
+
+
+class Arena(TorchFunctionMode):
+    """The memory of one call. While it is entered, torch's factory functions allocate from it."""
+
+    def __init__(self, poison: str, device: torch.device) -> None:
+        super().__init__()
+        self.poison, self.device = poison, device
+        self._inputs: list[_Guarded] = []
+        self._buffers: list[_Guarded] = []
+        self._held = 0
+
+    def place(self, name: str, array: Array, layout: str | None = None) -> torch.Tensor:
+        """An input on the device, laid out as asked, with poison around it and in its gaps."""
+        strides, offset = _layout(array.shape, array.itemsize, layout)
+        tensor, guarded = self._allocate(array.shape, strides, offset, torch_dtype(array.dtype), self.device)
+        as_integers(tensor).copy_(integers_of(array))
+        guarded.name, guarded.before = name, guarded.raw.clone()
+        self._inputs.append(guarded)
+        return tensor
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype, like: torch.Tensor | None = None) -> torch.Tensor:
+        """A poisoned buffer, with the strides and the device of `like` if that is given."""
+        strides = _layout(shape, dtype.itemsize, None)[0] if like is None else like.stride()
+        tensor, guarded = self._allocate(shape, strides, 0, dtype, self.device if like is None else like.device)
+        self._buffers.append(guarded)
+        self._held += len(guarded.raw)
+        return tensor
+
+    def _allocate(
+        self, shape: Sequence[int], strides: Sequence[int], offset: int, dtype: torch.dtype, device: torch.device
+    ) -> tuple[torch.Tensor, _Guarded]:
+        size = dtype.itemsize
+        span = (
+            sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True)) + 1 if all(shape) else 0
+        )
+        band = -(-min(max(16 * size * max(strides, default=1), _LEAST_BAND), _MOST_BAND) // _ALIGNMENT) * _ALIGNMENT
+        start, stop = band + offset * size, band + (offset + span) * size
+        byte = 0x80 if self.poison == "nan" and "fnuz" in str(dtype) else POISONS[self.poison]
+        with torch._C.DisableTorchFunction():
+            raw = torch.full((-(-stop // 8) * 8 + band,), byte, dtype=torch.uint8, device=device)
+            tensor = raw.view(dtype).as_strided(tuple(shape), tuple(strides), start // size)
+        return tensor, _Guarded(raw, start, stop, byte, weakref.ref(tensor), tuple(shape))
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        if (func not in _UNINITIALIZED and func not in _FILLED) or not self._can_guard(result, kwargs):
+            return result
+        guarded = self.empty(result.shape, result.dtype, like=result)
+        if func in _FILLED:
+            as_integers(guarded).copy_(as_integers(result))
+        return guarded
+
+    def _can_guard(self, tensor: torch.Tensor, kwargs: dict[str, Any]) -> bool:
+        return (
+            not torch.compiler.is_compiling()
+            and type(tensor) is torch.Tensor
+            and tensor.layout is torch.strided
+            and tensor.device.type in ("cpu", self.device.type)
+            and tensor.numel() > 0
+            and tensor.element_size() <= 8
+            and not (tensor.requires_grad or tensor.dtype is torch.bool or tensor.is_quantized)
+            and not (kwargs.get("out") is not None or kwargs.get("pin_memory"))
+            and self._held < _MOST_HELD_BYTES
+            and len(self._buffers) < _MOST_HELD
+        )
+
+    def faults(self) -> Iterator[str]:
+        """What the call did to memory that was not its own."""
+        for guarded in self._inputs:
+            assert guarded.before is not None
+            if not _same(guarded.raw, guarded.before):
+                inside = slice(guarded.start, guarded.stop)
+                changed = not torch.equal(guarded.raw[inside], guarded.before[inside])
+                yield f"changed its input {guarded.name}" if changed else f"wrote outside its input {guarded.name}"
+        for guarded in self._buffers:
+            view = guarded.view()
+            if view is not None and view.numel() > math.prod(guarded.shape):
+                continue  # it was resized, which takes up the band by right
+            if guarded.raw.is_cpu and _bands_hold(guarded):
+                continue
+            for side, band in (("before", guarded.raw[: guarded.start]), ("past", guarded.raw[guarded.stop :])):
+                least, most = band.aminmax()
+                if not least == most == guarded.byte:
+                    yield f"wrote {side} its buffer"
+                    yield f"{int((band != guarded.byte).sum())} bytes {side} a buffer of shape {list(guarded.shape)}"
+
+
+def _same(first: torch.Tensor, second: torch.Tensor) -> bool:
+    if first.is_cpu and first.numel() <= _MOST_BAND:
+        return first.numpy().tobytes() == second.numpy().tobytes()
+    return torch.equal(first.view(torch.int64), second.view(torch.int64))
+
+
+def _bands_hold(guarded: _Guarded) -> bool:
+    raw, byte = guarded.raw.numpy(), bytes([guarded.byte])
+    return all(band.tobytes() == byte * len(band) for band in (raw[: guarded.start], raw[guarded.stop :]))
+
+
+def _layout(shape: Sequence[int], itemsize: int, layout: str | None) -> tuple[list[int], int]:
+    """The strides and the offset, in elements. Bytes move by four, so that they can still be read as words."""
+    lengths, step = [max(length, 1) for length in shape], 1
+    order = list(range(len(shape)))[::-1]
+    if layout == "transposed":
+        order[-2:] = order[-2:][::-1]
+    elif layout == "stepped":
+        step = 2
+    strides = [0] * len(shape)
+    for axis in order:
+        strides[axis] = step
+        step *= lengths[axis]
+        if layout == "sliced":
+            step += 64 // itemsize if axis == order[0] else step // lengths[axis]
+    return strides, {"unaligned": 4 if itemsize == 1 else 1, "sliced": 32 // itemsize}.get(layout or "", 0)
+
+
+@contextlib.contextmanager
+def poisoned_malloc(poison: str) -> Iterator[None]:
+    """Have glibc fill fresh host memory, which reaches what numpy and C code allocate."""
+    _mallopt(_M_PERTURB, 0x100 | (POISONS[poison] ^ 0xFF))
+    try:
+        yield
+    finally:
+        _mallopt(_M_PERTURB, 0)

@@ -1,0 +1,207 @@
+"""One backend, loaded and called. This is the inside of a worker; `replay` uses it in the foreground."""
+
+import contextlib
+import functools
+import importlib
+import inspect
+import os
+import traceback
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.dlpack import from_dlpack
+
+from conformance.api import Backend, Unavailable
+from conformance.cases.claims import BackendInfo
+from conformance.errors import InputError
+from conformance.executors.discovery import find_backend
+from conformance.executors.guards import Arena, poisoned_malloc
+from conformance.executors.inspection import declarations, inspect_backend, named_arguments
+from conformance.executors.tensors import to_numpy, torch_dtype
+from conformance.formats import Array
+from conformance.formats.dtypes import numpy_dtype
+from conformance.op.calls import Arguments, Call, Refuted, Reply
+
+# Poisoning all that malloc gives out slows a large call, and a small one shows the same faults.
+_MOST_BYTES_FOR_MALLOC_POISON = 1 << 21
+_signature = functools.lru_cache(maxsize=256)(named_arguments)
+_HARNESS = (str(Path(__file__).parent), str(Path(contextlib.__file__)))
+
+
+class Host:
+    """Each public method is a request that the harness can send."""
+
+    backend: Backend
+
+    def inspect(self, spec: str) -> BackendInfo:
+        try:
+            self._class = find_backend(spec)
+            return inspect_backend(self._class, spec)
+        except (InputError, KeyboardInterrupt):
+            raise
+        except BaseException as error:
+            raise InputError(f"cannot be imported: {_summary(error)}\n{_frames(error)}") from None
+
+    def start(
+        self, spec: str, threads: int | None = None, env: Mapping[str, str] | None = None
+    ) -> tuple[dict[str, Any], dict[str, str]]:
+        """Set the backend up, with `env` set before it is imported. Gives its facts and its description."""
+        os.environ.update(env or {})
+        info = self.inspect(spec)
+        os.environ.update(info.env)
+        if threads and not info.env.keys() & {"OMP_NUM_THREADS", "MKL_NUM_THREADS"}:
+            torch.set_num_threads(threads)
+        self.methods = list(declarations(self._class))
+        self.device = torch.device("cpu" if self._class.arrays == "numpy" else info.device)
+        self.backend = self.guarded("__init__", self._class)
+        self.guarded("setup", self.backend.setup)
+        facts = self.guarded("facts", lambda: {str(k): _plain(v) for k, v in dict(self.backend.facts() or {}).items()})
+        facts |= {f"{info.name}.{name}": value for name, value in facts.items() if "." not in name}
+        description = self.guarded("describe", self.backend.describe) or {}
+        described = description if isinstance(description, Mapping) else {"library": description}
+        return facts, {str(key): str(value) for key, value in described.items()}
+
+    def own_hooks(self) -> frozenset[str]:
+        """The hooks around a case that it has, so that the others cost no request."""
+        hooks = {name: getattr(self.backend, name) for name in ("before_case", "after_case")}
+        return frozenset(
+            name for name, hook in hooks.items() if getattr(hook, "__func__", 0) is not vars(Backend)[name]
+        )
+
+    def hook(self, name: str) -> None:
+        self.guarded(name, getattr(self.backend, name))
+
+    def call(self, key: int, call: Call) -> Reply:
+        """Call a method on guarded copies of the arguments, and bring its outputs to the host."""
+        if call.driver is not None:
+            return self.apply(call.driver, key, replace(call, driver=None))
+        arena = Arena(call.poison, self.device)
+        run = self.prepared(key, self.placed(call, arena))
+        self.backend.conformance_allocate = lambda shape, dtype: self._own_kind(arena.empty(shape, torch_dtype(dtype)))
+        size = sum(value.nbytes for value in call.arguments.values() if isinstance(value, np.ndarray))
+        heap = poisoned_malloc(call.poison) if size <= _MOST_BYTES_FOR_MALLOC_POISON else contextlib.nullcontext()
+        try:
+            with heap, arena:
+                result = self.guarded("", run)
+            self.synchronize()
+            return Reply(self.outputs(result), tuple(arena.faults()))
+        finally:
+            self.backend.conformance_allocate = None
+
+    def placed(self, call: Call, arena: Arena) -> dict[str, Any]:
+        """The arguments as the backend takes them."""
+        arguments = dict(call.arguments)
+        for name, value in arguments.items():
+            if isinstance(value, np.ndarray):
+                layout = None if self.backend.staged else call.layouts.get(name)
+                arguments[name] = self._own_kind(arena.place(name, value, layout))
+            elif name == "out_dtype" and value is not None:
+                arguments[name] = numpy_dtype(value) if self.backend.arrays == "numpy" else torch_dtype(value)
+        return arguments
+
+    def prepared(self, key: int, arguments: Arguments) -> Callable[[], Any]:
+        """A method, bound to its arguments after its `prepare` step."""
+        name, declaration = self.methods[key]
+        prepare = declaration.prepare
+        if isinstance(prepare, str):
+            prepare = getattr(self.backend, prepare)
+        elif prepare is not None and "self" in inspect.signature(prepare).parameters:
+            prepare = functools.partial(prepare, self.backend)
+        if callable(prepare):
+            replaced = self.guarded("prepare", _bound(prepare, arguments))
+            if not isinstance(replaced, Mapping):
+                raise Refuted("contract", "prepare returns no dict of arguments", f"got {type(replaced).__name__}")
+            arguments = {**arguments, **replaced}
+        return _bound(getattr(self.backend, name), arguments)
+
+    def synchronize(self) -> None:
+        self.guarded("synchronize", self.backend.synchronize)
+        if self.device.type != "cpu":
+            self.guarded("", torch.get_device_module(self.device).synchronize)
+
+    def outputs(self, result: Any) -> tuple[Array, ...]:
+        return tuple(self._output(item) for item in (result if isinstance(result, tuple | list) else [result]))
+
+    def _output(self, item: Any) -> Array:
+        if isinstance(item, np.ndarray):
+            if item.dtype.hasobject:
+                raise Refuted("contract", "returns something that is no tensor", "got an array of Python objects")
+            return np.array(item, order="C")
+        if isinstance(item, torch.Tensor):
+            if item.device.type != self.device.type and not (self.backend.staged or self.backend.arrays == "numpy"):
+                raise Refuted(
+                    "contract", "returns a tensor on the wrong device", f"got {item.device}, expected {self.device}"
+                )
+        elif not hasattr(item, "__dlpack__"):
+            raise Refuted("contract", "returns something that is no tensor", f"got {type(item).__name__}")
+        try:
+            return to_numpy(item if isinstance(item, torch.Tensor) else from_dlpack(item)).copy()
+        except Exception as error:
+            raise Refuted("contract", "returns a tensor that cannot be read", _summary(error)) from None
+
+    def _own_kind(self, tensor: torch.Tensor) -> Any:
+        return to_numpy(tensor) if self.backend.arrays == "numpy" else tensor
+
+    def guarded(self, hook: str, function: Callable[[], Any]) -> Any:
+        """Run the backend's code. Whatever it raises, `SystemExit` and a skip included, is its failure."""
+        try:
+            return function()
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
+            if isinstance(error, Unavailable) and hook in ("__init__", "setup"):
+                raise Unavailable(str(error)) from None
+            cause = f"{hook} raises {type(error).__name__}".strip()
+            raise Refuted("exception", cause, f"{_summary(error)}\n{_frames(error)}".strip()) from None
+
+    def missing_symbol(self, name: str) -> str | None:
+        """Why `module` or `module:attribute` cannot be had, or None if it can."""
+        module, _, attribute = name.partition(":")
+        try:
+            functools.reduce(getattr, filter(None, attribute.split(".")), importlib.import_module(module))
+        except BaseException as error:
+            return _summary(error)
+        return None
+
+    def gpus(self) -> list[dict[str, Any]]:
+        """What torch reports of each device."""
+        fields = ("name", "major", "minor", "total_memory", "gcnArchName")
+        devices = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
+        return [{"hip": torch.version.hip, **{key: getattr(device, key, "") for key in fields}} for device in devices]
+
+    def apply(self, function: str, *arguments: Any) -> Any:
+        """Run `module:function(host, *arguments)` here, for work that must be next to the device."""
+        module, _, name = function.partition(":")
+        return getattr(importlib.import_module(module), name)(self, *arguments)
+
+
+def _bound(function: Callable[..., Any], arguments: Arguments) -> Callable[[], Any]:
+    plain = getattr(function, "__func__", function)
+    named, takes_all = _signature(plain) if inspect.isfunction(plain) else named_arguments(function)
+    return functools.partial(function, **{key: value for key, value in arguments.items() if takes_all or key in named})
+
+
+def _plain(value: Any) -> Any:
+    """A fact as a built-in type, which the harness can take in without importing the backend's."""
+    value = value.item() if isinstance(value, np.generic) else value
+    kind = next((kind for kind in (bool, int, float) if isinstance(value, kind)), str)
+    return None if value is None else kind(value)
+
+
+def _summary(error: BaseException) -> str:
+    try:
+        text = f"{type(error).__name__}: {error}"
+    except Exception:
+        text = type(error).__name__
+    return text[:1000].removesuffix(": ").encode(errors="replace").decode()
+
+
+def _frames(error: BaseException) -> str:
+    """The innermost frames of a traceback that are not the harness's."""
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if not frame.filename.startswith((*_HARNESS, "<frozen"))]
+    return "".join(traceback.format_list(own[-4:])).rstrip()

@@ -1,0 +1,139 @@
+"""Read a backend class's declarations, and refuse misspelt ones with the nearest valid name."""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from conformance.api import API_VERSION, Backend, Declaration
+from conformance.cases.claims import LAYOUTS, BackendInfo, Method
+from conformance.errors import InputError, suggest
+from conformance.gating import requires, where
+from conformance.op.base import Op
+from conformance.op.params import Params
+from conformance.ops import get_op
+
+
+def declarations(backend: type[Backend]) -> Iterator[tuple[str, Declaration]]:
+    """Each method's name and declarations. An override keeps those of its base unless it has its own."""
+    found: dict[str, tuple[Declaration, ...]] = {}
+    for base in reversed(backend.__mro__):
+        for name, member in vars(base).items():
+            declared = getattr(getattr(member, "__func__", member), "conformance_declarations", None)
+            if declared := declared or getattr(member, "conformance_declarations", None):
+                found[name] = declared if isinstance(declared, tuple) else ()
+    for name, declared in found.items():
+        if callable(getattr(backend, name)):
+            yield from ((name, declaration) for declaration in declared)
+
+
+def inspect_backend(backend: type[Backend], spec: str) -> BackendInfo:
+    """Raises `InputError` with all the mistakes."""
+    methods, mistakes = [], list(_attribute_mistakes(backend))
+    for key, (name, declaration) in enumerate(declarations(backend)):
+        try:
+            methods.append(_method(backend, key, name, declaration))
+        except InputError as error:
+            mistakes += [f"{backend.__name__}.{name}: {line}" for line in str(error).splitlines()]
+    if not methods and not mistakes:
+        mistakes.append(f"{backend.__name__} implements nothing; mark a method with @implements")
+    if mistakes:
+        raise InputError("\n".join(mistakes))
+    return BackendInfo(
+        spec,
+        backend.name,
+        tuple(methods),
+        str(backend.device),
+        backend.api,
+        backend.max_workers,
+        bool(backend.staged),
+        backend.facts is not Backend.facts,
+        {str(key): str(value) for key, value in backend.env.items()},
+    )
+
+
+def _attribute_mistakes(backend: type[Backend]) -> Iterator[str]:
+    if not (isinstance(backend.name, str) and backend.name):
+        yield f"{backend.__name__}.name must be a string, not {backend.name!r}"
+    if backend.arrays not in ("torch", "numpy"):
+        yield f"{backend.__name__}.arrays cannot be {backend.arrays!r}; {suggest(backend.arrays, ['torch', 'numpy'])}"
+    if backend.api not in range(1, API_VERSION + 1):
+        yield f"{backend.__name__}.api is {backend.api!r}, and this release knows api up to {API_VERSION}"
+    if not (backend.max_workers is None or (isinstance(backend.max_workers, int) and backend.max_workers > 0)):
+        yield f"{backend.__name__}.max_workers must be a whole number above 0, not {backend.max_workers!r}"
+
+
+def named_arguments(function: Callable[..., Any]) -> tuple[dict[str, inspect.Parameter], bool]:
+    """The parameters that can be passed by keyword, without `self`, and whether it has `**kwargs`."""
+    parameters = inspect.signature(function).parameters.values()
+    by_keyword = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+    named = {p.name: p for p in parameters if p.kind in by_keyword and p.name != "self"}
+    return named, any(p.kind is p.VAR_KEYWORD for p in parameters)
+
+
+def _method(backend: type[Backend], key: int, name: str, declaration: Declaration) -> Method:
+    op = get_op(declaration.op)
+    mistakes: list[str] = []
+
+    def attempt(check: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return check(*arguments)
+        except InputError as error:
+            mistakes.append(str(error))
+
+    accepts = attempt(_accepted, backend, op, name, declaration)
+    claims = {claim: attempt(_claimed, op, claim, values) for claim, values in declaration.claims.items()}
+    layouts = attempt(_layouts, declaration.layouts)
+    if declaration.requires is not None:
+        attempt(requires.parse, str(declaration.requires))
+    if declaration.where is not None:
+        defaults = Params(**{name: param.default for name, param in op.parameters.items()})
+        attempt(where.check, str(declaration.where), op.dimensions(defaults))
+    if mistakes:
+        raise InputError("\n".join(mistakes))
+    for param in op.params:  # values from a later api are claimed only by name
+        if param.name not in claims and any(since > backend.api for since in param.since.values()):
+            claims[param.name] = tuple(value for value in param.choices if param.since.get(value, 1) <= backend.api)
+    return Method(
+        key, name, op.name, claims, accepts, declaration.numerics, declaration.requires, declaration.where, layouts
+    )
+
+
+def _accepted(backend: type[Backend], op: Op, name: str, declaration: Declaration) -> frozenset[str]:
+    known, prepare = (*op.arguments, *op.optional), declaration.prepare
+    if isinstance(prepare, str):
+        if not callable(getattr(backend, prepare, None)):
+            raise InputError(f"prepare names no method {prepare!r}; {suggest(prepare, vars(backend))}")
+        prepare = getattr(backend, prepare)
+    functions = [getattr(backend, name)] if prepare is None else [prepare, getattr(backend, name)]
+    signatures = [named_arguments(function) for function in functions]
+    # Only the first function is bound to the op's names: `prepare` may hand the method new ones.
+    for argument, parameter in signatures[0][0].items():
+        misspelt = parameter.default is parameter.empty or suggest(argument, known).startswith("did you mean")
+        stacked = (
+            len(getattr(functions[0], "conformance_declarations", ())) > 1 and parameter.default is not parameter.empty
+        )
+        if argument not in known and misspelt and not stacked:
+            raise InputError(f"{op.name} has no argument {argument!r}; {suggest(argument, known)}")
+    return frozenset(argument for argument in known for named, rest in signatures if rest or argument in named)
+
+
+def _listed(values: Any) -> list[Any]:
+    return list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]
+
+
+def _claimed(op: Op, name: str, values: Any) -> tuple[Any, ...]:
+    claimable = {param.name: param for param in op.params if param.claimable}
+    if name not in claimable:
+        hint = suggest(name, [*claimable, "numerics", "requires", "where", "layouts", "prepare"])
+        raise InputError(f"{op.name} has nothing to claim named {name!r}; {hint}")
+    if not _listed(values):
+        raise InputError(f"the claim {name} is an empty list")
+    return tuple(claimable[name].parse(value) for value in _listed(values))
+
+
+def _layouts(layouts: Any) -> tuple[str, ...]:
+    for layout in _listed(LAYOUTS if layouts is None else layouts):
+        if layout not in LAYOUTS:
+            raise InputError(f"there is no layout {layout!r}; {suggest(layout, LAYOUTS)}")
+    # A kernel that takes any stride or offset takes the plain ones too.
+    return LAYOUTS if layouts is None else tuple(dict.fromkeys(["contiguous", *_listed(layouts)]))

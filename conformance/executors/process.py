@@ -1,0 +1,208 @@
+"""The harness's end of the fork server and of one worker."""
+
+import contextlib
+import fcntl
+import os
+import re
+import select
+import signal
+import socket
+import struct
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping
+from typing import IO, Any, Literal
+
+from conformance.errors import InputError
+from conformance.executors import channel
+
+_LOG_READ_BYTES, _LOG_SHOWN = 1 << 15, 2000
+_EXIT_SECONDS, _IMPORT_SECONDS = 5.0, 600.0
+_SOCKET_BYTES = 1 << 22
+# torch imports sooner without the garbage collector.
+_SERVER = "import gc; gc.disable(); from conformance.executors.server import main; main()"
+# The lines of a fatal error's dump that are about the harness.
+_NOISE = re.compile(
+    r'^(  File "(<frozen .*|<string>|.*/conformance/executors/\w+\.py)".*|Extension modules: .*|)(\n|\Z)', re.MULTILINE
+)
+
+
+class WorkerLost(Exception):
+    """The worker died or hung. `cause` says how, and `output` is the end of what it printed."""
+
+    def __init__(self, status: Literal["crashed", "timeout"], cause: str, output: str = "") -> None:
+        super().__init__(status, cause, output)
+        self.status, self.cause, self.output = status, cause, output
+
+
+class ForkServer:
+    """Starts importing torch at once, in the background, with `env` added to its environment."""
+
+    def __init__(self, env: Mapping[str, str] | None = None) -> None:
+        # An idle worker's threads must sleep, not spin: the harness needs their cores between calls.
+        self._environment = {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_THREAD_TIMEOUT": "4", **os.environ, **(env or {})}
+        folders = [(env or {}).get("PYTHONPATH"), *sys.path]
+        self._environment |= {"PYTHONPATH": os.pathsep.join(filter(None, folders)), "PYTHONUNBUFFERED": "1"}
+        self._launch()
+
+    def _launch(self) -> None:
+        self._control, theirs = socket.socketpair()
+        self._log, self._has_workers = _log_file(), False
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _SERVER, str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=self._log,
+                stderr=self._log,
+                env=self._environment,
+                start_new_session=True,
+            )
+
+    def fork(self) -> "Worker":
+        """A new worker. A server that was killed is replaced; one that cannot start raises `InputError`."""
+        worker = self._try_fork()
+        if worker is None and self._has_workers:
+            self.close()
+            self._launch()
+            worker = self._try_fork()
+        if worker is None:
+            raise InputError(f"no worker can be started; its process printed:\n{_tail(self._log) or 'nothing'}")
+        self._has_workers = True
+        return worker
+
+    def _try_fork(self) -> "Worker | None":
+        ours, theirs = socket.socketpair()
+        status, status_end = os.pipe()
+        log = _log_file()
+        with theirs, contextlib.suppress(OSError):
+            for end in (ours, theirs):
+                end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BYTES)
+            socket.send_fds(self._control, [b"w"], [theirs.fileno(), status_end, log.fileno()])
+        os.close(status_end)
+        worker = Worker(ours, status, log)
+        if worker.pid is None:
+            worker.close()
+            return None
+        return worker
+
+    def close(self) -> None:
+        self._control.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(_EXIT_SECONDS if self._has_workers else 0)
+        self._process.kill()
+        self._process.wait()
+        self._log.close()
+
+
+class Worker:
+    """A process that answers the requests of `Host`.
+
+    Attributes:
+        busy: A request was left without an answer, so no other can be made.
+        lingers: It has a core to spare, so both ends stay awake between messages.
+    """
+
+    def __init__(self, connection: socket.socket, status: int, log: IO[bytes]) -> None:
+        connection.setblocking(False)
+        self._connection, self._status, self._log = connection, status, log
+        self.busy = self.lingers = False
+        self.pid = self._read_number(_IMPORT_SECONDS)
+
+    def request(self, name: str, *arguments: Any, timeout: float | None = None) -> Any:
+        """What the host's method returns or raises; `WorkerLost` if it does neither within `timeout`."""
+        deadline = None if timeout is None else time.monotonic() + timeout
+
+        def wait(to_write: bool) -> None:
+            poll = select.poll()
+            poll.register(self._connection, select.POLLOUT if to_write else select.POLLIN)
+            poll.register(self._status, select.POLLIN)
+            ready = dict(poll.poll(None if deadline is None else max(deadline - time.monotonic(), 0) * 1000))
+            if not ready:
+                raise WorkerLost("timeout", f"gave no answer within {timeout:g} s", self._output_of_hang())
+            if self._connection.fileno() not in ready:
+                raise EOFError
+
+        self.busy = True
+        try:
+            channel.send(self._connection, (name, arguments, self.lingers), wait)
+            if self.lingers:
+                channel.linger(self._connection)
+            wait(False)
+            succeeded, value = channel.receive(self._connection, wait)
+        except (EOFError, OSError):
+            raise WorkerLost("crashed", _describe_exit(self._read_number(_EXIT_SECONDS)), self.output()) from None
+        self.busy = False
+        if not succeeded:
+            raise value
+        return value
+
+    @property
+    def alive(self) -> bool:
+        return not _readable(self._status, 0)
+
+    def output(self) -> str:
+        """The end of what the worker has printed."""
+        return _tail(self._log)
+
+    def forget_output(self) -> None:
+        """So that a crash shows what its own case printed, and a talkative backend fills no disk."""
+        os.ftruncate(self._log.fileno(), 0)
+
+    def _output_of_hang(self) -> str:
+        """Its output, with the stack that it prints as the signal ends it."""
+        self._signal(signal.SIGALRM, 0.5)
+        return self.output()
+
+    def kill(self) -> None:
+        """End the worker and all that it started, and wait until it is gone."""
+        self._signal(signal.SIGKILL, _EXIT_SECONDS)
+
+    def _signal(self, number: int, seconds: float) -> None:
+        if self.pid is not None and self.alive:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+            _readable(self._status, seconds)
+
+    def close(self) -> None:
+        self.kill()
+        self._connection.close()
+        self._log.close()
+        os.close(self._status)
+
+    def _read_number(self, timeout: float) -> int | None:
+        packed = os.read(self._status, 8) if _readable(self._status, timeout) else b""
+        return int(struct.unpack("q", packed)[0]) if packed else None
+
+
+def _readable(descriptor: int, seconds: float) -> bool:
+    poll = select.poll()
+    poll.register(descriptor, select.POLLIN)
+    return bool(poll.poll(seconds * 1000))
+
+
+def _log_file() -> IO[bytes]:
+    log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - its process's owner closes it
+    fcntl.fcntl(log, fcntl.F_SETFL, os.O_APPEND)
+    return log
+
+
+def _tail(log: IO[bytes]) -> str:
+    start = max(os.fstat(log.fileno()).st_size - _LOG_READ_BYTES, 0)
+    text = _NOISE.sub("", os.pread(log.fileno(), _LOG_READ_BYTES, start).decode(errors="replace"))
+    printed, heading, stack = text.rpartition("Stack (most recent call first):\n")
+    if not heading:
+        return text[-_LOG_SHOWN:].strip()
+    frames = stack.splitlines()[:6]
+    return (printed[-_LOG_SHOWN:] + (heading + "\n".join(frames) if frames else "")).strip()
+
+
+def _describe_exit(code: int | None) -> str:
+    if code is None:
+        return "closed its connection"
+    if code >= 0:
+        return f"exited with status {code}"
+    name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
+    return f"was killed by {name}" + (", perhaps out of memory" if -code == signal.SIGKILL else "")

@@ -1,0 +1,95 @@
+"""The results file, format 1. Fields are only ever added, and a reader keeps those that it does not know."""
+
+import sys
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
+
+from pydantic import BaseModel, ConfigDict, Field
+
+FORMAT = 1
+
+Key: TypeAlias = tuple[str, str, str]  # a case's id, the backend and the method
+
+Status: TypeAlias = Literal[
+    "passed", "failed", "crashed", "timeout", "error", "not_run", "unexpected_pass", "known_failure",
+    "unsupported", "gated", "unavailable",
+]  # fmt: skip
+STATUSES: tuple[Status, ...] = get_args(Status)
+BACKEND_FAULTS: tuple[Status, ...] = ("failed", "crashed", "timeout")
+FAILING: tuple[Status, ...] = (*BACKEND_FAULTS, "error", "not_run", "unexpected_pass")
+SKIPPED: tuple[Status, ...] = ("unsupported", "gated", "unavailable")
+
+
+class _Open(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+
+class CaseResult(_Open):
+    """One case on one method of one backend."""
+
+    id: str
+    backend: str
+    method: str = Field(default="", description="Empty if no method claims the case.")
+    op: str
+    status: Status
+    message: str = Field(default="", description="The diagnosis and the evidence, or the reason that it did not run.")
+    suite: str = ""
+    variant: str = Field(default="", description="The number format or block type.")
+    params: dict[str, Any] = Field(default_factory=dict, description="The case's parameters that are set.")
+    seed: int = 0
+    check: str = Field(default="", description="The check that failed, or came nearest to its limit.")
+    share: float | None = Field(
+        default=None, description="That check's error over its limit; absent where none is finite."
+    )
+    cause: str = Field(default="", description="Equal for failures that are reported together.")
+    ambiguous: bool = Field(default=False, description="The evidence fits other causes too.")
+    diagnosis: list[str] = Field(default_factory=list)
+    behaviour: str = Field(default="", description="What it does where no standard fixes the answer.")
+    not_observed: list[str] = Field(
+        default_factory=list, description="Checks that could see nothing, as for a staged backend."
+    )
+    error_map: dict[str, Any] | None = None
+    replay: str = Field(default="", description="The command that repeats a failure.")
+    observed: Status | None = Field(
+        default=None, description="The status that a listed case would have had without the list."
+    )
+    known_reason: str = Field(default="", description="The reason that the list gives.")
+    machine: str = Field(default="", description="With remote workers, its key in the environment's `machines`.")
+    seconds: float = 0.0
+
+    @property
+    def key(self) -> Key:
+        return self.id, self.backend, self.method
+
+    def to_json(self) -> dict[str, Any]:
+        """Without the optional fields that have their defaults."""
+        always = {name: getattr(self, name) for name in ("id", "backend", "method", "op", "status", "message")}
+        return always | self.model_dump(mode="json", exclude_defaults=True)
+
+
+class Brief(NamedTuple):
+    """As much of a result as the closing table and the exit status need."""
+
+    id: str
+    backend: str
+    suite: str
+    status: Status
+    share: float | None
+    message: str
+
+    @classmethod
+    def of(cls, result: CaseResult) -> "Brief":
+        message = result.message if result.status in (*SKIPPED, "not_run") else ""
+        backend, suite, message = map(sys.intern, (result.backend, result.suite, message))
+        return cls(result.id, backend, suite, result.status, result.share, message)
+
+
+class Results(_Open):
+    """One run."""
+
+    format: int = FORMAT
+    complete: bool = Field(description="False if the run was cut short.")
+    environment: dict[str, Any] = Field(default={}, description="The machine, the versions and the run's options.")
+    backends: dict[str, dict[str, Any]] = Field(
+        default={}, description="Each backend's claims and description, by name."
+    )
+    cases: list[CaseResult]

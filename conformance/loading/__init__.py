@@ -1,1 +1,0 @@
-"""Finding a backend, and reading what it claims."""

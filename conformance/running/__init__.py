@@ -1,1 +1,0 @@
-"""Running cases on backends, with or without pytest."""

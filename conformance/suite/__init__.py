@@ -1,1 +1,0 @@
-"""Suite files, and the cases that they declare."""

@@ -1,1 +1,0 @@
-"""From a problem and a way to call a backend, to a verdict and its diagnosis."""
