@@ -2,12 +2,12 @@ import re
 
 import pytest
 
+from conformance.cases import shipped
 from conformance.cases.claims import BackendInfo
 from conformance.cases.shipped import data_root, load_cases
 from conformance.errors import InputError
-from conformance.files.known_failures import files
 from conformance.files.known_failures.draft import draft_entries, dump_entries
-from conformance.files.known_failures.files import built_in_entries, read_known_failures
+from conformance.files.known_failures.files import read_known_failures
 from conformance.files.known_failures.matching import KnownFailures
 from conformance.files.results import CaseResult
 
@@ -125,10 +125,10 @@ def test_a_drafted_file_excuses_exactly_the_failures_of_its_run(known):
 def test_shipped_lists_serve_only_the_built_in_backends(tmp_path, monkeypatch):
     (tmp_path / "known_failures").mkdir()
     (tmp_path / "known_failures/torch.yaml").write_text("known_failures: {cases: a, reason: b}")
-    monkeypatch.setattr(files, "data_root", lambda: tmp_path)
-    (entry,) = built_in_entries([BackendInfo(name, name, ()) for name in ("torch", "torch-cuda", "torchao")])
+    monkeypatch.setattr(shipped, "data_root", lambda: tmp_path)
+    (entry,) = shipped.built_in_entries([BackendInfo(name, name, ()) for name in ("torch", "torch-cuda", "torchao")])
     assert entry.backends == ["torch"]
-    assert built_in_entries([BackendInfo("mine.py:Torch", "torch", ())]) == []
+    assert shipped.built_in_entries([BackendInfo("mine.py:Torch", "torch", ())]) == []
 
 
 def test_every_shipped_pattern_matches_a_shipped_case():
