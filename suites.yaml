@@ -1,9 +1,13 @@
 # The index of the shipped suites. After a change to their cases or to the tiers, `conformance seal` writes
-# `edition` and `sealed`. A sealed digest is what lets that edition's certificates verify, so it is never removed.
+# `edition`, `sealed` and `ops`. A sealed digest is what lets that edition's certificates verify, so it is never removed.
 edition: 2
 sealed:
   1: "d49d26a2850ac16350ad3854aefe9c5e81473635fa9c3a7038d18d221f2a11fb"
   2: "f2b86f0618a9dd7a02c9fe0b4db1d91e926e64ca403ea01806f8d0a8d644587c"
+ops: [attention_merge, awq_dequant, awq_expert_matmul, awq_matmul, awq_moe, fp8_dequant, fp8_quant, fp8_to_fnuz,
+ fp8_weight_matmul, generate, gguf_dequant, gguf_matmul, gguf_matvec, int4_dequant, int4_quant, int8_quant,
+ kv_cache_quant, lm_eval, load_checkpoint, mla_prefill, moe_topk, mx_dequant, mx_matmul, mx_qdq, mx_quant,
+ nvfp4_dequant, nvfp4_quant, scaled_mm]
 
 suites:
   fp8_quant: [suites/fp8_quant.yaml, suites/fp8_ops.yaml]

@@ -3,18 +3,19 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
-from conformance.api import Unavailable
-from conformance.cases.claims import BackendInfo
+from conformance.cases.case import Case
+from conformance.cases.claims import BackendInfo, through_kernels
 from conformance.cases.suites import make_case
-from conformance.engine.plan import tasks_of
+from conformance.cases.tasks import Task, tasks_of
+from conformance.engine.outcome import Outcome
 from conformance.engine.runner import Runner
-from conformance.executors.process import WorkerLost
 from conformance.files.results.model import SKIPPED
 from conformance.models.plan import Plan
 from conformance.models.results import LayerOutcome
-from conformance.op.calls import Refuted
+from conformance.op.base import Op
+from conformance.ops.models import GENERATE, LOAD_CHECKPOINT
 from conformance.references.checkpoint.flaws import header_flaws, value_flaws
 
 Answer = Literal["yes", "unserved", "wrong"]
@@ -87,23 +88,20 @@ def check_backend(
 ) -> Answer:
     """Run the sound layers through a backend's kernels, or have an engine load the model."""
     say(f"\nBackend {backend.name}")
-    ops, statuses = ["generate"] * whole, list[str]()
-    if own := [op for op in ("load_checkpoint", "generate") if any(method.op == op for method in backend.methods)]:
+    ops, statuses = [GENERATE] * whole, list[str]()
+    if own := [op for op in (LOAD_CHECKPOINT, GENERATE) if any(method.op == op.name for method in backend.methods)]:
         ops = list(dict.fromkeys([own[0], *ops]))
     else:
         statuses += _check_kernels(runner, backend, plan, flaws, say, every_layer)
     for op in ops:
         if flaws:
-            say(f"  {op}: not run on a checkpoint with problems")
+            say(f"  {op.name}: not run on a checkpoint with problems")
             continue
-        settings = {"quantization": plan.quantization, "kv_cache_dtype": plan.kv_cache_dtype, "route": plan.route}
-        for task in tasks_of(
-            make_case(op, "layers" if op == "load_checkpoint" else "greedy", path=str(plan.path), **settings), [backend]
-        ):
+        for task in tasks_of(_case(op, plan), [backend]):
             result = runner.run(task)
             statuses.append(result.status)
             say(
-                f"  {op}: {result.status}"
+                f"  {op.name}: {result.status}"
                 + "".join(f"\n    {line}" for line in (result.message or result.behaviour).splitlines())
             )
     if set(statuses) - {"passed", "not run", *SKIPPED}:
@@ -140,23 +138,30 @@ def _check_kernels(
 def _survey(
     runner: Runner, backend: BackendInfo, plan: Plan, names: list[str], every_layer: bool
 ) -> list[LayerOutcome]:
-    if backend.device.startswith("cuda") and not runner.pool.machine.gpus:
-        outcome = LayerOutcome("", "gated", f"{backend.name} needs a GPU, and torch finds none")
-    else:
-        try:
-            worker = runner.pool.start(backend.spec).worker
-            worker.request("hook", "before_case")
-            function = "conformance.models.survey:survey"
-            outcomes: list[LayerOutcome] = worker.request(
-                "apply", function, plan, names, every_layer, timeout=runner.case_timeout
-            )
-            worker.request("hook", "after_case")
-            return outcomes
-        except Unavailable as reason:
-            outcome = LayerOutcome("", "unavailable", str(reason))
-        except Refuted as refuted:
-            outcome = LayerOutcome("", "failed", refuted.cause, refuted.detail)
-        except WorkerLost as lost:
-            runner.pool.stop(backend.spec, gently=False)
-            outcome = LayerOutcome("", lost.status, f"the worker {lost.cause}", lost.output)
-    return [outcome.of(name) for name in names or plan.checkpoint.attention_modules]
+    def run() -> list[LayerOutcome]:
+        runner.admit(task)
+        session = runner.session(task)
+        session.hook("before_case")
+        outcomes = session.apply(_survey_in_worker, plan, names, every_layer)
+        session.hook("after_case")
+        return outcomes
+
+    task = Task(_case(LOAD_CHECKPOINT, plan), backend, through_kernels(LOAD_CHECKPOINT))
+    if isinstance(done := runner.attempt(task, run), Outcome):
+        evidence = done.verdict.measure.message
+        reason, evidence = (str(done.verdict.findings[0]), evidence) if done.verdict.findings else (evidence, "")
+        return [
+            LayerOutcome(name, done.status, reason, evidence) for name in names or plan.checkpoint.attention_modules
+        ]
+    return done
+
+
+def _survey_in_worker(*arguments: Any) -> list[LayerOutcome]:
+    from conformance.models.survey import survey  # it imports torch, which only a worker may
+
+    return survey(*arguments)
+
+
+def _case(op: Op, plan: Plan) -> Case:
+    settings = {"quantization": plan.quantization, "kv_cache_dtype": plan.kv_cache_dtype, "route": plan.route}
+    return make_case(op.name, next(iter(op.patterns)), path=str(plan.path), **settings)

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from conformance.bench.sample import Repetition
 from conformance.executors.tensors import as_integers
-from conformance.op.base import Output
 from conformance.op.calls import Refuted
+from conformance.op.problem import Output
 
 
 def _take(tensor: Tensor, axis: int, units: int, chosen: np.ndarray) -> Tensor:
@@ -23,11 +23,11 @@ def _take(tensor: Tensor, axis: int, units: int, chosen: np.ndarray) -> Tensor:
 def repeat(tensors: Mapping[str, Tensor], repetitions: Sequence[Repetition]) -> dict[str, Tensor]:
     full = dict(tensors)
     for repetition in repetitions:
-        for name, axis in repetition.axis.arguments.items():
-            if name in full and full[name].shape[axis] > 1:
+        for name, axis in repetition.arguments.items():
+            if name in full:
                 full[name] = _take(full[name], axis, repetition.units, repetition.order % repetition.units)
     for repetition in repetitions:
-        if name_of_ids := repetition.axis.ids:
+        for name_of_ids in repetition.ids:
             ids = full[name_of_ids].cpu().numpy()
             copy = np.random.default_rng(0).integers(repetition.copies, size=ids.shape)
             spread = np.where(ids < 0, ids, np.argsort(repetition.order)[copy * repetition.units + ids])
@@ -37,15 +37,15 @@ def repeat(tensors: Mapping[str, Tensor], repetitions: Sequence[Repetition]) -> 
 
 def _copies(tensor: Tensor, output: Output, repetitions: Sequence[Repetition]) -> Tensor:
     """`[copy, *the sample's shape]`."""
-    axes = [(axis, repetition) for repetition in repetitions if (axis := repetition.axis.output) is not None]
+    repeated = [repetition for repetition in repetitions if repetition.outputs]
     shape = list(output.shape)
-    for axis, repetition in axes:
-        shape[axis] *= repetition.copies if shape[axis] > 1 else 1
+    for repetition in (each for each in repeated if output.name in each.outputs):
+        shape[repetition.outputs[output.name]] *= repetition.copies
     if list(tensor.shape) != shape:
         raise Refuted("contract", f"{output.name} has the wrong shape", f"got {list(tensor.shape)}, expected {shape}")
     stack = as_integers(tensor)[None]
-    for axis, repetition in axes:
-        if shape[axis] == 1:
+    for repetition in repeated:
+        if (axis := repetition.outputs.get(output.name)) is None:
             stack = stack.repeat_interleave(repetition.copies, 0)
         else:
             in_order = _take(stack, axis + 1, len(repetition.order), np.argsort(repetition.order))

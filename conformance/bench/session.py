@@ -1,33 +1,35 @@
 """One run of `conformance bench`: first every check, side by side, then the timings on a quiet machine."""
 
-import contextlib
-import os
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from conformance.api import Unavailable
-from conformance.bench import work
 from conformance.bench.rows import BenchResults, Row, Untimed, name_peers
 from conformance.bench.sample import Repetition, Sample, build_sample, shortened
 from conformance.cases.case import Case
 from conformance.cases.claims import BackendInfo, Declined, Method
+from conformance.cases.tasks import Task, tasks_of
 from conformance.engine.environment import describe_environment
-from conformance.engine.gate import Gate
-from conformance.engine.plan import Task, tasks_of
-from conformance.executors.pool import START_SECONDS, Pool
-from conformance.executors.process import WorkerLost
-from conformance.gating.hardware import GIB
+from conformance.engine.outcome import Outcome
+from conformance.engine.processes import spread
+from conformance.engine.runner import Runner
+from conformance.engine.scheduler import Scheduler
+from conformance.executors.executor import START_SECONDS, Executor
+from conformance.formats.dtypes import FP8_DTYPES
+from conformance.gating.hardware import GIB, usable_cores
 from conformance.judging.standard import Standard, checked_outputs
 from conformance.op.calls import Call, Refuted
+from conformance.op.signature import Signature
+from conformance.ops.models import ModelOp
 
 # Backends take turns, so that a change in the machine's speed falls on all of them.
 _ROUNDS, _ROUND_SECONDS = 3, 0.1
-_MEMORY_PER_CHECK = 4 * GIB
+# Each process that checks holds every backend, and on a GPU a context for each.
+_MEMORY_PER_CHECK, _MOST_PROCESSES = 4 * GIB, 8
 
 
 @dataclass(frozen=True)
@@ -41,104 +43,107 @@ class _Passed:
     bytes: int
 
 
-class Session:
-    """`results` fills as it runs, and `progress` is told of each step."""
+def _in_worker(host: Any, request: str, *arguments: Any) -> Any:
+    from conformance.bench import driver  # it imports torch, which only a worker may
 
-    def __init__(self, pool: Pool, backends: Sequence[BackendInfo], seed: int, progress: Callable[[str], None]) -> None:
-        self._pool, self._gate, self._backends, self._seed, self._progress = pool, Gate(pool), backends, seed, progress
-        self._pool_lock, self._turns = threading.Lock(), {backend.spec: threading.Lock() for backend in backends}
-        self.results = BenchResults(environment=describe_environment(pool.machine))
+    return getattr(driver, request)(host, *arguments)
 
-    def run(self, cases: Sequence[Case]) -> None:
-        admitted = [[task for task in tasks_of(case, self._backends) if self._admit(task)] for case in cases]
-        jobs = min(os.cpu_count() or 1, max(int(self._gate.facts["memory"] // _MEMORY_PER_CHECK), 1))
-        executor = ThreadPoolExecutor(jobs)
-        try:
-            checked = list(executor.map(self._check, filter(None, admitted)))
-        finally:
-            executor.shutdown(wait=False, cancel_futures=True)
-        for passed in filter(None, checked):
-            self._time(passed)
-        self.results.complete = True
 
-    def _admit(self, task: Task) -> bool:
-        with self._attempt(task):
-            if task.method is None:
-                raise Declined("unsupported", task.unsupported)
-            judged = replace(task, case=shortened(task.case)[0])
-            unmet = self._gate.before_start(judged)
-            if unmet := unmet or self._gate.after_start(judged, self._pool.start(task.backend.spec).facts):
-                raise Declined(unmet.status, unmet.reason)
-            return True
-        return False
+class _Checker:
+    """A case's tasks share its sample and its reference."""
 
-    def _check(self, tasks: Sequence[Task]) -> list[_Passed]:
-        """One case's tasks, which share its inputs and its reference."""
-        passed, sample = [], None
-        for task in tasks:
-            with self._attempt(task), np.errstate(all="ignore"):
-                sample = sample or build_sample(task.case, self._seed)
-                passed.append(self._judge(task, sample))
-        self._progress(f"checked {tasks[0].case.id}")
-        return passed
+    def __init__(self, seed: int, executor: Executor) -> None:
+        self._runner = Runner(executor, seed, START_SECONDS)
+        self._latest: dict[str, Sample] = {}
 
-    def _judge(self, task: Task, sample: Sample) -> _Passed:
-        problem, method = sample.problem, task.method
+    def __call__(self, task: Task) -> _Passed | Outcome:
+        with np.errstate(all="ignore"):
+            return self._runner.attempt(task, lambda: self._check(task))
+
+    def _check(self, task: Task) -> _Passed:
+        key, case, method = self._runner.admit(replace(task, case=shortened(task.case)[0])), task.case, task.method
         assert method is not None
-        if problem.examiner is not None or 0 in (getattr(problem.params, "m", 1), getattr(problem.params, "n", 1)):
+        if case.id not in self._latest:
+            self._latest = {case.id: build_sample(case, self._runner.seed)}
+        problem, repetitions = self._latest[case.id].problem, self._latest[case.id].repetitions
+        if isinstance(case.op, ModelOp) or problem.examiner or any(0 in out.shape for out in case.op.outputs(problem)):
             raise Declined("unsupported", "this case has no tensors to time")
-        if task.case.source is not None and (refusal := method.refusal(problem.params)):
+        if case.source is not None and (refusal := method.refusal(problem.params)):
             raise Declined("unsupported", refusal)
-        layout = problem.params.layout
-        call = Call(problem.arguments, layouts=dict.fromkeys(problem.op.laid_out, layout) if layout else {})
-        replies, size = self._ask(task, "run_once", method.key, call, sample.repetitions, problem.op.outputs(problem))
-        standard = Standard(method.numerics, task.case.tolerances)
+        request = (key, problem.call, repetitions, case.op.outputs(problem), problem.params.input_tensors)
+        replies, size = self._runner.session(task).apply(_in_worker, "run_once", *request)
+        standard = Standard(method.numerics, case.tolerances)
         for reply in replies:
             if not (worst := standard.judge(problem, checked_outputs(problem, reply)).worst).passed:
                 raise Refuted(worst.check, f"fails the check of {worst.check}", worst.message)
-        if task.case.source is not None:  # its tensors have decided its shape
-            task = replace(task, case=replace(task.case, values=vars(problem.params)))
-        return _Passed(task, method, call, sample.repetitions, size)
+        if case.source is not None:  # its tensors have decided its shape
+            task = replace(task, case=replace(case, values=vars(problem.params)))
+        return _Passed(task, method, problem.call, repetitions, size)
+
+
+class Session:
+    """`results` fills as it runs, and `progress` is told of each step."""
+
+    def __init__(
+        self, pool: Executor, backends: Sequence[BackendInfo], seed: int, progress: Callable[[str], None]
+    ) -> None:
+        self._runner, self._backends, self._progress = Runner(pool, seed, START_SECONDS), backends, progress
+        self.results = BenchResults(environment=describe_environment(pool.machine))
+
+    def run(self, cases: Sequence[Case]) -> None:
+        runner, tasks = self._runner, [task for case in cases for task in tasks_of(case, self._backends)]
+        processes = min(usable_cores(), max(runner.pool.machine.memory // _MEMORY_PER_CHECK, 1), _MOST_PROCESSES)
+        scheduler = Scheduler.of(((task.case.id, task) for task in tasks), processes)
+        checker, passed = partial(_Checker, runner.seed), dict[int, _Passed]()
+        for index, checked in spread(checker, tasks, scheduler, runner.pool, processes, share_cores=False):
+            if isinstance(checked, Outcome):
+                self._leave_out(checked)
+            else:
+                passed[index] = checked
+                self._progress(f"checked {checked.task.case.id} on {checked.task.backend.name}")
+        for _, indices in itertools.groupby(sorted(passed), lambda index: scheduler.units[index]):
+            self._time([passed[index] for index in indices])
+        self.results.complete = True
 
     def _time(self, passed: Sequence[_Passed]) -> None:
-        timing: list[tuple[_Passed, str, list[float]]] = []
-        for one in passed:
-            with self._attempt(one.task):
-                timing.append((one, self._ask(one.task, "start_clock", one.method.key, one.call, one.repetitions), []))
-        for _ in range(_ROUNDS):
-            still = []
-            for one, clock, seconds in timing:
-                with self._attempt(one.task):
-                    still.append((one, clock, seconds + self._ask(one.task, "sample", one.method.key, _ROUND_SECONDS)))
-            timing = still
-        rows = []
-        for one, clock, seconds in timing:
-            with self._attempt(one.task):
-                self._ask(one.task, "stop_clock", one.method.key)
-                rows.append(self._row(one, clock, seconds))
+        clocks, seconds, rows = dict[int, str](), [list[float]() for _ in passed], list[Row]()
+
+        def start(index: int, one: _Passed) -> None:
+            clocks[index] = self._ask(one.task, "start_clock", one.method.key, one.call, one.repetitions)
+
+        def sample(index: int, one: _Passed) -> None:
+            seconds[index] += self._ask(one.task, "sample", one.method.key, _ROUND_SECONDS)
+
+        def stop(index: int, one: _Passed) -> None:
+            self._ask(one.task, "stop_clock", one.method.key)
+            rows.append(self._row(one, clocks[index], seconds[index]))
+
+        timing = dict(enumerate(passed))
+        for step in (start, *[sample] * _ROUNDS, stop):
+            for index, one in list(timing.items()):
+                if stopped := self._runner.attempt(one.task, partial(step, index, one)):
+                    self._leave_out(stopped)
+                    del timing[index]
         name_peers(rows)
         self.results.rows += rows
         self._progress(f"timed {passed[0].task.case.id}")
 
     def _row(self, passed: _Passed, clock: str, seconds: Sequence[float]) -> Row:
-        task, machine = passed.task, self._pool.machine
-        op, p, device = task.case.op_name, task.case.params, task.backend.device
+        task, p = passed.task, passed.task.case.params
         low, median, high = np.percentile(seconds, [25, 50, 75])
-        flops = work.flops(op, p)
-        hardware = machine.gpus[0].name if device.startswith("cuda") else machine.cpu
         return Row(
             **_entry(task),
-            hardware=self._pool.start(task.backend.spec).description.get("device", hardware),
-            threads=self._ask(task, "threads") if device == "cpu" else None,
+            hardware=self._runner.descriptions[task.backend.name]["hardware"],
+            threads=self._ask(task, "threads") if task.backend.device == "cpu" else None,
             numerics=passed.method.numerics.declared(),
             clock=clock,
             samples=len(seconds),
             median_seconds=median,
             spread=(high - low) / median,
             bytes=passed.bytes,
-            flops=flops,
+            flops=p.flops(),
             bandwidth_share=passed.bytes / median / self._ceiling(task, "copy"),
-            flop_share=flops / median / self._ceiling(task, work.flop_ceiling(op, p)) if flops else None,
+            flop_share=p.flops() / median / self._ceiling(task, _dense_product(p)) if p.flops() else None,
         )
 
     def _ceiling(self, task: Task, kind: str) -> float:
@@ -147,47 +152,18 @@ class Session:
             known[kind] = self._ask(task, "ceiling", kind)
         return known[kind]
 
-    def _ask(self, task: Task, function: str, *arguments: Any) -> Any:
-        """Call a function of `conformance.bench.driver` in the backend's worker."""
-        spec = task.backend.spec
-        with self._turns[spec]:
-            with self._pool_lock:
-                worker = self._pool.start(spec).worker
-            try:
-                return worker.request(
-                    "apply", f"conformance.bench.driver:{function}", *arguments, timeout=START_SECONDS
-                )
-            except WorkerLost:
-                with self._pool_lock:
-                    self._pool.stop(spec, gently=False)
-                raise
+    def _ask(self, task: Task, request: str, *arguments: Any) -> Any:
+        return self._runner.session(task).apply(_in_worker, request, *arguments)
 
-    @contextlib.contextmanager
-    def _attempt(self, task: Task) -> Iterator[None]:
-        """Ends the block, and records why, if the task cannot go on."""
-        status: str
-        try:
-            yield
-            return
-        except Declined as declined:
-            status, message = declined.status, declined.reason
-        except Unavailable as reason:
-            status, message = "unavailable", str(reason)
-        except Refuted as refuted:
-            status, message = "failed", "\n".join(filter(None, [refuted.cause, refuted.detail]))
-        except WorkerLost as lost:
-            status, message = lost.status, f"the worker {lost.cause}\n{lost.output}".strip()
-        except Exception as error:
-            status, message = "error", f"{type(error).__name__}: {error}"
-        self.results.untimed.append(Untimed(**_entry(task), status=status, message=message))
+    def _leave_out(self, outcome: Outcome) -> None:
+        self.results.untimed.append(Untimed(**_entry(outcome.task), status=outcome.status, message=outcome.message))
+
+
+def _dense_product(p: Signature) -> str:
+    """The ceiling that its FLOPs are compared with, by the type of its activations."""
+    return "matmul_8_bits" if p.tensors[0].dtype in (*FP8_DTYPES, "int8") else "matmul"
 
 
 def _entry(task: Task) -> dict[str, Any]:
-    case = task.case
-    return {
-        "id": case.id,
-        "op": case.op_name,
-        "params": {name: value for name, value in case.values.items() if value is not None},
-        "backend": task.backend.name,
-        "method": task.method.name if task.method else "",
-    }
+    params = {name: value for name, value in task.case.values.items() if value is not None}
+    return {**dict(zip(("id", "backend", "method"), task.key, strict=True)), "op": task.case.op_name, "params": params}

@@ -13,6 +13,7 @@ from conformance.formats import Array, NumberFormat
 
 # The chance that one statistical test refuses a legal kernel. A run makes about 10^4 of them.
 ALPHA = 1e-9
+MATRIX = ("row", "column")
 
 
 @dataclass(frozen=True)

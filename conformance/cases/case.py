@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from conformance.op.base import Op
-from conformance.op.params import Params
+from conformance.op.signature import Signature
 from conformance.ops import get_op
 from conformance.references import JUDGE
 
@@ -65,9 +65,9 @@ class Case:
         return get_op(self.op_name)
 
     @property
-    def params(self) -> Params:
+    def params(self) -> Signature:
         """A fresh copy of the values, as attributes."""
-        return Params(**self.values)
+        return self.op.signature(**self.values)
 
     @cached_property
     def id(self) -> str:

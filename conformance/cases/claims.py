@@ -2,16 +2,18 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 from conformance.api import Numerics
+from conformance.files.results.model import Status
 from conformance.gating import where
-from conformance.op.params import LAYOUT_CLAIMS, Params
+from conformance.op.base import Op
+from conformance.op.params import LAYOUT_CLAIMS
+from conformance.op.signature import Signature
 from conformance.ops import get_op
-from conformance.ops.models import LAYER_KERNELS, ModelOp
+from conformance.ops.models import ModelOp
 
 LAYOUTS = ("contiguous", "strided", "unaligned")
-# The key of the method that stands for the harness's runner over a backend's kernels.
 KERNELS_KEY = -1
 
 
@@ -35,23 +37,23 @@ class Method:
     where: str | None = None
     layouts: tuple[str, ...] = LAYOUTS
 
-    def refusal(self, params: Params) -> str | None:
+    def refusal(self, params: Signature) -> str | None:
         """Why these parameters are not claimed, or None if they are. Unset ones are claimed."""
         return self.unclaimed_value(params) or self._unclaimed_use(params)
 
-    def unclaimed_value(self, params: Params) -> str | None:
+    def unclaimed_value(self, params: Signature) -> str | None:
         for name, allowed in self.claims.items():
             value = getattr(params, name)
             if value is not None and value not in allowed:
                 return f"{name} {value} is not claimed"
         return None
 
-    def _unclaimed_use(self, params: Params) -> str | None:
+    def _unclaimed_use(self, params: Signature) -> str | None:
         op = get_op(self.op)
         for argument in op.needs(params):
             if argument not in self.accepts:
                 return f"{self.name} takes no argument {argument}"
-        layout = LAYOUT_CLAIMS.get(getattr(params, "layout", None) or "", "contiguous")
+        layout = LAYOUT_CLAIMS.get(params.layout or "", "contiguous")
         if layout not in self.layouts:
             return f"{layout} input is not claimed"
         if self.where and not where.holds(self.where, op.dimensions(params)):
@@ -78,7 +80,7 @@ class BackendInfo:
     has_facts: bool = False
     env: Mapping[str, str] = field(default_factory=dict)
 
-    def claiming(self, op: str, params: Params) -> tuple[list[Method], str]:
+    def claiming(self, op: str, params: Signature) -> tuple[list[Method], str]:
         """The methods that claim a case, each name once; or else none, and the reason."""
         methods = [method for method in self.methods if method.op == op]
         if not methods and isinstance(get_op(op), ModelOp):
@@ -91,21 +93,25 @@ class BackendInfo:
         nearest = [pair for pair in refusals if not pair[0].unclaimed_value(params)] or refusals
         return [], "; ".join(dict.fromkeys(str(refusal) for _, refusal in nearest)) or f"{op} is not implemented"
 
-    def _through_kernels(self, op: str, params: Params) -> tuple[list[Method], str]:
+    def _through_kernels(self, op: str, params: Signature) -> tuple[list[Method], str]:
         """Whether its kernels serve the checkpoint's schemes shows only when the case runs."""
-        if not any(method.op in LAYER_KERNELS for method in self.methods):
-            needed = "scaled_mm, mx_matmul, awq_matmul or gguf_matmul"
-            return [], f"{op} is not implemented, nor a kernel for a model's layers, such as {needed}"
+        if not any(get_op(method.op).runs_layers for method in self.methods):
+            return [], f"{op} is not implemented, nor a product or a decoder for a model's layers"
         if (getattr(params, "tensor_parallel_size", None) or 1) > 1:
             return [], "the runner over a backend's kernels uses one device"
-        if getattr(params, "model", None) not in (None, "hf"):
-            return [], f"the runner over a backend's kernels is no lm_eval model of the type {params.model}"
-        return [Method(KERNELS_KEY, "kernels", op, {}, frozenset(get_op(op).optional), Numerics())], ""
+        if (model := getattr(params, "model", None)) not in (None, "hf"):
+            return [], f"the runner over a backend's kernels is no lm_eval model of the type {model}"
+        return [through_kernels(get_op(op))], ""
+
+
+def through_kernels(op: Op) -> Method:
+    """The method that stands for the harness's runner over a backend's kernels."""
+    return Method(KERNELS_KEY, "kernels", op.name, {}, frozenset(op.optional), Numerics())
 
 
 class Declined(Exception):
-    """A case turned out not to be the backend's to run, once its checkpoint was read."""
+    """A case is not the backend's to run here. `op` is the kernel that a model lacks, if that is why."""
 
-    def __init__(self, status: Literal["unsupported", "gated", "unavailable"], reason: str) -> None:
-        super().__init__(status, reason)
-        self.status, self.reason = status, reason
+    def __init__(self, status: Status, reason: str, op: str = "") -> None:
+        super().__init__(status, reason, op)
+        self.status, self.reason, self.op = status, reason, op

@@ -13,9 +13,10 @@ from conformance.files.tensors.reading import Damaged, matching_names, read_tens
 from conformance.formats import Array
 from conformance.formats.dtypes import FLOAT_DTYPES, FP8_DTYPES, load, store
 from conformance.gating.hardware import lacking_memory, usable_memory
-from conformance.op.base import Op, Problem, Rng
+from conformance.op.base import Op
 from conformance.op.calls import Arguments, TooLarge
-from conformance.op.params import Params
+from conformance.op.problem import Problem, Rng
+from conformance.op.signature import Signature
 
 
 def build_problems(case: Case, seed: int) -> list[Problem]:
@@ -31,8 +32,6 @@ def build_problems(case: Case, seed: int) -> list[Problem]:
         if case.source is not None:
             return list(_from_source(case, case.source, rng))
         pattern, params = op.patterns[case.pattern], case.params
-        if "path" in op.parameters:  # a checkpoint's path is relative to its suite
-            params.folder = Path(case.file).parent
         built = pattern.build(params, rng)
     calls = [built] if isinstance(built, Mapping) else built
     titles = [f"call {index + 1} of {len(calls)}" if len(calls) > 1 else "" for index in range(len(calls))]
@@ -42,7 +41,7 @@ def build_problems(case: Case, seed: int) -> list[Problem]:
     ]
 
 
-def _complete(op: Op, params: Params, tensors: Arguments) -> Arguments:
+def _complete(op: Op, params: Signature, tensors: Arguments) -> Arguments:
     """All of the op's arguments: the tensors, the parameters of the same names, and None for the rest."""
     return {name: tensors.get(name, getattr(params, name, None)) for name in (*op.arguments, *op.optional)}
 
@@ -90,8 +89,7 @@ def _from_arguments(case: Case, path: Path, names: Mapping[str, str], rng: Rng) 
     given = {argument: tensor.array for argument, tensor in stored.items()}
     qtype = next((tensor.qtype for tensor in stored.values() if tensor.qtype), None)
     decided: dict[str, Any] = {"qtype": qtype} if qtype and "qtype" in op.parameters else {}
-    switches = (op.optional[argument] for argument in given if argument in op.optional)
-    vars(params).update(decided, **{name: True for name in switches if op.parameters[name].kind == "flag"})
+    vars(params).update(decided, **op.stated_by(given))
     shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in given.items())
     arguments = _complete(op, params, given)
     if missing := [name for name in op.arguments if arguments[name] is None]:

@@ -15,7 +15,7 @@ from conformance.files.document import Document, Location, listed
 from conformance.files.tensors.reading import matching_names, tensor_headers
 from conformance.gating import requires
 from conformance.op.base import Op
-from conformance.op.params import Params
+from conformance.op.signature import Signature
 from conformance.ops import get_op
 from conformance.references import JUDGE, LIBRARIES
 
@@ -76,10 +76,10 @@ def make_case(op_name: str, pattern: str = "normal", **values: Any) -> Case:
     return case
 
 
-def _objections(op: Op, params: Params, pattern: str) -> list[tuple[str, str]]:
+def _objections(op: Op, params: Signature, pattern: str) -> list[tuple[str, str]]:
     if found := list(op.objections(params, pattern)):
         return found
-    if (getattr(params, "repeat", None) or 0) > MOST_REPEATS:
+    if (params.repeat or 0) > MOST_REPEATS:
         return [("repeat", f"repeat is over the limit of {MOST_REPEATS:,}")]
     if (elements := op.elements(params)) > MOST_ELEMENTS:
         size = f"about 2^{math.log2(elements):.0f} elements"
@@ -125,7 +125,7 @@ class _Block:
             values = dict(zip(self.axes, combination, strict=True))
             # Where no input is valid, the grid's own mistakes are still shown.
             for pattern, source in self.inputs or [("", None)]:
-                objections = _objections(self.op, Params(**values), pattern)
+                objections = _objections(self.op, self.op.signature(**values), pattern)
                 for name, objection in objections:
                     self.entry.complain(self.places.get(name, ("grid",)), objection)
                 if self.inputs and not objections:

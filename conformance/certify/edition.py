@@ -7,6 +7,7 @@ A verifier can therefore trust a bundle's list of cases without having the suite
 import hashlib
 import json
 import re
+import textwrap
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from conformance.errors import InputError, suggest
 from conformance.files.document import Document
 from conformance.files.results.files import write_atomically
 from conformance.gating import where
-from conformance.op.params import Params
+from conformance.op.signature import Signature
 from conformance.ops import get_op
 from conformance.references import JUDGE
 
@@ -41,9 +42,9 @@ class Entry(Frozen):
     optional: bool = False
 
     @property
-    def params(self) -> Params:
+    def params(self) -> Signature:
         """Parameters that the op has gained since are unset."""
-        return Params(**{**dict.fromkeys(get_op(self.op).parameters), **self.values})
+        return get_op(self.op).signature(**dict.fromkeys(get_op(self.op).parameters) | self.values)
 
 
 class Edition(Frozen):
@@ -65,14 +66,16 @@ def index_file() -> Path:
     return data_root() / "suites.yaml"
 
 
-def build_edition(cases: Iterable[Case], index: Path) -> Edition:
-    """The edition that `cases` make under the rules in the file `index`."""
+def build_edition(cases: Iterable[Case], index: Path, *, new_ops: bool = False) -> Edition:
+    """The edition that `cases` make under the file `index`. Ops that it does not list join only if `new_ops`."""
     document = Document.read(index)
     rules = document.validate(Rules, document.data.get("certification"), ("certification",))
     for name, mistake in _tier_mistakes(rules) if rules else ():
         document.complain(("certification", "tiers", name), mistake)
     document.finish()
     assert rules is not None
+    ops = None if new_ops else document.data.get("ops")
+    cases = (case for case in cases if ops is None or case.op_name in ops)
     entries = [_entry(case, rules) for case in cases if case.in_profile(rules.profile) and not _needs_network(case)]
     return Edition(number=document.data["edition"], rules=rules, cases=sorted(entries, key=lambda entry: entry.id))
 
@@ -104,8 +107,7 @@ def _tier_mistakes(rules: Rules) -> Iterator[tuple[str, str]]:
                         raise InputError(f"{op.name} has no parameter {key!r}; {suggest(key, op.parameters)}")
                     if (spelt := [op.parameters[key].parse(value) for value in values]) != values:
                         raise InputError(f"write {key} as {json.dumps(spelt)}")
-                defaults = Params(**{key: param.default for key, param in op.parameters.items()})
-                where.check(selector.where or "1", op.dimensions(defaults))
+                where.check(selector.where or "1", op.dimensions(op.bind()))
             except InputError as error:
                 yield name, str(error)
 
@@ -124,5 +126,9 @@ def seal(edition: Edition, index: Path, *, amend: bool = False) -> Edition:
     block = "".join(f'  {number}: "{digest}"\n' for number, digest in sorted(sealed.items()))
     text = re.sub(r"(?m)^sealed:.*\n(?:  .*\n)*", "", index.read_text(encoding="utf-8"))
     text = re.sub(r"(?m)^edition:.*\n", f"edition: {edition.number}\nsealed:\n{block}", text)
+    ops = textwrap.fill(
+        f"ops: [{', '.join(sorted({entry.op for entry in edition.cases}))}]", 120, subsequent_indent=" "
+    )
+    text = re.sub(r"(?m)^ops: \[[^]]*\]", ops, text)
     write_atomically(index, text.encode())
     return edition

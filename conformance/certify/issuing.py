@@ -1,24 +1,31 @@
 """Run an edition's plan on a backend, and put the bundle together."""
 
+import json
 import secrets
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import BrokenExecutor
 from contextlib import closing
+from functools import cache, partial
+from typing import Any, TypeAlias
 
 from conformance.cases.case import Case
 from conformance.cases.claims import BackendInfo
+from conformance.cases.tasks import Task
 from conformance.certify.assessment import Assessment
 from conformance.certify.bundle import CERTIFICATE, EDITION, run_file
 from conformance.certify.certificate import write_certificate
 from conformance.certify.edition import Edition
-from conformance.certify.executing import Outcome, execute
 from conformance.certify.plan import fresh_plan, main_plan
 from conformance.engine.environment import describe_backend, describe_environment
-from conformance.engine.plan import Task
-from conformance.executors.pool import Pool
+from conformance.engine.processes import spread
+from conformance.engine.runner import Runner
+from conformance.engine.scheduler import Scheduler
+from conformance.executors.executor import Executor
 from conformance.files.results import CaseResult, Results
 from conformance.files.results.files import dump_results
 
+# A result, with what the backend says of itself once it has been started.
+Outcome: TypeAlias = tuple[CaseResult, dict[str, Any]]
 # Passes the outcomes on as they come; it is told how many of them are claimed.
 Progress = Callable[[Iterable[Outcome], int], Iterable[Outcome]]
 
@@ -28,10 +35,24 @@ def fresh_seed() -> int:
     return 1 + secrets.randbelow(2**31 - 1)
 
 
+def _prepare(case_timeout: float, executor: Executor) -> Callable[[tuple[Task, int]], Outcome]:
+    runners = cache(lambda seed: Runner(executor, seed, case_timeout, keep=1))
+
+    def run(job: tuple[Task, int]) -> Outcome:
+        runner, name = runners(job[1]), job[0].backend.name
+        result = runner.run(job[0])
+        if name not in runner.descriptions:
+            return result, {}
+        facts = json.loads(json.dumps(runner.backend_facts[name], default=str))
+        return result, runner.descriptions[name] | {"facts": facts}
+
+    return run
+
+
 def run_edition(
     edition: Edition,
     cases: Mapping[str, Case],
-    pool: Pool,
+    pool: Executor,
     backend: BackendInfo,
     case_timeout: float,
     processes: int = 1,
@@ -50,9 +71,10 @@ def run_edition(
         for seed, plan in plans.items()
         for duty in plan
     ]
+    scheduler = Scheduler.of((((task.case.id, seed), task) for task, seed in jobs), processes)
     try:
-        with closing(execute(jobs, pool, case_timeout, min(processes, backend.max_workers or processes))) as outcomes:
-            for result, said in progress(outcomes, sum(task.method is not None for task, _ in jobs)):
+        with closing(spread(partial(_prepare, case_timeout), jobs, scheduler, pool, processes)) as done:
+            for result, said in progress((outcome for _, outcome in done), sum(bool(task.method) for task, _ in jobs)):
                 finished[result.seed].append(result)
                 described |= said
     except (KeyboardInterrupt, BrokenExecutor):
@@ -62,7 +84,7 @@ def run_edition(
             complete=len(results) == len(plans[seed]),
             environment=environment | {"seed": seed},
             backends={backend.name: described},
-            cases=results,
+            cases=sorted(results, key=lambda result: result.key),
         )
         for seed, results in finished.items()
     ]

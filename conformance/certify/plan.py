@@ -9,7 +9,6 @@ from conformance.api import Numerics
 from conformance.cases.claims import LAYOUTS, BackendInfo, Method
 from conformance.certify.edition import Edition, Entry
 from conformance.gating import requires, where
-from conformance.op.params import Params
 from conformance.ops import get_op
 
 
@@ -71,8 +70,7 @@ def _recorded_method(key: int, described: Mapping[str, Any]) -> Method:
         tuple(map(str, described.get("layouts", LAYOUTS))),
     )
     op = get_op(method.op)
-    defaults = Params(**{name: param.default for name, param in op.parameters.items()})
-    where.check(method.where or "1", op.dimensions(defaults))
+    where.check(method.where or "1", op.dimensions(op.bind()))
     if method.requires:
         requires.parse(method.requires)
     for name in method.claims.keys() - op.parameters.keys():

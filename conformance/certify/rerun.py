@@ -7,10 +7,10 @@ from dataclasses import replace
 
 from conformance.cases.case import Case
 from conformance.cases.claims import Method
+from conformance.cases.tasks import Task
 from conformance.certify.assessment import Assessment
 from conformance.certify.bundle import Refused
 from conformance.certify.issuing import fresh_seed
-from conformance.engine.plan import Task
 from conformance.engine.runner import Runner
 from conformance.errors import InputError
 from conformance.executors.discovery import named_backends

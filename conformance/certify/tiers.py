@@ -8,7 +8,7 @@ from conformance.cases.claims import Method
 from conformance.certify.edition import Edition, Entry
 from conformance.certify.rules import Selector, Tier
 from conformance.gating import where
-from conformance.op.params import Params
+from conformance.op.signature import Signature
 from conformance.ops import get_op
 
 
@@ -72,15 +72,15 @@ def _award(edition: Edition, name: str, methods: Mapping[str, list[Method]]) -> 
     return Award(name, tier.title, len(cases), claimed, "" if lacking else max(needed), lacking)
 
 
-def _claiming(methods: Sequence[Method], params: Params) -> list[Method]:
+def _claiming(methods: Sequence[Method], params: Signature) -> list[Method]:
     return [method for method in methods if method.refusal(params) is None]
 
 
-def _within(selector: Selector, op: str, params: Params) -> bool:
+def _within(selector: Selector, op: str, params: Signature) -> bool:
     return selector.where is None or where.holds(selector.where, get_op(op).dimensions(params))
 
 
-def _other_sizes(entry: Entry, selector: Selector, sizes: Mapping[str, list[int]]) -> Iterator[tuple[str, Params]]:
+def _other_sizes(entry: Entry, selector: Selector, sizes: Mapping[str, list[int]]) -> Iterator[tuple[str, Signature]]:
     """The case with one extent changed, so that a `where` cannot be fitted to the shapes of the suites."""
     for name in sorted(sizes.keys() & entry.values.keys()):
         for size in sizes[name]:

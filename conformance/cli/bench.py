@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from conformance.cli.options import Extend
 from conformance.errors import InputError
 
 if TYPE_CHECKING:
@@ -30,12 +31,13 @@ def bench(
     threads: Annotated[int | None, typer.Option(min=1, help="CPU threads; torch's choice if left out.")] = None,
     seed: Annotated[int, typer.Option(help="The seed of the inputs.")] = 0,
     results: Annotated[Path | None, typer.Option(help="Write the rows to this JSON file.")] = None,
+    extend: Extend = None,
 ) -> None:
     """Time backends against each other and the machine's ceilings, on the shapes that they pass."""
     from conformance.bench.report import report
     from conformance.bench.session import Session
     from conformance.cases.shipped import data_root, load_cases
-    from conformance.engine.plan import default_backends
+    from conformance.executors.discovery import default_backends
     from conformance.executors.pool import Pool
     from conformance.files.results.files import check_writable, encoded, write_atomically
     from conformance.files.results.model import FAILING

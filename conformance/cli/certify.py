@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from conformance.cli.options import Extend
 from conformance.errors import InputError
 from conformance.reports.markup import counted, one_line, printable
 
 if TYPE_CHECKING:
     from conformance.certify.assessment import Assessment
-    from conformance.certify.executing import Outcome
+    from conformance.certify.issuing import Outcome
 
 CaseTimeout = Annotated[float | None, typer.Option(min=0.001, help="The backend's seconds for one case.")]
 _MOST_REASONS, _LEAST_STEP = 20, 100
@@ -30,6 +31,7 @@ def certify(
     key: Annotated[Path | None, typer.Option(help="Sign it with this Ed25519 private key (PEM).")] = None,
     processes: Annotated[int, typer.Option("--processes", "-n", min=1, help="Run cases in this many processes.")] = 1,
     case_timeout: CaseTimeout = None,
+    extend: Extend = None,
 ) -> None:
     """Run every standard case that a backend claims, and write the results and a certificate as a bundle."""
     from conformance.cases.shipped import load_cases
@@ -79,6 +81,7 @@ def verify(
     sample: Annotated[int, typer.Option(min=1, help="With --rerun: how many cases.")] = 100,
     show: Annotated[bool, typer.Option("--show", help="Print the whole certificate.")] = False,
     case_timeout: CaseTimeout = None,
+    extend: Extend = None,
 ) -> None:
     """Check that a bundle is intact, holds every case that its claims require, and has no failure."""
     from conformance.certify.bundle import CERTIFICATE, Refused, read_bundle
@@ -113,7 +116,7 @@ def seal(
     from conformance.certify import edition as editions
 
     index = editions.index_file()
-    edition = editions.seal(editions.build_edition(load_cases(), index), index, amend=amend)
+    edition = editions.seal(editions.build_edition(load_cases(), index, new_ops=True), index, amend=amend)
     typer.echo(f"edition {edition.number}: {counted(len(edition.cases), 'case')}, SHA-256 {edition.digest}")
 
 

@@ -32,15 +32,15 @@ def check_model(
 ) -> None:
     """Tell whether a checkpoint is sound, and whether a backend runs it correctly."""
     from conformance import check_model as check
-    from conformance.engine.plan import default_backends
     from conformance.engine.runner import Runner
+    from conformance.executors.discovery import default_backends
     from conformance.executors.pool import Pool
     from conformance.models.locate import locate
     from conformance.models.plan import Plan
-    from conformance.ops import get_op
+    from conformance.ops.models import GENERATE
 
     given = {"quantization": quantization, "kv_cache_dtype": kv_cache_dtype, "route": route}
-    settings = {name: get_op("generate").parameters[name].parse(value) for name, value in given.items()}
+    settings = {name: GENERATE.parameters[name].parse(value) for name, value in given.items()}
     try:
         plan = Plan(locate(path), **settings)
     except Unavailable as reason:

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from conformance.cli.options import Extend
 from conformance.errors import InputError, suggest
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -20,8 +21,7 @@ def register(app: typer.Typer) -> None:
 def env(as_json: AsJson = False) -> None:
     """Show this machine's hardware facts, the versions, and the backends that can be named."""
     from conformance.engine.environment import describe_environment
-    from conformance.engine.plan import default_backends
-    from conformance.executors.discovery import named_backends
+    from conformance.executors.discovery import default_backends, named_backends
     from conformance.executors.pool import Pool
     from conformance.gating.hardware import GIB
 
@@ -54,21 +54,27 @@ def list_cases(
     op: Annotated[list[str] | None, typer.Option(help="Only this op.")] = None,
     profile: Annotated[str, typer.Option(help="quick, standard or full.")] = "quick",
     ids: Annotated[bool, typer.Option("--ids", help="Print every case's id.")] = False,
+    signatures: Annotated[bool, typer.Option("--signatures", help="Print each op's signature.")] = False,
+    extend: Extend = None,
 ) -> None:
     """List the suites, their ops and their cases, without running any."""
     from rich.text import Text
 
     from conformance.cases.case import PROFILES
     from conformance.cases.shipped import load_cases
-    from conformance.engine.gate import Gate
-    from conformance.engine.plan import tasks_of
+    from conformance.cases.tasks import tasks_of
+    from conformance.executors.gate import Gate
     from conformance.executors.pool import Pool
-    from conformance.ops import get_op
+    from conformance.ops import all_ops, get_op
+    from conformance.reports.signatures import signature_text
     from conformance.reports.terminal import plain_table, render
 
     if profile not in PROFILES:
         raise InputError(f"there is no profile {profile!r}; {suggest(profile, PROFILES)}")
     ops = {get_op(name).name for name in op or []}
+    if signatures:
+        typer.echo("\n\n".join(signature_text(each) for name, each in all_ops().items() if name in (ops or [name])))
+        return
     cases = [case for case in load_cases(suites or []) if not ops or case.op_name in ops]
     chosen = [case for case in cases if case.in_profile(profile)]
     if ids:

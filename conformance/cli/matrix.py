@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from conformance.cli.inputs import intact_bundle, is_bundle, read_runs, refuse_overwrite
+from conformance.cli.options import Extend
 from conformance.errors import InputError, suggest
 from conformance.reports.markup import counted, one_line
 
@@ -33,6 +34,7 @@ def matrix(
     untested: Annotated[
         list[str] | None, typer.Option(help="Give this backend a column even if it has no results.")
     ] = None,
+    extend: Extend = None,
 ) -> None:
     """Draw what each backend was measured to support, as op × format against backend × hardware."""
     from conformance.files.results.files import write_atomically

@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from conformance.cli.options import Extend
+
 
 def register(app: typer.Typer) -> None:
     app.command()(replay)
@@ -19,23 +21,29 @@ def replay(
     shrink: Annotated[bool, typer.Option("--shrink", help="Find the smallest shape and data that fail.")] = False,
     shrink_seconds: Annotated[float, typer.Option(min=0.1, help="How long to search.")] = 60.0,
     script: Annotated[Path | None, typer.Option(help="Write a stand-alone FILE.py, with tensors in FILE.npz.")] = None,
+    extend: Extend = None,
 ) -> None:
     """Rerun one case in this process, where a debugger or compute-sanitizer can follow it.
 
+    With --shrink it runs in a worker, so that a crash can be shrunk too.
     Exits with 0 if it passes, 1 if it fails, and 2 if it did not run.
     """
     from conformance.cases.ids import find_case
-    from conformance.engine.plan import default_backends
+    from conformance.executors.discovery import default_backends
 
     case = find_case(case_id, suite or ())
 
+    from conformance.engine.runner import Runner
+    from conformance.executors.in_process import InProcess
+    from conformance.executors.pool import Pool
     from conformance.replay.script import check_destination
     from conformance.replay.session import Replay
 
     if script is not None:
         check_destination(script)
-    session = Replay(case, seed, method, shrink_seconds if shrink else None, script)
-    for spec in backend or default_backends():
-        for text in session.run(spec):
-            typer.echo(text)
-    raise typer.Exit(1 if "failed" in session.statuses else 0 if "passed" in session.statuses else 2)
+    with Pool() if shrink else InProcess() as executor:
+        session = Replay(Runner(executor, seed), case, method, shrink_seconds if shrink else None, script)
+        for spec in backend or default_backends():
+            for text in session.run(spec):
+                typer.echo(text)
+    raise typer.Exit(1 if session.failed else 0 if "passed" in session.statuses else 2)

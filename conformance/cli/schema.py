@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from conformance.cli.options import Extend
 from conformance.errors import InputError, suggest
 
 
@@ -12,7 +13,9 @@ def register(app: typer.Typer) -> None:
     app.command()(schema)
 
 
-def schema(kind: Annotated[str, typer.Argument(help="suite, known-failures or results.")]) -> None:
+def schema(
+    kind: Annotated[str, typer.Argument(help="suite, known-failures or results.")], extend: Extend = None
+) -> None:
     """Print the JSON Schema of a kind of file, for editors and for programs that read results."""
     from conformance.schemas import SCHEMAS
 

@@ -1,6 +1,5 @@
 """Say what is wrong, by experiments on a failed call: other memory, another layout, known faults, looser numerics."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -14,21 +13,18 @@ from conformance.diagnosis.isolate import wrong_weight
 from conformance.diagnosis.values import describe_values, falls_short, is_gross, multiple
 from conformance.formats import Array
 from conformance.formats.dtypes import store
-from conformance.judging.standard import Judgement, Standard, identical
+from conformance.judging.repeats import INTERMITTENT, Rerun, explain_difference
+from conformance.judging.standard import Judgement, Standard
 from conformance.judging.statistics import measured_gain
-from conformance.op.base import Hypothesis, Problem
-from conformance.op.calls import POISONS, Call, Outputs, Refuted
+from conformance.op.calls import Call, Outputs, Refuted
+from conformance.op.problem import Hypothesis, Problem
 from conformance.op.verdict import Finding
 
-_Rerun = Callable[[Call], Outputs]
 # Each hypothesis and each looser declaration costs a reference, so larger problems get none.
 _EXPERIMENT_ELEMENTS = 1 << 21
-INTERMITTENT = Finding(
-    "results differ from call to call", "results differ from call to call: repeated, this one passes"
-)
 
 
-def diagnose(judgement: Judgement, standard: Standard, rerun: _Rerun, call: Call, outputs: Outputs) -> list[Finding]:
+def diagnose(judgement: Judgement, standard: Standard, rerun: Rerun, call: Call, outputs: Outputs) -> list[Finding]:
     """The cause if the evidence shows one, then the place, then a declaration that would pass."""
     problem, op = judgement.problem, judgement.problem.op
     expected, got = next(
@@ -78,30 +74,6 @@ def _worst_row(expected: Expected, got: Array, wrong: Array) -> int | None:
     return int(np.unravel_index(np.argmax(np.where(wrong, error_shares(expected, got), -1.0)), wrong.shape)[0])
 
 
-def explain_difference(rerun: _Rerun, call: Call, outputs: Outputs, deterministic: bool = True) -> list[Finding]:
-    """What it means if the outputs change with the poison, or with nothing at all."""
-    other = replace(call, poison="huge" if call.poison == "nan" else "nan")
-    changed = rerun(other)
-    if identical(outputs, changed):
-        return []
-    for one, two in zip(outputs, changed, strict=True):
-        untouched = _holds_poison(one, call.poison) & _holds_poison(two, other.poison)
-        if untouched.any():
-            return [
-                Finding(
-                    "output never written", "" if untouched.all() else "part of the output never written", cause=True
-                )
-            ]
-    if identical(outputs, rerun(call)) and identical(changed, rerun(other)):
-        return [Finding("reads memory that is outside its inputs or was never written", cause=True)]
-    return [Finding("results differ from call to call")] if deterministic else []
-
-
-def _holds_poison(array: Array, poison: str) -> Array:
-    byte = 0x80 if poison == "nan" and array.dtype.name.endswith("fnuz") else POISONS[poison]
-    return np.asarray((np.ascontiguousarray(array)[..., None].view(np.uint8) == byte).all(axis=-1))
-
-
 @dataclass(frozen=True)
 class _Experiments:
     """Explanations are tried on the worst `row`, on the whole call, and on a control: random data of that shape."""
@@ -109,7 +81,7 @@ class _Experiments:
     problem: Problem
     outputs: Outputs
     standard: Standard
-    rerun: _Rerun
+    rerun: Rerun
     row: int | None
 
     @cached_property
@@ -123,7 +95,7 @@ class _Experiments:
     @cached_property
     def witnesses(self) -> list[tuple[Problem, Outputs]]:
         """The calls that a looser declaration must also explain. Wide limits hide a fault on all but the probes."""
-        return [call for call in (self.control, *map(self._call_on, self.problem.op.sharpest)) if call]
+        return [call for call in (self.control, *map(self._call_on, self.problem.op.exact_patterns)) if call]
 
     def _call_on(self, name: str) -> tuple[Problem, Outputs] | None:
         """The same call on the input pattern `name`, and its outputs."""

@@ -43,9 +43,11 @@ def looser_declaration(
         one_sided: The errors lean toward zero, which only an accumulator's do.
         gross: They are too large for roundings, however wide some limit may be.
     """
-    steps = [(name, value) for name, values in op.looser.items() for value in values if _loosens(declared, name, value)]
+    steps = [
+        (name, value) for name, values in op.relaxations.items() for value in values if _loosens(declared, name, value)
+    ]
     steps = [step for step in steps if not gross or step[0] in _MOVING | _UNDERFLOW]
-    if not steps or (not _MOVING & op.looser.keys() and share(replace(declared, **dict(steps))) > 1):
+    if not steps or (not _MOVING & op.relaxations.keys() and share(replace(declared, **dict(steps))) > 1):
         return []
     for candidates in _rounds(steps, one_sided):
         fitting = [(used, changes) for changes in candidates if (used := share(replace(declared, **changes))) <= 1]

@@ -6,7 +6,7 @@ from typing import TypedDict
 import numpy as np
 
 from conformance.formats.groups import Groups
-from conformance.op.base import Comparison
+from conformance.op.problem import Comparison
 
 _CELLS = (16, 32)
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from conformance.bounds.limits import error_shares
 from conformance.judging.standard import Judgement, Standard
-from conformance.op.base import Problem
 from conformance.op.calls import Call, Outputs
+from conformance.op.problem import Problem
 from conformance.op.verdict import Finding
 
 

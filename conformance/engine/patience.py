@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from conformance.engine.plan import Task
+from conformance.cases.tasks import Task
 from conformance.files.results.model import Status
 
 # A hang costs far more time than a crash, so it counts for more.

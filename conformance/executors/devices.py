@@ -1,8 +1,10 @@
-"""Errors after which a device's context is of no more use, so that only a new process helps."""
+"""Errors of other libraries that need more than a failed case. They come as text, and leave here as types."""
 
 import re
 
 import torch
+
+from conformance.files.modules import summary
 
 # How CUDA and ROCm word them, for a library whose context torch does not share.
 _STICKY = re.compile(
@@ -11,10 +13,15 @@ _STICKY = re.compile(
     r"|(cuda|hip)Error(Illegal\w+|MisalignedAddress|LaunchFailure|Assert)|CUDA_ERROR_(ILLEGAL_\w+|LAUNCH_FAILED)",
     re.IGNORECASE,
 )
+_OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|bad_alloc|Cannot allocate memory")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or bool(_OUT_OF_MEMORY.search(summary(error)))
 
 
 def sticky_error(evidence: str) -> str | None:
-    """The error that has ruined the context, if any. `evidence` is what the backend has just raised."""
+    """The error that has ruined the device's context, if any. `evidence` is what the backend has just raised."""
     if match := _STICKY.search(evidence.partition('\n  File "')[0]):
         return match.group()
     if torch.cuda.is_initialized():

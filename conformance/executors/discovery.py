@@ -1,23 +1,24 @@
-"""From what `--backend` was given to a class. This runs in a worker: the harness never imports a backend."""
+"""From what `--backend` was given to a class. Only a worker imports one."""
 
-import hashlib
 import importlib
-import importlib.util
-import os
-import sys
 from functools import cache
 from importlib import metadata
-from pathlib import Path
-from types import ModuleType
 
 from conformance.api import Backend, implements
 from conformance.backends import BUILT_IN
 from conformance.errors import InputError, suggest
+from conformance.files.modules import import_place
+from conformance.gating.hardware import gpu_driver
 from conformance.ops import all_ops
 from conformance.references import LIBRARIES
 
 ENTRY_POINT_GROUP = "conformance.backends"
 REFERENCE_PREFIX = "reference="
+
+
+def default_backends() -> list[str]:
+    gpu = {"nvidia": ["native-cuda", "torch-cuda"], "amd": ["torch-cuda"]}.get(gpu_driver() or "", [])
+    return ["native", "torch", *gpu]
 
 
 def named_backends() -> dict[str, str]:
@@ -35,7 +36,7 @@ def find_backend(spec: str) -> type[Backend]:
             raise InputError(f"there is no backend {spec!r}; {suggest(spec, named)} (or give path/to/file.py:Class)")
         spec = named[spec]
     place, _, name = spec.rpartition(":") if ":" in spec else (spec, "", "")
-    module = _import_file(Path(place)) if place.endswith(".py") else _import_module(place)
+    module = import_place(place)
     classes = {
         key: value
         for key, value in vars(module).items()
@@ -49,35 +50,6 @@ def find_backend(spec: str) -> type[Backend]:
     if not (isinstance(found, type) and issubclass(found, Backend)):
         raise InputError(f"{place} has no subclass of Backend named {name!r}; {suggest(name, classes)}")
     return found
-
-
-def _import_module(name: str) -> ModuleType:
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
-    try:
-        return importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        if error.name and f"{name}.".startswith(f"{error.name}."):
-            raise InputError(f"there is no module {name!r}") from None
-        raise
-
-
-def _import_file(path: Path) -> ModuleType:
-    path = path.expanduser().resolve()
-    if not path.is_file():
-        raise InputError(f"there is no file {path}")
-    name = f"conformance_backend_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
-    if name not in sys.modules:
-        spec = importlib.util.spec_from_file_location(name, path)
-        assert spec is not None and spec.loader is not None
-        sys.path.append(str(path.parent))  # so that it can import the files beside it
-        sys.modules[name] = importlib.util.module_from_spec(spec)
-        try:
-            spec.loader.exec_module(sys.modules[name])
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]
 
 
 @cache

@@ -1,58 +1,40 @@
 """Calls whose tensors are made and reduced on the device, because they are too large to send."""
 
+from __future__ import annotations
+
 import contextlib
 import os
 import resource
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import psutil
 import torch
 from filelock import FileLock
 
 from conformance.executors.guards import Arena
-from conformance.executors.host import Host
-from conformance.executors.tensors import as_integers, to_numpy, to_torch
+from conformance.executors.tensors import as_integers, to_numpy
 from conformance.gating.hardware import GIB, usable_memory
-from conformance.op.calls import Call, Refuted, Reply
+from conformance.op.calls import Call, OutOfMemory, Refuted, Reply, Sweep, Tiling, TooLarge
+
+if TYPE_CHECKING:
+    from conformance.executors.host import Host
 
 _MOST_RUNS = 4096
 _MOST_ODD_TILES = 4
 _COMPARED_ELEMENTS = 1 << 26
-_OUT_OF_MEMORY = ("MemoryError", "out of memory", "can't allocate memory", "bad_alloc", "Cannot allocate memory")
 
 
-def _run(host: Host, key: int, arguments: dict[str, Any]) -> list[torch.Tensor]:
-    """A method's outputs, left where they are."""
-    if host.backend.arrays == "numpy":
-        arguments = {name: to_numpy(value) if torch.is_tensor(value) else value for name, value in arguments.items()}
-    result = host.guarded("", host.prepared(key, arguments))
-    host.synchronize()
-    items = result if isinstance(result, tuple | list) else [result]
-    return [item if torch.is_tensor(item) else _as_tensor(host, item) for item in items]
-
-
-def _as_tensor(host: Host, item: Any) -> torch.Tensor:
-    return to_torch(item if isinstance(item, np.ndarray) else host.outputs(item)[0])
-
-
-def sweep(host: Host, key: int, call: Call) -> Reply:
-    """Quantize the float32 values with the bit patterns in `bits`, a tensor of `shape` at a time.
-
-    The report is the first pattern and the code of each run of equal codes, and the pattern after the last run.
-    """
-    rest = dict(call.arguments)
-    bits, shape = rest.pop("bits"), rest.pop("shape")
-    arguments = host.placed(Call(rest), Arena(call.poison, host.device))
+def sweep(host: Host, key: int, call: Call, values: Sweep) -> Reply:
+    arguments, bits, shape = host.placed(call, Arena(call.poison, host.device)), values.bits, values.shape
     size = shape[0] * shape[1]
     offsets = torch.arange(size, dtype=torch.int32, device=host.device).view(shape)
     x, starts, codes = torch.empty_like(offsets), list[int](), list[int]()
     for start in range(bits.start, bits.stop, size):
         torch.add(offsets, start - (start >> 31 << 32), out=x)
-        q = _run(host, key, {**arguments, "x": x.view(torch.float32)})[0]
+        q = host.run(key, {**arguments, "x": x.view(torch.float32)})[0]
         if q.shape != x.shape or q.element_size() != 1:
             raise Refuted("contract", "q has the wrong shape or dtype", f"got {list(q.shape)} of {q.dtype}")
         flat = as_integers(q).reshape(-1)[: bits.stop - start]
@@ -70,36 +52,28 @@ def sweep(host: Host, key: int, call: Call) -> Reply:
     return Reply(report=(starts, codes, bits.stop))
 
 
-def tiled(host: Host, key: int, call: Call) -> Reply:
-    """Call with some arguments repeated, as the `Tiling` in `tiling` says.
-
-    The report lists (index, outputs) for the first tile and for a few that differ from it; or it says that memory
-    ran out.
-    """
-    rest = dict(call.arguments)
-    tiling = rest.pop("tiling")
-    arguments = host.placed(Call(rest), Arena(call.poison, host.device))
+def tiled(host: Host, key: int, call: Call, tiling: Tiling) -> Reply:
+    arguments = host.placed(call, Arena(call.poison, host.device))
     with _memory(host.device) as free:
         if free < tiling.bytes * 1.25:
-            return Reply(report=f"needs over {tiling.bytes * 1.25 / GIB:.0f} GiB of memory; {free / GIB:.0f} are free")
-        for name in tiling.arguments:
-            tile = arguments[name] if torch.is_tensor(arguments[name]) else to_torch(arguments[name])
-            repeats = [tiling.count if axis == tiling.axis else 1 for axis in range(tile.ndim)]
+            raise TooLarge(f"needs over {tiling.bytes * 1.25 / GIB:.0f} GiB of memory; {free / GIB:.0f} are free")
+        for name, along in tiling.arguments.items():
+            tile = arguments[name]
+            repeats = [tiling.count if axis == along else 1 for axis in range(tile.ndim)]
             arguments[name] = as_integers(tile).repeat(repeats).view(tile.dtype)
         try:
-            outputs = _run(host, key, arguments)
-        except Refuted as refuted:
-            if any(words in refuted.detail for words in _OUT_OF_MEMORY):
-                return Reply(report=f"the kernel needs more than the {free / GIB:.0f} GiB of memory that are free")
-            raise
+            outputs = host.run(key, arguments)
+        except OutOfMemory:
+            raise TooLarge(f"the kernel needs more than the {free / GIB:.0f} GiB of memory that are free") from None
         del arguments
-        return Reply(report=_odd_tiles(host, outputs, tiling.count, tiling.output_axis))
+        return Reply(report=_odd_tiles(outputs, tiling.count, tiling.output_axes))
 
 
-def _odd_tiles(host: Host, outputs: list[torch.Tensor], count: int, axis: int) -> list[tuple[int, Any]]:
-    if any(output.ndim <= axis or output.shape[axis] % count for output in outputs):
+def _odd_tiles(outputs: list[torch.Tensor], count: int, axes: tuple[int, ...]) -> list[tuple[int, Any]]:
+    along = list(zip(outputs, axes, strict=False))
+    if len(outputs) != len(axes) or any(output.ndim <= axis or output.shape[axis] % count for output, axis in along):
         raise Refuted("contract", "an output has the wrong shape", f"got {[list(output.shape) for output in outputs]}")
-    outputs = [output.unflatten(axis, (count, -1)).movedim(axis, 0) for output in outputs]
+    outputs = [output.unflatten(axis, (count, -1)).movedim(axis, 0) for output, axis in along]
     odd = set[int]()
     for tiles in map(as_integers, outputs):
         step = max(_COMPARED_ELEMENTS // tiles[0].numel(), 1)

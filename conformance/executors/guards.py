@@ -35,14 +35,20 @@ class _Guarded:
     shape: tuple[int, ...]
     name: str = ""
     before: torch.Tensor | None = None
+    written: torch.Tensor | None = None
 
 
 class Arena(TorchFunctionMode):
-    """The memory of one call. While it is entered, torch's factory functions allocate from it."""
+    """The memory of one call. While it is entered, torch's factory functions allocate from it.
 
-    def __init__(self, poison: str, device: torch.device) -> None:
+    Attributes:
+        in_place: The inputs that the call may write.
+        overran: `faults` has found a write outside a tensor.
+    """
+
+    def __init__(self, poison: str, device: torch.device, in_place: Sequence[str] = ()) -> None:
         super().__init__()
-        self.poison, self.device = poison, device
+        self.poison, self.device, self.in_place, self.overran = poison, device, in_place, False
         self._inputs: list[_Guarded] = []
         self._buffers: list[_Guarded] = []
         self._held = 0
@@ -53,6 +59,7 @@ class Arena(TorchFunctionMode):
         tensor, guarded = self._allocate(array.shape, strides, offset, torch_dtype(array.dtype), self.device)
         as_integers(tensor).copy_(integers_of(array))
         guarded.name, guarded.before = name, guarded.raw.clone()
+        guarded.written = as_integers(tensor) if name in self.in_place else None
         self._inputs.append(guarded)
         return tensor
 
@@ -109,9 +116,12 @@ class Arena(TorchFunctionMode):
         """What the call did to memory that was not its own."""
         for guarded in self._inputs:
             assert guarded.before is not None
+            if (new := guarded.written) is not None:  # its elements may change, but not the gaps between them
+                guarded.before.view(new.dtype).as_strided(new.shape, new.stride(), new.storage_offset()).copy_(new)
             if not _same(guarded.raw, guarded.before):
                 inside = slice(guarded.start, guarded.stop)
-                changed = not torch.equal(guarded.raw[inside], guarded.before[inside])
+                changed = new is None and not torch.equal(guarded.raw[inside], guarded.before[inside])
+                self.overran |= not changed
                 yield f"changed its input {guarded.name}" if changed else f"wrote outside its input {guarded.name}"
         for guarded in self._buffers:
             view = guarded.view()
@@ -122,6 +132,7 @@ class Arena(TorchFunctionMode):
             for side, band in (("before", guarded.raw[: guarded.start]), ("past", guarded.raw[guarded.stop :])):
                 least, most = band.aminmax()
                 if not least == most == guarded.byte:
+                    self.overran = True
                     yield f"wrote {side} its buffer"
                     yield f"{int((band != guarded.byte).sum())} bytes {side} a buffer of shape {list(guarded.shape)}"
 

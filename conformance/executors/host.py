@@ -1,14 +1,11 @@
-"""One backend, loaded and called. This is the inside of a worker; `replay` uses it in the foreground."""
+"""One backend, loaded and called. This is the inside of a worker."""
 
 import contextlib
 import functools
 import importlib
 import inspect
 import os
-import traceback
 from collections.abc import Callable, Mapping
-from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,24 +15,29 @@ from torch.utils.dlpack import from_dlpack
 from conformance.api import Backend, Unavailable
 from conformance.cases.claims import BackendInfo
 from conformance.errors import InputError
+from conformance.executors import drivers
+from conformance.executors.devices import is_out_of_memory
 from conformance.executors.discovery import find_backend
 from conformance.executors.guards import Arena, poisoned_malloc
 from conformance.executors.inspection import declarations, inspect_backend, named_arguments
-from conformance.executors.tensors import to_numpy, torch_dtype
+from conformance.executors.tensors import array_dtype, to_numpy, to_torch, torch_dtype
+from conformance.files.modules import explain_failure, frames, summary
 from conformance.formats import Array
-from conformance.formats.dtypes import numpy_dtype
-from conformance.op.calls import Arguments, Call, Refuted, Reply
+from conformance.op.calls import Arguments, Call, OutOfMemory, Refuted, Reply, Sweep, Tiling
+from conformance.ops import registry
 
 # Poisoning all that malloc gives out slows a large call, and a small one shows the same faults.
 _MOST_BYTES_FOR_MALLOC_POISON = 1 << 21
 _signature = functools.lru_cache(maxsize=256)(named_arguments)
-_HARNESS = (str(Path(__file__).parent), str(Path(contextlib.__file__)))
 
 
 class Host:
     """Each public method is a request that the harness can send."""
 
     backend: Backend
+
+    def extend(self, *places: str) -> None:
+        registry.load(*places)
 
     def inspect(self, spec: str) -> BackendInfo:
         try:
@@ -44,7 +46,7 @@ class Host:
         except (InputError, KeyboardInterrupt):
             raise
         except BaseException as error:
-            raise InputError(f"cannot be imported: {_summary(error)}\n{_frames(error)}") from None
+            raise InputError(explain_failure(error)) from None
 
     def start(
         self, spec: str, threads: int | None = None, env: Mapping[str, str] | None = None
@@ -61,6 +63,7 @@ class Host:
         self.guarded("setup", self.backend.setup)
         facts = self.guarded("facts", lambda: {str(k): _plain(v) for k, v in dict(self.backend.facts() or {}).items()})
         facts |= {f"{info.name}.{name}": value for name, value in facts.items() if "." not in name}
+        self.facts = facts
         description = self.guarded("describe", self.backend.describe) or {}
         described = description if isinstance(description, Mapping) else {"library": description}
         return facts, {str(key): str(value) for key, value in described.items()}
@@ -77,9 +80,13 @@ class Host:
 
     def call(self, key: int, call: Call) -> Reply:
         """Call a method on guarded copies of the arguments, and bring its outputs to the host."""
+        if isinstance(call.driver, Tiling):
+            return drivers.tiled(self, key, call, call.driver)
+        if isinstance(call.driver, Sweep):
+            return drivers.sweep(self, key, call, call.driver)
         if call.driver is not None:
-            return self.apply(call.driver, key, replace(call, driver=None))
-        arena = Arena(call.poison, self.device)
+            return call.driver(self, key, call)
+        arena = Arena(call.poison, self.device, self._in_place(key))
         run = self.prepared(key, self.placed(call, arena))
         self.backend.conformance_allocate = lambda shape, dtype: self._own_kind(arena.empty(shape, torch_dtype(dtype)))
         size = sum(value.nbytes for value in call.arguments.values() if isinstance(value, np.ndarray))
@@ -88,23 +95,33 @@ class Host:
             with heap, arena:
                 result = self.guarded("", run)
             self.synchronize()
-            return Reply(self.outputs(result), tuple(arena.faults()))
+            faults = tuple(arena.faults())
+            return Reply(self.outputs(result), faults, overran=arena.overran)
         finally:
             self.backend.conformance_allocate = None
 
-    def placed(self, call: Call, arena: Arena) -> dict[str, Any]:
-        """The arguments as the backend takes them."""
-        arguments = dict(call.arguments)
-        for name, value in arguments.items():
-            if isinstance(value, np.ndarray):
-                layout = None if self.backend.staged else call.layouts.get(name)
-                arguments[name] = self._own_kind(arena.place(name, value, layout))
-            elif name == "out_dtype" and value is not None:
-                arguments[name] = numpy_dtype(value) if self.backend.arrays == "numpy" else torch_dtype(value)
-        return arguments
+    def run(self, key: int, arguments: Arguments) -> list[torch.Tensor]:
+        """A plain call on tensors, whose outputs are left where they are."""
+        result = self.guarded("", self.prepared(key, arguments))
+        self.synchronize()
+        items = (item if isinstance(item, torch.Tensor | np.ndarray) else self._output(item) for item in _items(result))
+        return [to_torch(item) if isinstance(item, np.ndarray) else item for item in items]
 
-    def prepared(self, key: int, arguments: Arguments) -> Callable[[], Any]:
-        """A method, bound to its arguments after its `prepare` step."""
+    def placed(self, call: Call, arena: Arena) -> dict[str, Any]:
+        """The arguments, with a guarded tensor for each array."""
+        layouts = {} if self.backend.staged else call.layouts
+        return {
+            name: arena.place(name, value, layouts.get(name)) if isinstance(value, np.ndarray) else value
+            for name, value in call.arguments.items()
+        }
+
+    def prepared(self, key: int, given: Arguments) -> Callable[[], Any]:
+        """A method, bound to its arguments after its `prepare` step. It also gives those that it writes in place."""
+        arguments = {name: self._own_kind(value) if torch.is_tensor(value) else value for name, value in given.items()}
+        if (dtype := arguments.get("out_dtype")) is not None:
+            dtype = torch_dtype(dtype)
+            arguments["out_dtype"] = array_dtype(dtype) if self.backend.arrays == "numpy" else dtype
+        written = [arguments[name] for name in self._in_place(key) if arguments.get(name) is not None]
         name, declaration = self.methods[key]
         prepare = declaration.prepare
         if isinstance(prepare, str):
@@ -116,7 +133,11 @@ class Host:
             if not isinstance(replaced, Mapping):
                 raise Refuted("contract", "prepare returns no dict of arguments", f"got {type(replaced).__name__}")
             arguments = {**arguments, **replaced}
-        return _bound(getattr(self.backend, name), arguments)
+        method = _bound(getattr(self.backend, name), arguments)
+        return (lambda: [*(item for item in _items(method()) if item is not None), *written]) if written else method
+
+    def _in_place(self, key: int) -> tuple[str, ...]:
+        return registry.get_op(self.methods[key][1].op).signature.in_place
 
     def synchronize(self) -> None:
         self.guarded("synchronize", self.backend.synchronize)
@@ -124,7 +145,7 @@ class Host:
             self.guarded("", torch.get_device_module(self.device).synchronize)
 
     def outputs(self, result: Any) -> tuple[Array, ...]:
-        return tuple(self._output(item) for item in (result if isinstance(result, tuple | list) else [result]))
+        return tuple(map(self._output, _items(result)))
 
     def _output(self, item: Any) -> Array:
         if isinstance(item, np.ndarray):
@@ -141,7 +162,7 @@ class Host:
         try:
             return to_numpy(item if isinstance(item, torch.Tensor) else from_dlpack(item)).copy()
         except Exception as error:
-            raise Refuted("contract", "returns a tensor that cannot be read", _summary(error)) from None
+            raise Refuted("contract", "returns a tensor that cannot be read", summary(error)) from None
 
     def _own_kind(self, tensor: torch.Tensor) -> Any:
         return to_numpy(tensor) if self.backend.arrays == "numpy" else tensor
@@ -156,7 +177,8 @@ class Host:
             if isinstance(error, Unavailable) and hook in ("__init__", "setup"):
                 raise Unavailable(str(error)) from None
             cause = f"{hook} raises {type(error).__name__}".strip()
-            raise Refuted("exception", cause, f"{_summary(error)}\n{_frames(error)}".strip()) from None
+            kind = OutOfMemory if is_out_of_memory(error) else Refuted
+            raise kind("exception", cause, f"{summary(error)}\n{frames(error)}".strip()) from None
 
     def missing_symbol(self, name: str) -> str | None:
         """Why `module` or `module:attribute` cannot be had, or None if it can."""
@@ -164,7 +186,7 @@ class Host:
         try:
             functools.reduce(getattr, filter(None, attribute.split(".")), importlib.import_module(module))
         except BaseException as error:
-            return _summary(error)
+            return summary(error)
         return None
 
     def gpus(self) -> list[dict[str, Any]]:
@@ -173,10 +195,13 @@ class Host:
         devices = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
         return [{"hip": torch.version.hip, **{key: getattr(device, key, "") for key in fields}} for device in devices]
 
-    def apply(self, function: str, *arguments: Any) -> Any:
-        """Run `module:function(host, *arguments)` here, for work that must be next to the device."""
-        module, _, name = function.partition(":")
-        return getattr(importlib.import_module(module), name)(self, *arguments)
+    def apply(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """For work that must be next to the device."""
+        return function(self, *arguments)
+
+
+def _items(result: Any) -> list[Any]:
+    return list(result) if isinstance(result, tuple | list) else [result]
 
 
 def _bound(function: Callable[..., Any], arguments: Arguments) -> Callable[[], Any]:
@@ -190,18 +215,3 @@ def _plain(value: Any) -> Any:
     value = value.item() if isinstance(value, np.generic) else value
     kind = next((kind for kind in (bool, int, float) if isinstance(value, kind)), str)
     return None if value is None else kind(value)
-
-
-def _summary(error: BaseException) -> str:
-    try:
-        text = f"{type(error).__name__}: {error}"
-    except Exception:
-        text = type(error).__name__
-    return text[:1000].removesuffix(": ").encode(errors="replace").decode()
-
-
-def _frames(error: BaseException) -> str:
-    """The innermost frames of a traceback that are not the harness's."""
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if not frame.filename.startswith((*_HARNESS, "<frozen"))]
-    return "".join(traceback.format_list(own[-4:])).rstrip()

@@ -6,10 +6,9 @@ from typing import Any
 
 from conformance.api import API_VERSION, Backend, Declaration
 from conformance.cases.claims import LAYOUTS, BackendInfo, Method
-from conformance.errors import InputError, suggest
+from conformance.errors import InputError, nearest, suggest
 from conformance.gating import requires, where
 from conformance.op.base import Op
-from conformance.op.params import Params
 from conformance.ops import get_op
 
 
@@ -86,29 +85,39 @@ def _method(backend: type[Backend], key: int, name: str, declaration: Declaratio
     if declaration.requires is not None:
         attempt(requires.parse, str(declaration.requires))
     if declaration.where is not None:
-        defaults = Params(**{name: param.default for name, param in op.parameters.items()})
-        attempt(where.check, str(declaration.where), op.dimensions(defaults))
+        attempt(where.check, str(declaration.where), op.dimensions(op.bind()))
     if mistakes:
         raise InputError("\n".join(mistakes))
-    for param in op.params:  # values from a later api are claimed only by name
-        if param.name not in claims and any(since > backend.api for since in param.since.values()):
-            claims[param.name] = tuple(value for value in param.choices if param.since.get(value, 1) <= backend.api)
+    named = _named(backend, name, declaration)
+    for param in op.parameters.values():  # what a later api brought is claimed only by name
+        asked_for = isinstance(param.since, int) and param.name in {op.optional.get(each) for each in named}
+        if param.name not in claims and not asked_for and (known := param.known_to(backend.api)) is not None:
+            claims[param.name] = known
     return Method(
         key, name, op.name, claims, accepts, declaration.numerics, declaration.requires, declaration.where, layouts
     )
 
 
-def _accepted(backend: type[Backend], op: Op, name: str, declaration: Declaration) -> frozenset[str]:
-    known, prepare = (*op.arguments, *op.optional), declaration.prepare
+def _functions(backend: type[Backend], name: str, declaration: Declaration) -> list[Callable[..., Any]]:
+    """The method, after its `prepare` step if it has one."""
+    prepare = declaration.prepare
     if isinstance(prepare, str):
         if not callable(getattr(backend, prepare, None)):
             raise InputError(f"prepare names no method {prepare!r}; {suggest(prepare, vars(backend))}")
         prepare = getattr(backend, prepare)
-    functions = [getattr(backend, name)] if prepare is None else [prepare, getattr(backend, name)]
+    return [getattr(backend, name)] if prepare is None else [prepare, getattr(backend, name)]
+
+
+def _named(backend: type[Backend], name: str, declaration: Declaration) -> set[str]:
+    return {each for function in _functions(backend, name, declaration) for each in named_arguments(function)[0]}
+
+
+def _accepted(backend: type[Backend], op: Op, name: str, declaration: Declaration) -> frozenset[str]:
+    known, functions = (*op.arguments, *op.optional), _functions(backend, name, declaration)
     signatures = [named_arguments(function) for function in functions]
     # Only the first function is bound to the op's names: `prepare` may hand the method new ones.
     for argument, parameter in signatures[0][0].items():
-        misspelt = parameter.default is parameter.empty or suggest(argument, known).startswith("did you mean")
+        misspelt = parameter.default is parameter.empty or nearest(argument, known)
         stacked = (
             len(getattr(functions[0], "conformance_declarations", ())) > 1 and parameter.default is not parameter.empty
         )
@@ -122,7 +131,7 @@ def _listed(values: Any) -> list[Any]:
 
 
 def _claimed(op: Op, name: str, values: Any) -> tuple[Any, ...]:
-    claimable = {param.name: param for param in op.params if param.claimable}
+    claimable = {name: param for name, param in op.parameters.items() if param.claimable}
     if name not in claimable:
         hint = suggest(name, [*claimable, "numerics", "requires", "where", "layouts", "prepare"])
         raise InputError(f"{op.name} has nothing to claim named {name!r}; {hint}")

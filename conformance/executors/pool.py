@@ -1,25 +1,13 @@
-"""Long-lived workers, one for each backend, with a bound on how many are alive."""
+"""The executor that gives each backend a long-lived worker process."""
 
 import contextlib
 import os
-from collections import Counter
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from collections.abc import Mapping
 
-from conformance.api import Unavailable
-from conformance.cases.claims import BackendInfo
-from conformance.errors import InputError
-from conformance.executors.discovery import REFERENCE_PREFIX
-from conformance.executors.process import ForkServer, Worker, WorkerLost
-from conformance.gating import hardware
-from conformance.op.calls import Refuted
+from conformance.executors.executor import MAX_ALIVE, START_SECONDS, Executor
+from conformance.executors.process import ForkServer, Worker
+from conformance.ops import registry
 
-MAX_ALIVE = 6
-START_SECONDS = 600.0
-_STOP_SECONDS = 10.0
-_START_ATTEMPTS = 3
 # What the loader, Python, numpy and torch read as they load. A backend that sets one gets its own fork server.
 _READ_AT_IMPORT = (
     "LD_", "DYLD_", "GLIBC_", "MALLOC_", "PYTHON", "OMP_", "KMP_", "GOMP_", "MKL_", "OPENBLAS_", "NPY_", "NUMPY_",
@@ -28,22 +16,8 @@ _READ_AT_IMPORT = (
 )  # fmt: skip
 
 
-@dataclass(frozen=True)
-class Started:
-    """A backend that is set up in its worker."""
-
-    worker: Worker
-    facts: dict[str, Any]
-    description: dict[str, str]
-    hooks: frozenset[str]
-
-
-class Pool:
-    """When it is full, the worker that was used longest ago is stopped.
-
-    `rank` is its place among the pools of one machine, and chooses its GPU. `start_seconds` bounds a
-    backend's import and its `setup`.
-    """
+class Pool(Executor):
+    """A crash, a hang or a global setting stays in the worker."""
 
     def __init__(
         self,
@@ -52,89 +26,19 @@ class Pool:
         rank: int = 0,
         start_seconds: float = START_SECONDS,
     ) -> None:
-        self.threads, self.max_alive, self.rank, self.start_seconds = threads, max_alive, rank, start_seconds
+        super().__init__(threads, max_alive, rank, start_seconds)
         self._server = ForkServer()
         self._own_servers: dict[str, ForkServer] = {}
-        self._infos: dict[str, BackendInfo] = {}
-        self._failed_starts: Counter[str] = Counter()
-        self._started: dict[str, Started] = {}
-        self._refused: dict[str, Exception] = {}
 
-    def __enter__(self) -> "Pool":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def ask_once(self, name: str, *arguments: Any) -> Any:
-        """One request to a worker that is thrown away afterwards."""
-        with contextlib.closing(self._server.fork()) as worker:
-            return worker.request(name, *arguments, timeout=self.start_seconds)
-
-    def inspect(self, specs: Iterable[str]) -> list[BackendInfo]:
-        """What each backend claims. Raises `InputError` with the mistakes of all of them."""
-        infos: dict[str, BackendInfo] = {}
-        mistakes = []
-        for spec in dict.fromkeys(specs):
-            try:
-                info = self._infos[spec] = self.ask_once("inspect", spec)
-            except InputError as error:
-                mistakes.append(f"backend {spec}: {error}")
-            except WorkerLost as lost:
-                mistakes.append(f"backend {spec}: while it was imported, its process {lost.cause}\n{lost.output}")
-            else:
-                if infos.setdefault(info.name, info) is not info:
-                    mistakes.append(f"backends {infos[info.name].spec} and {spec} are both named {info.name!r}")
-        if mistakes:
-            raise InputError("\n".join(mistakes))
-        return list(infos.values())
-
-    @cached_property
-    def machine(self) -> hardware.Machine:
-        """This machine. Its GPUs are asked about in a worker, so that CUDA never starts here."""
-        try:
-            reported = self.ask_once("gpus") if hardware.gpu_driver() else []
-        except (WorkerLost, RuntimeError):  # a broken driver gates the GPU's cases, and leaves the CPU's to run
-            reported = []
-        return hardware.this_host(tuple(hardware.rotated(list(map(hardware.gpu_from_torch, reported)), self.rank)))
-
-    def start(self, spec: str) -> Started:
-        """The backend's worker, started if need be. A `setup` that raised, or keeps dying, is not tried again."""
-        if spec in self._refused:
-            raise self._refused[spec].with_traceback(None)
-        if spec in self._started and (self._started[spec].worker.busy or not self._started[spec].worker.alive):
-            self.stop(spec, gently=False)
-        if spec not in self._started:
-            while len(self._started) >= self.max_alive:
-                self.stop(next(iter(self._started)))
-            self._started[spec] = self._start(spec)
-        self._started[spec] = self._started.pop(spec)
-        return self._started[spec]
-
-    def _start(self, spec: str) -> Started:
-        if spec not in self._infos and not spec.startswith(REFERENCE_PREFIX):
-            self._infos[spec] = self.ask_once("inspect", spec)
-        own = self._infos[spec].env if spec in self._infos else {}
-        env = {**(hardware.own_gpu_first(os.environ, len(self.machine.gpus), self.rank) if self.rank else {}), **own}
-        worker = self._server_for(spec, own).fork()
-        worker.lingers = (self.threads or 1) > 1
-        try:
-            facts, description = worker.request("start", spec, self.threads, env, timeout=self.start_seconds)
-            started = Started(worker, facts, description, worker.request("own_hooks", timeout=self.start_seconds))
-        except WorkerLost as lost:
-            worker.close()
-            error = WorkerLost(lost.status, f"{lost.cause} while the backend was set up", lost.output)
-            self._failed_starts[spec] += _START_ATTEMPTS if lost.status == "timeout" else 1
-            if self._failed_starts[spec] >= _START_ATTEMPTS:
-                self._refused[spec] = error
-            raise error from None
-        except BaseException as error:
-            worker.close()
-            if isinstance(error, Unavailable | Refuted | InputError):
-                self._refused[spec] = error
-            raise
-        del self._failed_starts[spec]
-        return started
+    def _new_worker(self, spec: str = "", env: Mapping[str, str] = {}) -> Worker:
+        worker = self._server_for(spec, env).fork()
+        worker.lingers = bool(spec) and (self.threads or 1) > 1
+        with contextlib.ExitStack() as unless_ready:
+            unless_ready.callback(worker.close)
+            if extensions := registry.loaded():
+                worker.request("extend", *extensions, timeout=self.start_seconds)
+            unless_ready.pop_all()
+        return worker
 
     def _server_for(self, spec: str, env: Mapping[str, str]) -> ForkServer:
         """Own servers outlive their worker's crash, and are closed when others need the room."""
@@ -146,20 +50,8 @@ class Pool:
             self._own_servers[spec] = ForkServer(env)
         return self._own_servers[spec]
 
-    def output(self, spec: str) -> str:
-        """The end of what the backend has printed in its latest case."""
-        return self._started[spec].worker.output() if spec in self._started else ""
-
-    def stop(self, spec: str, *, gently: bool = True) -> None:
-        """End a backend's worker; after its `teardown`, if `gently`."""
-        if (started := self._started.pop(spec, None)) is not None:
-            with contextlib.closing(started.worker), contextlib.suppress(Refuted, WorkerLost, RuntimeError):
-                if gently and started.worker.alive and not started.worker.busy:
-                    started.worker.request("hook", "teardown", timeout=_STOP_SECONDS)
-
     def close(self) -> None:
         with contextlib.ExitStack() as servers:
             for server in (self._server, *self._own_servers.values()):
                 servers.callback(server.close)
-            for spec in list(self._started):
-                self.stop(spec)
+            super().close()

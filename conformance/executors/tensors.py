@@ -39,9 +39,9 @@ def integers_of(array: Array) -> torch.Tensor:
 def to_numpy(tensor: torch.Tensor) -> Array:
     """A host array; it shares memory with a tensor that is on the host."""
     plain = tensor.detach().resolve_neg() if tensor.requires_grad or tensor.is_neg() else tensor
-    return as_integers(plain).cpu().numpy().view(_numpy_dtype(tensor.dtype))
+    return as_integers(plain).cpu().numpy().view(array_dtype(tensor.dtype))
 
 
 @cache
-def _numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
+def array_dtype(dtype: torch.dtype) -> np.dtype[Any]:
     return numpy_dtype(str(dtype).removeprefix("torch."))

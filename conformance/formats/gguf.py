@@ -3,6 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+
+from conformance.formats.numbers import Array
+
 
 @dataclass(frozen=True)
 class BlockType:
@@ -22,6 +26,10 @@ class BlockType:
     scale_type: Literal["float16", "scattered", "e8m0", "ue4m3"] = "float16"
     codes: tuple[tuple[int, int], ...] = ()
     code_mask: tuple[int, int, int] | None = None
+
+    def split(self, rows: Array) -> Array:
+        """A copy of rows of bytes, as `[rows, blocks, size]`."""
+        return np.array(rows).reshape(len(rows), rows.shape[1] // self.size, self.size)
 
     @property
     def has_minimum(self) -> bool:

@@ -7,6 +7,12 @@ import numpy as np
 from conformance.formats.numbers import Array
 
 
+def block_of(granularity: str, group_size: int | None) -> tuple[int | None, int | None]:
+    """The rows and columns under one scale: by `tensor`, `token` (or `channel`), `group` or `block`."""
+    rows = {"tensor": None, "block": group_size}.get(granularity, 1)
+    return rows, group_size if granularity in ("group", "block") else None
+
+
 @dataclass(frozen=True)
 class Groups:
     """A matrix of `shape`, tiled by groups of `rows` by `columns`; None spans the whole axis."""
@@ -17,9 +23,7 @@ class Groups:
 
     @classmethod
     def of(cls, shape: tuple[int, ...], granularity: str, group_size: int | None = None) -> "Groups":
-        """The groups of a granularity: `tensor`, `token` (or `channel`), `group` or `block`."""
-        rows = {"tensor": None, "block": group_size}.get(granularity, 1)
-        return cls(shape, rows, group_size if granularity in ("group", "block") else None)
+        return cls(shape, *block_of(granularity, group_size))
 
     @property
     def scale_shape(self) -> tuple[int, int]:
@@ -32,7 +36,9 @@ class Groups:
         if values.size == 0:
             return np.zeros(self.scale_shape, values.dtype)
         for axis, size in ((1, self.columns), (0, self.rows)):
-            if size != 1:
+            if axis == 1 and size and _is_by_column(values) and values.shape[1] % size == 0:
+                values = operation.reduce(values.T.reshape(-1, size, len(values)), axis=1).T
+            elif size != 1:
                 length = values.shape[axis]
                 values = operation.reduceat(values, np.arange(0, length, size or length), axis=axis)
         return values
@@ -45,5 +51,12 @@ class Groups:
         """Each group's value at each of its elements, as a read-only array."""
         for axis, size in enumerate((self.rows, self.columns)):
             if size not in (None, 1):
-                per_group = per_group.take(np.arange(self.shape[axis]) // size, axis=axis)
+                owners = np.arange(self.shape[axis]) // size
+                by_column = _is_by_column(per_group)
+                per_group = per_group.T.take(owners, 1 - axis).T if by_column else per_group.take(owners, axis)
         return np.broadcast_to(per_group, self.shape)
+
+
+def _is_by_column(matrix: Array) -> bool:
+    """The transpose of a stored matrix is worked on in its own order, which is several times as fast."""
+    return matrix.flags.f_contiguous and not matrix.flags.c_contiguous

@@ -1,4 +1,4 @@
-"""Binary floating-point and integer formats. All arithmetic is on float64 arrays."""
+"""Floating-point, integer and codebook formats. All arithmetic is on float64 arrays."""
 
 from __future__ import annotations
 
@@ -147,6 +147,10 @@ class IntFormat:
     max: int
 
     @property
+    def bits(self) -> int:
+        return (self.max - self.min).bit_length()
+
+    @property
     def min_normal(self) -> float:
         return 0.0
 
@@ -157,8 +161,58 @@ class IntFormat:
         """The nearest integer, ties to even. Integers always saturate."""
         return np.asarray(np.clip(rounding(np.asarray(x, np.float64)), self.min, self.max))
 
+    def encode(self, x: ArrayLike, *, saturate: bool = True) -> Array:
+        """The nearest integer's lowest bits, in two's complement. For formats of up to 8 bits."""
+        whole = np.rint(x) if np.asarray(x).dtype.kind == "f" else x
+        return np.clip(whole, self.min, self.max).astype(np.int16).astype(np.uint8) & np.uint8(2**self.bits - 1)
 
-NumberFormat: TypeAlias = FloatFormat | IntFormat
+    def decode(self, codes: Array) -> Array:
+        unused = 8 - self.bits
+        return (codes << unused).view(np.int8) >> unused if self.min < 0 else codes
+
+
+@dataclass(frozen=True)
+class Codebook:
+    """Each code stands for its entry in `values`, as in NF4."""
+
+    name: str
+    values: tuple[float, ...]
+
+    @property
+    def bits(self) -> int:
+        return (len(self.values) - 1).bit_length()
+
+    @property
+    def min(self) -> float:
+        return min(self.values)
+
+    @property
+    def max(self) -> float:
+        return max(self.values)
+
+    @property
+    def min_normal(self) -> float:
+        return 0.0
+
+    def ulp(self, x: ArrayLike) -> Array:
+        """The gap between the two values that x lies between."""
+        ordered = np.unique(self.values)
+        return np.asarray(np.diff(ordered).take(np.searchsorted(ordered, x) - 1, mode="clip"))
+
+    def round(self, x: ArrayLike, *, saturate: bool = True, rounding: Rounding = np.rint) -> Array:
+        return np.where(np.isnan(x), np.nan, self.decode(self.encode(x, rounding=rounding)))
+
+    def encode(self, x: ArrayLike, *, saturate: bool = True, rounding: Rounding = np.rint) -> Array:
+        """The code of the nearest value. A tie goes to the even place in the values' order."""
+        ordered, codes = np.unique(self.values, return_index=True)
+        place = np.interp(np.nan_to_num(x), ordered, np.arange(len(ordered)))
+        return np.asarray(codes[rounding(np.asarray(place)).astype(int)], np.uint8)
+
+    def decode(self, codes: Array) -> Array:
+        return np.asarray(np.array(self.values, np.float64)[codes])
+
+
+NumberFormat: TypeAlias = FloatFormat | IntFormat | Codebook
 
 FLOAT32 = FloatFormat("float32", 8, 23, 127, "ieee")
 FLOAT16 = FloatFormat("float16", 5, 10, 15, "ieee")
@@ -174,6 +228,8 @@ E2M1 = FloatFormat("e2m1", 2, 1, 1, "none")
 FP8_FORMATS = {fmt.name: fmt for fmt in (E4M3FN, E4M3FNUZ, E5M2, E5M2FNUZ)}
 FLOAT_FORMATS = {fmt.name: fmt for fmt in (FLOAT32, FLOAT16, BFLOAT16, *FP8_FORMATS.values(), E2M3, E3M2, E2M1)}
 
+INT4 = IntFormat("int4", -8, 7)
+UINT4 = IntFormat("uint4", 0, 15)
 INT8 = IntFormat("int8", -128, 127)
 UINT8 = IntFormat("uint8", 0, 255)
 INT32 = IntFormat("int32", -(2**31), 2**31 - 1)

@@ -1,7 +1,8 @@
-"""Codes narrower than a byte, packed along the last axis."""
+"""Codes narrower than a byte, packed into bytes or words."""
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -10,8 +11,41 @@ from conformance.formats.numbers import Array
 AWQ_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)
 
 
+@dataclass(frozen=True)
+class Packing:
+    """How a matrix's codes share words: as one little-endian stream, unless an `order` is given.
+
+    Attributes:
+        word: The stored dtype; None if each code is an element of its own dtype.
+        axis: 1 if neighbouring columns share a word, and 0 if rows do.
+        order: Field i of a word holds code `order[i]` of those that share it.
+    """
+
+    word: str | None = None
+    axis: int = 1
+    order: tuple[int, ...] = ()
+
+    def ratio(self, bits: int) -> tuple[int, int]:
+        """The fewest codes that fill whole words, and how many words they fill."""
+        width = 8 * np.dtype(self.word).itemsize if self.word else bits
+        return width // math.gcd(width, bits), bits // math.gcd(width, bits)
+
+    def pack(self, codes: Array, bits: int) -> Array:
+        along = codes if self.axis else codes.T
+        words = pack_bits(_reorder(along, self.order) if self.order else along, bits).view(np.dtype(self.word))
+        return words if self.axis else words.T
+
+    def unpack(self, words: Array, bits: int) -> Array:
+        along = unpack_bits(np.ascontiguousarray(words if self.axis else words.T).view(np.uint8), bits)
+        along = _reorder(along, np.argsort(self.order).tolist()) if self.order else along
+        return along if self.axis else along.T
+
+
+UNPACKED, BYTES = Packing(), Packing("uint8")
+
+
 def pack_bits(codes: Array, bits: int) -> Array:
-    """Pack codes into uint8 as one little-endian stream: the first code takes the lowest bits."""
+    """Pack the last axis into uint8 as one little-endian stream: the first code takes the lowest bits."""
     count, size = 8 // math.gcd(bits, 8), bits // math.gcd(bits, 8)
     return _regroup(codes, count, bits, size, 8)
 
@@ -24,7 +58,7 @@ def unpack_bits(packed: Array, bits: int) -> Array:
 
 def _regroup(fields: Array, count: int, bits: int, new_count: int, new_bits: int) -> Array:
     """Read each `count` fields of `bits` bits as `new_count` fields of `new_bits` bits."""
-    wide: type[np.integer] = np.uint8 if count * bits == 8 else np.uint32
+    wide = np.min_scalar_type((1 << count * bits) - 1)
     word = fields[..., ::count].astype(wide)
     for index in range(1, count):
         word |= fields[..., index::count].astype(wide) << (bits * index)
@@ -36,17 +70,16 @@ def _regroup(fields: Array, count: int, bits: int, new_count: int, new_bits: int
 
 def pack_int32(codes: Array, order: Sequence[int] = AWQ_ORDER) -> Array:
     """Pack 4-bit codes into int32, nibble i holding column `order[i]` of each eight."""
-    return pack_bits(_reorder(codes, order), 4).view(np.int32)
+    return Packing("int32", order=tuple(order)).pack(codes, 4)
 
 
 def unpack_int32(packed: Array, order: Sequence[int] = AWQ_ORDER) -> Array:
     """The inverse of `pack_int32`."""
-    nibbles = unpack_bits(np.ascontiguousarray(packed).view(np.uint8), 4)
-    return _reorder(nibbles, np.argsort(order).tolist())
+    return Packing("int32", order=tuple(order)).unpack(packed, 4)
 
 
 def _reorder(codes: Array, order: Sequence[int]) -> Array:
     result = np.empty(codes.shape, np.uint8)
     for place, source in enumerate(order):
-        result[..., place::8] = codes[..., source::8]
+        result[..., place :: len(order)] = codes[..., source :: len(order)]
     return result

@@ -11,8 +11,8 @@ from conformance.bounds.limits import Measure, check_elements
 from conformance.formats.dtypes import load
 from conformance.judging.agreement import centred_on, check_tolerances
 from conformance.judging.statistics import check_statistics
-from conformance.op.base import Comparison, Problem
 from conformance.op.calls import Outputs, Refuted, Reply
+from conformance.op.problem import Comparison, Problem
 
 
 @dataclass(frozen=True)

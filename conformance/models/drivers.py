@@ -1,8 +1,8 @@
 """The model ops inside a backend's worker: through its own method, or through the runner over its kernels."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial, wraps
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,8 +21,10 @@ from conformance.models.noise import Noise
 from conformance.models.plan import Plan
 from conformance.models.results import Run
 from conformance.models.routes import KernelExecutor, Route
-from conformance.op.calls import Arguments, Call, Refuted, Reply
+from conformance.op.calls import Arguments, Refuted
 from conformance.op.verdict import Verdict
+from conformance.ops import get_op
+from conformance.ops.models import GENERATE, LM_EVAL, LOAD_CHECKPOINT
 from conformance.references.checkpoint.layers import Layer
 
 
@@ -62,20 +64,13 @@ class _Backend:
         return Run(outcome, plan, self.noise, kernels.audit, details)
 
 
-def _driver(function: Callable[[_Backend], Any]) -> Callable[[Host, int, Call], Reply]:
-    @wraps(function)
-    def drive(host: Host, key: int, call: Call) -> Reply:
-        try:
-            with np.errstate(all="ignore"), torch.no_grad():
-                backend = _Backend(host, key, call.arguments)
-                return Reply(report=backend.run(function(backend)))
-        except Declined as declined:
-            return Reply(report=declined)
-
-    return drive
+def drive(op: str, host: Host, key: int, arguments: Arguments) -> Run:
+    function = {LOAD_CHECKPOINT: load_checkpoint, GENERATE: generate, LM_EVAL: lm_eval}[get_op(op)]
+    with np.errstate(all="ignore"), torch.no_grad():
+        backend = _Backend(host, key, arguments)
+        return backend.run(function(backend))
 
 
-@_driver
 def load_checkpoint(backend: _Backend) -> Verdict:
     plan, other = backend.plan, backend.arguments["_same_as"]
     reports = _reports(backend, plan)
@@ -153,7 +148,6 @@ def _scale(given: Any) -> Array:
     return decode_e8m0(_array(given)) if str(getattr(given, "dtype", "")).endswith("uint8") else _values(given)
 
 
-@_driver
 def generate(backend: _Backend) -> tuple[Array, Array | None]:
     """`tokens[prompt, step]` and, if the backend gives them, `logits[prompt, step, token]`."""
     prompts, count = backend.arguments["prompts"], backend.arguments["max_new_tokens"]
@@ -173,7 +167,6 @@ def generate(backend: _Backend) -> tuple[Array, Array | None]:
     return tokens, logits
 
 
-@_driver
 def lm_eval(backend: _Backend) -> Any:
     evaluation = backend.arguments["_evaluation"]
     evaluate = evaluation.evaluator()

@@ -1,9 +1,11 @@
 """Judge a backend on a model op. This runs in the harness, which leaves torch to the workers."""
 
+import itertools
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +13,19 @@ import numpy as np
 
 from conformance.api import Numerics
 from conformance.bounds.limits import Measure
-from conformance.cases.claims import Declined
 from conformance.errors import InputError
 from conformance.models import limits, side_worker
 from conformance.models.cache import cached_folder, fingerprint, source_digest, versions
-from conformance.models.evaluation import Evaluation, Score
+from conformance.models.evaluation import Evaluation, Score, save_scores
+from conformance.models.locate import locate
 from conformance.models.plan import Plan
 from conformance.models.prompts import prompt_tokens, vocabulary_size
 from conformance.models.results import Run
-from conformance.op.base import Problem
-from conformance.op.calls import Call, Caller, Refuted
+from conformance.op.calls import Call, Caller, Refuted, Reply
+from conformance.op.problem import Problem
 from conformance.op.verdict import Finding, Verdict
+from conformance.ops.models import GENERATE, LM_EVAL, LOAD_CHECKPOINT
+from conformance.references.checkpoint.flaws import header_flaws, value_flaws
 
 NEW_TOKENS = 6
 # Each position or document is a sample of a twin's error, so few twins are needed.
@@ -36,9 +40,23 @@ _CAUSES = {
 }
 
 
+def located(problem: Problem, folder: Path) -> Problem:
+    """With its checkpoint found or made, and the parameters that this decides. A broken one is refused."""
+
+    def compute() -> Problem:
+        plan = Plan(locate(problem.params.path, folder), problem.params.quantization)
+        for flaw in itertools.chain(header_flaws(plan.checkpoint), value_flaws(plan.checkpoint)):
+            raise InputError(str(flaw))
+        params = problem.params.changed(quant_method=plan.checkpoint.method, experts=plan.experts, folder=folder)
+        examiner = {LOAD_CHECKPOINT: load_checkpoint, GENERATE: generate, LM_EVAL: lm_eval}[problem.op]
+        return replace(problem.changed(path=str(plan.path)), params=params, examiner=examiner)
+
+    return problem.once("located", compute)
+
+
 def load_checkpoint(problem: Problem, caller: Caller, numerics: Numerics) -> Verdict:
     p = problem.params
-    run = _run(problem, caller, _same_as=p.other_path, _expect=p.expect)
+    run = _run(problem, caller, _same_as=locate(p.same_as, p.folder) if p.same_as else None, _expect=p.expect)
     return _with_audit(run.outcome, run)
 
 
@@ -52,7 +70,7 @@ def generate(problem: Problem, caller: Caller, numerics: Numerics) -> Verdict:
     if tokens.min() < 0 or tokens.max() >= size or (logits is not None and logits.shape[2] < size):
         raise Refuted("contract", "generate's tokens or logits do not fit the vocabulary", f"it has {size} tokens")
     texts = [prompt + row for prompt, row in zip(prompts, tokens.tolist(), strict=True)]
-    runs = np.load(_reference("reference:save_logits", run, GENERATION_TWINS, texts, count) / "logits.npy")
+    runs = np.load(_reference(_save_logits, run, GENERATION_TWINS, texts, count) / "logits.npy")
     if not np.isfinite(runs).all():
         raise InputError(f"{checkpoint.path}: the reference run gives NaN; `conformance check-model` may show why")
     logits = None if logits is None else logits[..., : runs.shape[2]]  # an engine may pad its vocabulary
@@ -65,7 +83,7 @@ def generate(problem: Problem, caller: Caller, numerics: Numerics) -> Verdict:
 def lm_eval(problem: Problem, caller: Caller, numerics: Numerics) -> Verdict:
     side_worker.require("transformers", "accelerate", "lm_eval")
     p = problem.params
-    include_path = (getattr(p, "folder", Path()) / p.include_path).absolute() if p.include_path else None
+    include_path = (p.folder / p.include_path).absolute() if p.include_path else None
     if include_path and not include_path.is_dir():
         raise InputError(f"include_path: there is no folder {include_path}")
     tasks = tuple(name.strip() for name in p.task.split(","))
@@ -78,7 +96,7 @@ def lm_eval(problem: Problem, caller: Caller, numerics: Numerics) -> Verdict:
     measures = [_check_expected(task, score, p.expected, p.tolerance) for task, score in scores.items() if p.expected]
     if not p.expected_only:
         extra = fingerprint(include_path) if include_path else None
-        folder = _reference("evaluation:save_scores", run, SCORE_TWINS, evaluation, key=(extra, versions(["lm_eval"])))
+        folder = _reference(save_scores, run, SCORE_TWINS, evaluation, key=(extra, versions(["lm_eval"])))
         runs = json.loads((folder / "scores.json").read_text())
         for task in runs[0]:
             reference, *twins = (Score(**each[task]) for each in runs)
@@ -107,22 +125,41 @@ def _check_expected(task: str, score: Score, expected: float, tolerance: float) 
 
 def _run(problem: Problem, caller: Caller, **arguments: Any) -> Run:
     """Arguments that start with an underscore are for the driver alone."""
-    call = Call({**problem.arguments, **arguments}, driver=f"conformance.models.drivers:{problem.op.name}")
-    report: Run | Declined = caller(call).report
-    if isinstance(report, Declined):
-        raise report
-    return report
+    return caller(Call({**problem.arguments, **arguments}, driver=partial(_drive, problem.op.name))).report
 
 
-def _reference(function: str, run: Run, *arguments: Any, key: object = None) -> Path:
+# These two run in workers, the only processes that may import torch.
+
+
+def _drive(op: str, host: Any, key: int, call: Call) -> Reply:
+    from conformance.models.drivers import drive
+
+    return Reply(report=drive(op, host, key, call.arguments))
+
+
+def _save_logits(*arguments: Any) -> None:
+    from conformance.models.reference import save_logits
+
+    save_logits(*arguments)
+
+
+def _reference(function: Callable[..., None], run: Run, *arguments: Any, key: object = None) -> Path:
     """The folder that `function` fills for the run's plan. It is kept for all backends of the same arithmetic."""
     plan = replace(run.plan, route=run.plan.route if run.plan.route == "weight_only" else None)
     # What no twin shows is left out, so that more backends share one entry.
     noise = replace(run.noise, flush_subnormals=False, min_scale=run.noise.min_scale * (run.noise.min_scale > 1e-9))
     ours = source_digest("models/*.py", "models/tasks/*", "references/checkpoint/*.py", "formats/*.py")
-    key = (function, plan, fingerprint(plan.checkpoint.path), noise, arguments, ours, versions(_LIBRARIES), key)
-    name = f"conformance.models.{function}"
-    return cached_folder("references", key, lambda folder: side_worker.ask(name, folder, plan, noise, *arguments))
+    key = (
+        function.__name__,
+        plan,
+        fingerprint(plan.checkpoint.path),
+        noise,
+        arguments,
+        ours,
+        versions(_LIBRARIES),
+        key,
+    )
+    return cached_folder("references", key, lambda folder: side_worker.ask(function, folder, plan, noise, *arguments))
 
 
 def _verdict(measures: Sequence[Measure], details: dict[str, Any]) -> Verdict:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -13,21 +13,27 @@ from torch import Tensor
 from conformance.api import Numerics
 from conformance.cases.claims import Declined, Method
 from conformance.diagnosis.examine import examine
+from conformance.executors.gate import Gate
 from conformance.executors.host import Host
+from conformance.executors.in_process import InProcess
 from conformance.executors.inspection import inspect_backend
-from conformance.executors.tensors import to_numpy, to_torch, torch_dtype
-from conformance.files import hub
-from conformance.formats.dtypes import numpy_dtype, spelling_key
-from conformance.gating import hardware, requires
+from conformance.executors.tensors import to_numpy
+from conformance.formats.dtypes import spelling_key
 from conformance.judging.standard import Standard
-from conformance.op.base import Op, Problem
+from conformance.op.base import Op
 from conformance.op.calls import Refuted
-from conformance.op.params import Params
+from conformance.op.problem import Problem
+from conformance.op.signature import Signature
 from conformance.op.verdict import Finding, Verdict
 from conformance.ops import get_op
 
 # A whole model's run audits calls up to this size; the float64 reference of a larger one costs more than the run.
 MOST_AUDITED_ELEMENTS = 1 << 22
+
+
+@cache
+def _gate() -> Gate:
+    return Gate(InProcess())
 
 
 class Kernels:
@@ -47,7 +53,7 @@ class Kernels:
         self.audited: set[Hashable] = set()
         self._most_audited = most_audited
         self._info = inspect_backend(type(host.backend), "")
-        self._chosen: dict[Hashable, tuple[Method, Params] | Declined] = {}
+        self._chosen: dict[Hashable, tuple[Method, Signature] | Declined] = {}
 
     def __call__(self, name: str, dimensions: Mapping[str, Any], **arguments: Any) -> tuple[Tensor, ...]:
         """A kernel's outputs. `dimensions` are the op's parameters that no argument states."""
@@ -80,57 +86,29 @@ class Kernels:
 
     def require(self, name: str) -> None:
         if not any(method.op == name for method in self._info.methods):
-            raise Declined("unsupported", f"{name} is not implemented")
+            raise Declined("unsupported", f"{name} is not implemented", name)
 
     def _choose(
         self, name: str, dimensions: Mapping[str, Any], plain: Mapping[str, Any]
-    ) -> tuple[Method, Params] | Declined:
+    ) -> tuple[Method, Signature] | Declined:
         """The first method that claims the call and that this machine allows."""
         op = get_op(name)
-        values = {key: param.default for key, param in op.parameters.items()}
-        values |= {op.optional[key]: value for key, value in plain.items() if key in op.optional and value is not None}
-        values |= {key: value for key, value in plain.items() if key in op.arguments and key in values}
-        values |= {
-            key: spelling_key(value) if key == "dtype" else value for key, value in dimensions.items() if key in values
-        }
-        params = Params(**values)
+        sizes = {key: spelling_key(value) if key == "dtype" else value for key, value in dimensions.items()}
+        params = op.bind(op.stated_by(plain) | {key: sizes[key] for key in sizes.keys() & op.parameters.keys()})
         methods, reason = self._info.claiming(name, params)
-        declined = Declined("unsupported", f"{name}: {reason}")
+        declined = Declined("unsupported", f"{name}: {reason}", name)
         for method in methods:
-            unmet = requires.parse(method.requires).unmet(self._facts, self) if method.requires else None
-            if unmet is None:
+            if (unmet := _gate().unmet([method.requires], self.host.facts)) is None:
                 return method, params
-            declined = Declined(unmet.status, f"{name} {unmet.reason}")
+            declined = Declined(unmet.status, f"{name} {unmet.reason}", name)
         return declined
 
-    @cached_property
-    def _facts(self) -> dict[str, Any]:
-        gpus = tuple(map(hardware.gpu_from_torch, self.host.gpus() if hardware.gpu_driver() else []))
-        own = dict(self.host.guarded("facts", self.host.backend.facts) or {})
-        return hardware.this_host(gpus).facts() | own | {f"{self._info.name}.{name}": own[name] for name in own}
-
-    def missing_symbol(self, name: str) -> str | None:
-        return self.host.missing_symbol(name)
-
-    def missing_repo(self, repo: str) -> str | None:
-        return hub.missing_repo(repo)
-
     def _call(self, method: Method, arguments: Mapping[str, Any]) -> tuple[Tensor, ...]:
-        host, given = self.host, dict(arguments)
-        on_host = host.backend.arrays == "numpy"
-        for key, value in arguments.items():
-            if isinstance(value, Tensor):
-                given[key] = to_numpy(value.contiguous()) if on_host else value.contiguous()
-            elif key == "out_dtype":
-                given[key] = numpy_dtype(value) if on_host else torch_dtype(value)
-        result = host.guarded("", host.prepared(method.key, given))
-        host.synchronize()
-        items = result if isinstance(result, tuple | list) else [result]
-        if all(isinstance(item, Tensor) for item in items):
-            return tuple(item.to(host.device, copy=True) for item in items)  # a kernel may reuse its buffer
-        return tuple(to_torch(array).to(host.device) for array in host.outputs(result))
+        given = {key: value.contiguous() if isinstance(value, Tensor) else value for key, value in arguments.items()}
+        outputs = self.host.run(method.key, given)
+        return tuple(output.to(self.host.device, copy=True) for output in outputs)  # a kernel may reuse its buffer
 
-    def _audit(self, op: Op, method: Method, params: Params, arguments: Mapping[str, Any]) -> None:
+    def _audit(self, op: Op, method: Method, params: Signature, arguments: Mapping[str, Any]) -> None:
         tensors = {key: value for key, value in arguments.items() if isinstance(value, Tensor)}
         if (self.audit and not self.audit.measure.passed) or not all(map(_is_finite, tensors.values())):
             return

@@ -55,7 +55,9 @@ class Toolkit:
             scale = np.where(np.isnan(scale), E8M0_NAN, np.frexp(scale)[1] - 1 + E8M0_BIAS).astype(np.uint8)
         elif scale is not None and spec.family == "int4":
             if shape[0] % 8:
-                raise Declined("unsupported", f"AWQ's layout needs a multiple of 8 outputs, not {shape[0]}")
+                raise Declined(
+                    "unsupported", f"AWQ's layout needs a multiple of 8 outputs, not {shape[0]}", "awq_matmul"
+                )
             each = (shape[0], scale.shape[1])
             zero = pack_int32(np.broadcast_to(0 if weights.zero is None else weights.zero, each).T.astype(np.uint8))
             data, scale = pack_int32(data.T), store(np.broadcast_to(scale, each).T, self.dtype)
@@ -189,7 +191,7 @@ class Toolkit:
     def through_cache(self, k: Tensor, v: Tensor, scales: tuple[float, float]) -> tuple[Tensor, Tensor]:
         """`k[T,H,D]` and `v`, written to an FP8 cache in reverse order and read back."""
         if k.shape != v.shape:
-            raise Declined("unsupported", "kv_cache_quant needs keys and values of one size")
+            raise Declined("unsupported", "kv_cache_quant needs keys and values of one size", "kv_cache_quant")
         tokens, heads, size = k.shape
         slots = torch.arange(tokens - 1, -1, -1, device=k.device)
         k_scale, v_scale = (self.tensor([scale * (1 + self.fnuz)], "float32") for scale in scales)

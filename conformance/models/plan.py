@@ -1,6 +1,5 @@
 """How a case wants a checkpoint to be run."""
 
-import itertools
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -8,11 +7,8 @@ from typing import Any
 
 from conformance.errors import InputError
 from conformance.formats.dtypes import load
-from conformance.models.locate import locate
 from conformance.op.calls import Arguments
-from conformance.op.params import Params
 from conformance.references.checkpoint.configs import fused_name
-from conformance.references.checkpoint.flaws import header_flaws, value_flaws
 from conformance.references.checkpoint.layers import Layer
 from conformance.references.checkpoint.reader import Checkpoint, is_quantized_on_load, open_checkpoint
 from conformance.references.checkpoint.schemes import ON_LOAD, Scheme
@@ -90,14 +86,3 @@ class Plan:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Plan, (self.path, self.quantization, self.kv_cache_dtype, self.route, self.weight_only)
-
-
-def locate_case(p: Params, rng: object) -> Arguments:
-    """Find or make a case's checkpoint, refuse a broken one, and set the parameters that it decides."""
-    base = getattr(p, "folder", Path())
-    plan = Plan(locate(p.path, base), p.quantization)
-    for flaw in itertools.chain(header_flaws(plan.checkpoint), value_flaws(plan.checkpoint)):
-        raise InputError(flaw)
-    p.quant_method, p.experts = plan.checkpoint.method, plan.experts
-    p.other_path = locate(p.same_as, base) if getattr(p, "same_as", None) else None
-    return {"path": str(plan.path)}

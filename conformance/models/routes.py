@@ -213,6 +213,6 @@ def _joined(what: str, reasons: Sequence[Declined]) -> Declined:
     """One reason for each op, as it was first tried. A gate outranks a missing claim."""
     by_op: dict[str, Declined] = {}
     for declined in sorted(reasons, key=lambda declined: declined.status == "unsupported"):
-        by_op.setdefault(declined.reason.split()[0].rstrip(":"), declined)
-    telling = [declined for op, declined in by_op.items() if op not in ("no", "fp8_to_fnuz")] or list(by_op.values())
+        by_op.setdefault(declined.op, declined)
+    telling = [declined for op, declined in by_op.items() if op not in ("", "fp8_to_fnuz")] or list(by_op.values())
     return Declined(telling[0].status, f"cannot run {what}: {'; '.join(declined.reason for declined in telling)}")

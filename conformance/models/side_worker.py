@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import importlib.util
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -32,8 +33,8 @@ def _lasting_worker() -> Worker:
     return _server().fork()
 
 
-def ask(function: str, *arguments: Any, once: bool = False) -> Any:
-    """What `module:function(host, *arguments)` returns there. With `once`, in a worker that then ends."""
+def ask(function: Callable[..., Any], *arguments: Any, once: bool = False) -> Any:
+    """What `function(host, *arguments)` returns there. With `once`, in a worker that then ends."""
     worker = _server().fork() if once else _lasting_worker()
     try:
         with contextlib.closing(worker) if once else contextlib.nullcontext():

@@ -1,173 +1,73 @@
 """What an op states about itself. From this it gets cases, all five checks and a diagnosis."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any, ClassVar, TypeAlias, TypeVar
+from typing import Any, ClassVar, Generic
 
 import numpy as np
 
 from conformance.api import Numerics
-from conformance.bounds.estimate import Arithmetic
 from conformance.bounds.limits import Expected
 from conformance.errors import InputError
-from conformance.files.tensors import Stored as Stored
+from conformance.files.tensors import Stored
 from conformance.formats import Array
 from conformance.formats.dtypes import FLOAT_DTYPES, float_format, load, store
-from conformance.op.calls import Arguments, Caller, Outputs
-from conformance.op.params import COMMON, Param, Params
+from conformance.op.calls import Arguments, Outputs
+from conformance.op.params import COMMON, Param
+from conformance.op.problem import Comparison, Hypothesis, Output, Pattern, Problem, Rng, S
 from conformance.op.relations import Relation
-from conformance.op.verdict import Verdict
+from conformance.op.signature import Objections, Signature
 
-Rng: TypeAlias = np.random.Generator
-Comparison: TypeAlias = tuple[Expected, Array]
-Examiner: TypeAlias = Callable[["Problem", Caller, Numerics], Verdict]
-_T = TypeVar("_T")
+_RELEASED_NAMES = {"looser": "relaxations", "sharpest": "exact_patterns"}
 
 
-@dataclass(frozen=True)
-class Pattern:
-    """A kind of input.
+class Op(Generic[S]):
+    """An operation: a `signature`, input `patterns`, and an error model in `expect` or `compare`.
 
-    Attributes:
-        build: Gives the tensor arguments of one call, or a list of them for several calls.
-            Arguments that are named like a parameter are added for it.
-        dense: Rounding errors on this data are independent. A probe's may all go one way.
-        examiner: Takes the place of the five checks, for inputs that are not held as arrays.
-    """
-
-    build: Callable[[Params, Rng], Arguments | Sequence[Arguments]]
-    dense: bool = False
-    examiner: Examiner | None = None
-
-    def first_call(self, params: Params, rng: Rng) -> Arguments:
-        built = self.build(params, rng)
-        return built if isinstance(built, Mapping) else built[0]
-
-
-@dataclass(frozen=True)
-class Output:
-    """What one returned tensor must be. Only its first `rows` rows are checked, if that is set."""
-
-    name: str
-    shape: tuple[int, ...]
-    dtype: str
-    rows: int | None = None
-
-
-@dataclass
-class Problem:
-    """One call's arguments, with all that has been worked out from them. All backends share it.
-
-    With a `focus`, only that row of the outputs need be judged: a costly model may leave the others free.
-    """
-
-    op: Op
-    params: Params
-    arguments: Arguments
-    dense: bool
-    title: str = ""
-    examiner: Examiner | None = None
-    focus: int | None = None
-    _known: dict[Hashable, Any] = field(default_factory=dict, repr=False)
-
-    def once(self, key: Hashable, compute: Callable[[], _T]) -> _T:
-        """`compute()`, remembered under `key`. Only the last few are kept, whatever the number of backends."""
-        value: _T = self._known.pop(key) if key in self._known else compute()
-        self._known[key] = value
-        while len(self._known) > 16:
-            del self._known[next(iter(self._known))]
-        return value
-
-    def values(self, name: str) -> Array:
-        """A tensor argument's exact values, as float64."""
-        return self.once(("values", name), lambda: load(self.arguments[name]))
-
-    def arithmetic(self, numerics: Numerics) -> Arithmetic:
-        return Arithmetic(numerics, self.dense)
-
-    def changed(self, **arguments: Any) -> Problem:
-        """The same problem with some arguments replaced."""
-        return replace(self, arguments={**self.arguments, **arguments}, _known={})
-
-
-@dataclass(frozen=True)
-class Hypothesis:
-    """A fault, as the `problem` that a kernel with it solves correctly, or its `outputs` put right."""
-
-    cause: str
-    problem: Problem | None = None
-    outputs: Outputs | None = None
-
-
-class Op:
-    """An operation. A module of `conformance.ops` lists its instances in `OPS`.
+    A module lists its instances in `OPS`. An op without a signature states `params`, `arguments`, `optional` and
+    `outputs` itself, and is taken to work on `[m, k]`.
 
     Attributes:
-        params: Its parameters, in the order of a case's id. One added later must default to unset.
-        arguments: What every call has.
-        optional: The other arguments, each with the parameter that sets it.
-        laid_out: The arguments that a case's `layout` applies to.
         linear_in: An argument that its sums grow with, which a diagnosis may make smaller.
         can_focus: Its model is much cheaper for a problem with a `focus`.
         is_product: Its output is `x @ W.T` and nothing more, so one activation shows one weight.
+        runs_layers: With it, a backend can run some quantized part of a model.
         variant: The parameter that names the number format, for reports.
-        looser: Fields of `Numerics` that bear on it, with the values to try when suggesting a declaration.
-        sharpest: Patterns whose limits a looser declaration widens least. One that is suggested must pass them.
+        relaxations: Fields of `Numerics` that bear on it, with the values to try when suggesting a declaration.
+        exact_patterns: Patterns whose limits a relaxation widens least. One that is suggested must pass them.
     """
 
     name: str
-    params: tuple[Param, ...]
-    arguments: tuple[str, ...]
-    optional: Mapping[str, str] = {}
+    signature: type[S] = Signature  # type: ignore[assignment]
     patterns: Mapping[str, Pattern]
-    laid_out: tuple[str, ...] = ("x",)
     linear_in: str | None = None
     can_focus: bool = False
     is_product: bool = False
+    runs_layers: bool = False
     variant: str = "format"
-    looser: Mapping[str, Sequence[Any]] = {"intermediates": ("float16", "bfloat16"), "flush_subnormals": (True,)}
-    sharpest: tuple[str, ...] = ()
+    relaxations: Mapping[str, Sequence[Any]] = {"intermediates": ("float16", "bfloat16"), "flush_subnormals": (True,)}
+    exact_patterns: tuple[str, ...] = ()
     common: ClassVar[tuple[Param, ...]] = COMMON
+    looser, sharpest = relaxations, exact_patterns
 
-    @cached_property
-    def parameters(self) -> dict[str, Param]:
-        return {param.name: param for param in (*self.params, *self.common)}
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        for pair in _RELEASED_NAMES.items():
+            for stated, other in (pair, pair[::-1]):
+                if stated in vars(cls):
+                    setattr(cls, other, vars(cls)[stated])
 
-    def objections(self, p: Params, pattern: str) -> Iterator[tuple[str, str]]:
-        """(parameter, what is wrong) for values that do not go together. Those left to a source are None."""
-        return iter(())
-
-    def needs(self, p: Params) -> list[str]:
-        """The optional arguments that a case sets."""
-        return [argument for argument, name in self.optional.items() if getattr(p, name) is not None]
-
-    def dimensions(self, p: Params) -> dict[str, int | None]:
-        """The names that `where` may use."""
-        return {param.name: getattr(p, param.name) for param in self.params if param.kind == "count"}
-
-    def elements(self, p: Params) -> int:
-        """About how many elements the largest tensor has."""
-        return int((p.m or 1) * (p.k or 1))
-
-    def from_tensor(self, p: Params, rng: Rng, tensor: Stored) -> Arguments:
-        """A call's tensor arguments around one real tensor. Sets the parameters that it decides in `p`."""
-        raise InputError(f"{self.name} cannot be built around one tensor; give the source's `arguments`")
-
-    def read_dimensions(self, arguments: Arguments) -> Mapping[str, Any]:
-        """The parameters that a user's own arguments decide."""
-        return dict(zip(("m", "k"), arguments[self.laid_out[0]].shape, strict=True))
-
-    def outputs(self, problem: Problem) -> tuple[Output, ...]:
+    def expect(self, problem: Problem[S], numerics: Numerics) -> Expected | Sequence[Expected]:
+        """The error model: what each output may hold."""
         raise NotImplementedError
 
-    def compare(self, problem: Problem, outputs: Outputs, numerics: Numerics) -> Sequence[Comparison]:
-        """The error model: what each output may hold, beside what it does hold, as float64."""
-        raise NotImplementedError
+    def compare(self, problem: Problem[S], outputs: Outputs, numerics: Numerics) -> Sequence[Comparison]:
+        """What may be held, beside what is, as float64. Override it if limits hang on the outputs themselves."""
+        expected = problem.once(numerics, lambda: self.expect(problem, numerics))
+        each = [expected] if isinstance(expected, Expected) else expected
+        return list(zip(each, map(load, outputs), strict=True))
 
-    def readings(self, problem: Problem, numerics: Numerics) -> Sequence[Problem]:
+    def readings(self, problem: Problem[S], numerics: Numerics) -> Sequence[Problem[S]]:
         """The problems that a kernel under `numerics` may solve; passing one of them is enough."""
         if not numerics.flush_subnormals:
             return (problem,)
@@ -183,21 +83,105 @@ class Op:
             if isinstance(value, np.ndarray) and value.dtype.name in FLOAT_DTYPES
         }
 
-    def relations(self, problem: Problem, rng: Rng) -> Iterator[Relation]:
+    def from_tensor(self, p: S, rng: Rng, tensor: Stored) -> Arguments:
+        """A call's tensor arguments around one real tensor. Sets the parameters that it decides in `p`."""
+        raise InputError(f"{self.name} cannot be built around one tensor; give the source's `arguments`")
+
+    def relations(self, problem: Problem[S], rng: Rng) -> Iterator[Relation]:
         return iter(())
 
-    def hypotheses(self, problem: Problem, outputs: Outputs) -> Iterator[Hypothesis]:
+    def hypotheses(self, problem: Problem[S], outputs: Outputs) -> Iterator[Hypothesis]:
         """Known faults. One is named only if the outputs pass every check under it."""
         return iter(())
 
-    def labels(self, problem: Problem) -> Mapping[str, Array]:
+    def labels(self, problem: Problem[S]) -> Mapping[str, Array]:
         """Parts that a fault may keep to, such as experts: a boolean `[part, row]` of the rows that each reaches."""
         return {}
 
-    def features(self, problem: Problem) -> Iterator[tuple[str, Array]]:
+    def features(self, problem: Problem[S]) -> Iterator[tuple[str, Array]]:
         """Numbers that a fault may depend on, such as "the code", each shaped like some comparison."""
         return iter(())
 
-    def behaviour(self, problem: Problem, outputs: Outputs) -> str:
+    def behaviour(self, problem: Problem[S], outputs: Outputs) -> str:
         """What the kernel does where no standard fixes the answer."""
         return ""
+
+    # The rest follows from the signature.
+
+    @cached_property
+    def params(self) -> tuple[Param, ...]:
+        """Its own parameters, in the order of a case's id. One that is added later must default to unset."""
+        return tuple(self.signature.fields.values())
+
+    @cached_property
+    def parameters(self) -> dict[str, Param]:
+        return {param.name: param for param in (*self.params, *self.common)}
+
+    def bind(self, values: Mapping[str, Any] = {}) -> S:
+        """The signature with these values, and the defaults for the rest."""
+        return self.signature(**{name: param.default for name, param in self.parameters.items()} | dict(values))
+
+    @cached_property
+    def arguments(self) -> tuple[str, ...]:
+        """What every call has."""
+        return tuple(name for name, value in self.bind().arguments().items() if value is not None)
+
+    @cached_property
+    def optional(self) -> Mapping[str, str]:
+        """The other arguments, each with the parameter that sets it."""
+        names = (name for name in self.bind().arguments() if name not in self.arguments)
+        return {name: self.signature.switches.get(name, name) for name in names}
+
+    @cached_property
+    def laid_out(self) -> tuple[str, ...]:
+        """The arguments that a case's `layout` applies to."""
+        return self.arguments[:1] if self.signature is not Signature else ("x",)
+
+    def needs(self, p: S) -> list[str]:
+        """The optional arguments that a case sets."""
+        given = p.arguments()
+        return [name for name, switch in self.optional.items() if given.get(name, vars(p).get(switch)) is not None]
+
+    def objections(self, p: S, pattern: str) -> Objections:
+        """Why these values make no case. `pattern` is empty for real tensors."""
+        broken = list(p.rules()) or list(p.indivisible())
+        return iter(broken or (self.patterns[pattern].rules(p) if pattern else ()))
+
+    def dimensions(self, p: S) -> dict[str, int | None]:
+        """The names that `where` may use."""
+        counts = {param.name: param.name for param in self.params if param.kind == "count"}
+        return {name: p.size_of(attribute) for name, attribute in {**counts, **p.aliases}.items()}
+
+    def elements(self, p: S) -> int:
+        """About how many elements the largest tensor has."""
+        sizes = [tensor.elements(p.size_of) for tensor in p.tensors]
+        return max(sizes, default=(p.size_of("m") or 1) * (p.size_of("k") or 1))
+
+    def read_dimensions(self, arguments: Arguments) -> Mapping[str, Any]:
+        """The parameters that a user's own arguments decide."""
+        if self.signature is Signature:
+            return dict(zip(("m", "k"), arguments[self.laid_out[0]].shape, strict=True))
+        return self.bind(self.stated_by(arguments)).read(arguments)
+
+    def stated_by(self, arguments: Arguments) -> dict[str, Any]:
+        """The parameters that a call shows: its plain arguments, and the flags of those that are optional."""
+        given = {name: value for name, value in arguments.items() if value is not None}
+        switches = (self.parameters.get(self.optional[name]) for name in given.keys() & self.optional.keys())
+        flags = {param.name: True for param in switches if param and param.kind == "flag"}
+        return flags | {
+            param.name: given[param.name] for param in self.params if param.argument and param.name in given
+        }
+
+    def shapes(self, p: S) -> dict[str, tuple[int, ...]]:
+        """Of the tensor arguments."""
+        if self.signature is not Signature:
+            return {name: tensor.shape(p.size_of) for name, tensor in p.input_tensors.items()}
+        built = next(iter(self.patterns.values())).first_call(p, np.random.default_rng(0))
+        return {name: value.shape for name, value in built.items() if isinstance(value, np.ndarray)}
+
+    def outputs(self, problem: Problem[S]) -> tuple[Output, ...]:
+        outputs = []
+        for name, tensor in problem.params.output_tensors.items():
+            shape, checked = (tensor.shape(problem.size_of, padded=padded) for padded in (True, False))
+            outputs.append(Output(name, shape, tensor.dtype, checked[0] if checked != shape else None))
+        return tuple(outputs)

@@ -16,6 +16,30 @@ POISONS = {"nan": 0xFF, "huge": 0x7B}
 
 
 @dataclass(frozen=True)
+class Tiling:
+    """`count` copies of some arguments, each along its axis, which with the outputs take up `bytes`.
+
+    The report lists (index, outputs) for the first tile and for a few that differ from it.
+    """
+
+    arguments: Mapping[str, int]
+    output_axes: tuple[int, ...]
+    count: int
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """As `x`, the float32 values whose bit patterns are `bits`, a tensor of `shape` at a time.
+
+    The report is the first pattern and the code of each run of equal codes, and the pattern after the last run.
+    """
+
+    bits: range
+    shape: tuple[int, int]
+
+
+@dataclass(frozen=True)
 class Call:
     """One call of a method.
 
@@ -23,14 +47,14 @@ class Call:
         arguments: The op's arguments: arrays and plain values, with dtypes as strings.
         poison: A key of `POISONS`.
         layouts: For each argument that is not to be contiguous and aligned, its layout.
-        driver: A `module:function(host, method key, call)` that makes the reply inside the worker, in place of
-            the plain call.
+        driver: What makes the reply next to the device, in place of the plain call. A function is given the host,
+            the method's key and the call.
     """
 
     arguments: Arguments
     poison: str = "nan"
     layouts: Mapping[str, str] = field(default_factory=dict)
-    driver: str | None = None
+    driver: "Tiling | Sweep | Callable[[Any, int, Call], Reply] | None" = None
 
 
 @dataclass(frozen=True)
@@ -40,6 +64,7 @@ class Reply:
     outputs: Outputs = ()
     faults: tuple[str, ...] = ()
     report: Any = None  # what a driver adds
+    overran: bool = False  # it wrote outside a tensor, and may have reached more than the guard
 
 
 Caller: TypeAlias = Callable[[Call], Reply]
@@ -54,6 +79,10 @@ class Refuted(Exception):
     def __init__(self, check: str, cause: str, detail: str = "") -> None:
         super().__init__(check, cause, detail)
         self.check, self.cause, self.detail = check, cause, detail
+
+
+class OutOfMemory(Refuted):
+    """It raised because memory ran out."""
 
 
 class TooLarge(Unavailable):

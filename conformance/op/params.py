@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
-from types import SimpleNamespace
-from typing import Any, Literal, TypeAlias
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Self
 
 from conformance.errors import InputError, suggest
+from conformance.formats.blocks import BlockFormat
 from conformance.formats.dtypes import FLOAT_DTYPES, spelling_key
-
-Params: TypeAlias = SimpleNamespace
 
 # How a case's activations lie in memory, and the claim that each needs.
 LAYOUT_CLAIMS = {"sliced": "strided", "transposed": "strided", "stepped": "strided", "unaligned": "unaligned"}
@@ -26,7 +24,9 @@ class Param:
         label: What stands before the value in an id.
         claimable: A backend can narrow it, as it can the op's plain arguments.
         from_source: A case's own tensors decide it, unless the grid does.
-        since: For a choice added after the first `api`, the one that brought it.
+        since: The `api` that brought it; or, for each choice that was added after the first, the one that brought that.
+        argument: The kernel is given its value.
+        takes: Which block formats of extensions join its choices.
     """
 
     name: str
@@ -37,7 +37,27 @@ class Param:
     least: int = 0
     claimable: bool = False
     from_source: bool = False
-    since: Mapping[str, int] = field(default_factory=dict)
+    since: Mapping[str, float] | int = field(default_factory=dict)
+    argument: bool = False
+    takes: Callable[[BlockFormat], bool] | None = None
+
+    def named(self, name: str) -> Self:
+        return replace(self, name=name, label=self.label.replace("{}", name))
+
+    def known_to(self, api: int) -> tuple[str, ...] | None:
+        """The values that a backend of that `api` claims without naming them; None if that is all of them."""
+        if isinstance(self.since, int):
+            return () if self.since > api else None
+        since = self.since
+        known = tuple(value for value in self.choices if since.get(value, 1) <= api)
+        return known if known != self.choices else None
+
+    def offering(self, fmt: BlockFormat) -> Self:
+        """With an extension's format among its choices, if it takes such a one. No `api` claims that unnamed."""
+        if self.takes is None or fmt.name in self.choices or not self.takes(fmt):
+            return self
+        since = dict.fromkeys(self.choices, self.since) if isinstance(self.since, int) else self.since
+        return replace(self, choices=(*self.choices, fmt.name), since={**since, fmt.name: math.inf})
 
     def parse(self, raw: object) -> Any:
         """The one canonical value for all spellings of `raw`."""
@@ -93,33 +113,46 @@ class Param:
         return f"{self.label}{value}"
 
 
-def choice(name: str, choices: Iterable[str], default: str | None, *, label: str = "", **rest: Any) -> Param:
-    """One of several names; claimable unless stated otherwise."""
-    return Param(name, "choice", default, label, tuple(choices), **{"claimable": True, **rest})
+# These declare the fields of a `Signature`, which gives each its name. To a type checker they are the field's value.
 
 
-def count(name: str, default: int | None = None, *, least: int = 1, **rest: Any) -> Param:
+def _field(kind: Any, default: Any, label: str, claimable: bool = False, **rest: Any) -> Any:
+    """What can be claimed is an argument too, unless stated otherwise."""
+    return Param("", kind, default, label, claimable=claimable, **{"argument": claimable, **rest})
+
+
+def choice(choices: Iterable[str], default: str | None, *, label: str = "", claimable: bool = True, **rest: Any) -> Any:
+    """One of several names."""
+    return _field("choice", default, label, claimable, choices=tuple(choices), **rest)
+
+
+def count(default: int | None = None, *, least: int = 1, label: str = "{}", **rest: Any) -> Any:
     """A whole number, which `where` can test."""
-    return Param(name, "count", default, **{"label": name, "least": least, **rest})
+    return _field("count", default, label, least=least, **rest)
 
 
-def dimension(name: str, default: int, *, least: int = 1) -> Param:
-    """A tensor's extent."""
-    return count(name, default, least=least, from_source=True)
+def axis(default: int, *, least: int = 1, label: str = "{}") -> Any:
+    """The length of a named axis."""
+    return count(default, least=least, label=label, from_source=True)
 
 
-def number(name: str, default: float | None = None, **rest: Any) -> Param:
+def sequence_lengths(default: tuple[int, ...] | None = None, *, label: str = "{}", **rest: Any) -> Any:
+    """A whole number for each sequence of a batch."""
+    return _field("lengths", default, label, **rest)
+
+
+def number(default: float | None = None, **rest: Any) -> Any:
     """A positive real number."""
-    return Param(name, "number", default, name, **rest)
+    return _field("number", default, "{}", **rest)
 
 
-def flag(name: str, **rest: Any) -> Param:
+def flag(**rest: Any) -> Any:
     """True or unset."""
-    return Param(name, "flag", None, name, **rest)
+    return _field("flag", None, "{}", **rest)
 
 
-DTYPE = choice("dtype", FLOAT_DTYPES, "float16")
-OUT_DTYPE = choice("out_dtype", FLOAT_DTYPES, "float16", label="to_")
+DTYPE = choice(FLOAT_DTYPES, "float16", argument=False).named("dtype")
+OUT_DTYPE = choice(FLOAT_DTYPES, "float16", label="to_").named("out_dtype")
 
 # Every kernel op has these too.
-COMMON = (choice("layout", LAYOUT_CLAIMS, None, claimable=False), count("repeat"))
+COMMON = (choice(LAYOUT_CLAIMS, None, claimable=False).named("layout"), count().named("repeat"))

@@ -1,5 +1,6 @@
 """What examining one problem comes to."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -50,3 +51,8 @@ class Verdict:
     call: Call | None = None
     outputs: Outputs = ()
     comparisons: Sequence[tuple[Expected, Array]] = ()
+
+    @classmethod
+    def refuted(cls, check: str, cause: str, evidence: str) -> "Verdict":
+        """For a fault that needs no limit to show it."""
+        return cls(Measure(check, math.inf, evidence), [Finding(cause)])

@@ -10,7 +10,17 @@ from conformance.engine.runner import CASE_TIMEOUT
 _MOST_SECONDS = 1e6
 
 # The flags whose value may be the name of a file.
-PATH_FLAGS = ("--backend", "--results", "--known-failures", "--junitxml", "--junit-xml", "--require", "--op", "-k")
+PATH_FLAGS = (
+    "--backend",
+    "--extend",
+    "--results",
+    "--known-failures",
+    "--junitxml",
+    "--junit-xml",
+    "--require",
+    "--op",
+    "-k",
+)
 
 
 def _seconds(text: str) -> float:
@@ -36,6 +46,7 @@ def add_options(add: Callable[..., object]) -> None:
         add(flag, action="append", default=[], metavar=metavar, help=f"{text}; repeatable")
 
     add_list("--backend", "B", "a name, module:Class or file.py:Class")
+    add_list("--extend", "FILE_OR_MODULE", "add the ops and formats that it lists")
     add_list("--op", "NAME", "run only this op")
     add("--profile", choices=PROFILES, default=PROFILES[0], help="which cases to run (default: quick)")
     add("--seed", type=int, default=0, metavar="N", help="the seed of all generated inputs (default: 0)")

@@ -11,8 +11,8 @@ from typing import Any
 import pytest
 
 from conformance.cases.shipped import SUFFIXES, edition
-from conformance.engine.plan import default_backends
 from conformance.errors import InputError
+from conformance.executors.discovery import default_backends
 from conformance.files.known_failures.files import Entry, read_known_failures
 from conformance.files.results.files import check_writable
 from conformance.files.results.journal import Journal, read_to_resume

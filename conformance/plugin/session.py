@@ -4,7 +4,7 @@ import contextlib
 import gc
 import os
 from collections import Counter
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Hashable, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,9 +17,10 @@ from conformance.cases.case import Case
 from conformance.cases.claims import BackendInfo
 from conformance.cases.shipped import built_in_entries, is_shipped, load_cases, shipped_files
 from conformance.cases.suites import add_case, load_suite
+from conformance.cases.tasks import Task, tasks_of
 from conformance.engine.environment import describe_backend, describe_environment
-from conformance.engine.plan import BATCH_CASES, Task, in_batches, tasks_of
 from conformance.engine.runner import Runner
+from conformance.engine.scheduler import BATCH_CASES, Scheduler, in_batches
 from conformance.engine.selection import digest, shard_of
 from conformance.errors import InputError
 from conformance.executors.libc import keep_freed_memory
@@ -27,7 +28,7 @@ from conformance.executors.pool import Pool
 from conformance.files.known_failures.matching import KnownFailures
 from conformance.files.results import CaseResult
 from conformance.gating.hardware import usable_cores
-from conformance.ops import get_op
+from conformance.ops import get_op, registry
 from conformance.plugin.messages import Briefing, Plan
 from conformance.plugin.outcomes import set_outcome
 from conformance.plugin.protocol import phases_are_idle, run_plainly
@@ -55,6 +56,13 @@ class TaskItem(pytest.Item):
         return self.path, max(self.task.case.line - 1, 0), f"{case_id} on {'.'.join(filter(None, method))}"
 
 
+def _job(item: pytest.Item) -> tuple[Hashable, Task | None]:
+    """What its inputs are, and its task."""
+    if not isinstance(item, TaskItem):
+        return item, None
+    return item.task.case.id if item.batch is None else item.batch, item.task
+
+
 class Run:
     """Nothing is started until a suite file is met, so the plugin costs other tests nothing."""
 
@@ -66,6 +74,10 @@ class Run:
         self._taken: set[str] = set()
         self._described: set[str] = set()
         self._runs_plainly = False
+        try:
+            registry.load(*map(self._from_users_folder, config.getoption("extend")))
+        except InputError as error:
+            raise pytest.UsageError(str(error)) from None
         try:
             self._ops = {get_op(name.lower()).name for name in config.getoption("op")}
         except InputError as error:
@@ -95,7 +107,7 @@ class Run:
             return []
 
     def _from_users_folder(self, spec: str) -> str:
-        """A remote worker stands in another folder, so a backend's file is also looked for in the user's."""
+        """A remote worker stands in another folder, so a Python file is also looked for in the user's."""
         file = spec.partition(".py")[0] + ".py"
         elsewhere = not os.path.exists(file) and os.path.exists(os.path.join(self.briefing.folder, file))
         return os.path.join(self.briefing.folder, spec) if ".py" in spec and elsewhere else spec
@@ -198,15 +210,10 @@ class Run:
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         if not self._files:
             return
-        plan, units = self._plan, dict[object, int]()
-        for position, item in enumerate(session.items):
-            unit: object = item
-            if isinstance(item, TaskItem):
-                plan.planned += 1
-                unit, backend = item.task.case.id if item.batch is None else item.batch, item.task.backend
-                if backend.max_workers and backend.max_workers < self.briefing.neighbours and item.task.method:
-                    plan.limited[position] = backend.name, backend.max_workers
-            plan.units.append(units.setdefault(unit, len(units)))
+        plan, jobs = self._plan, [_job(item) for item in session.items]
+        scheduler = Scheduler.of(jobs, self.briefing.neighbours)
+        plan.units, plan.limited = list(scheduler.units), dict(scheduler.limited)
+        plan.planned = sum(task is not None for _, task in jobs)
         if not (plan.mistakes or self.config.getoption("collectonly")):
             plan.environment = describe_environment(self.pool.machine)
         self._announce(plan)

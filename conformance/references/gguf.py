@@ -4,6 +4,7 @@ import gguf
 import numpy as np
 
 from conformance.formats import Array
+from conformance.formats.gguf import BlockType
 from conformance.references.ggml import quantize
 
 
@@ -14,6 +15,20 @@ def decode(blocks: Array, qtype: str) -> Array:
         return np.zeros(gguf.quant_shape_from_byte_shape(blocks.shape, kind))
     with np.errstate(all="ignore"):
         return np.asarray(gguf.dequantize(np.ascontiguousarray(blocks), kind), np.float64)
+
+
+def zero_point_share(blocks: Array, kind: BlockType) -> Array | None:
+    """What the zero point or the minimum takes off each weight. It is all that is left when the codes are zero."""
+    if not kind.codes:
+        return None
+    cleared = kind.split(blocks)
+    for start, stop in kind.codes:
+        cleared[..., start:stop] = 0
+    if kind.code_mask:
+        start, stop, bits = kind.code_mask
+        cleared[..., start:stop:2] &= ~bits & 0xFF
+        cleared[..., start + 1 : stop : 2] &= ~bits >> 8 & 0xFF
+    return -decode(cleared.reshape(blocks.shape), kind.name)
 
 
 def encode(weights: Array, qtype: str) -> Array:

@@ -10,13 +10,15 @@ import torch
 from jinja2 import Environment, PackageLoader
 
 from conformance import __version__
-from conformance.cases.claims import BackendInfo, Method
 from conformance.cases.suites import make_case
-from conformance.engine.foreground import Examined
+from conformance.engine.outcome import Outcome
 from conformance.errors import InputError
 from conformance.executors.guards import Arena
+from conformance.files.modules import absolute
 from conformance.formats import Array
 from conformance.formats.dtypes import load
+from conformance.op.problem import Problem
+from conformance.ops import registry
 from conformance.references import JUDGE
 
 _MARK = "# Written by `conformance replay`"
@@ -34,11 +36,10 @@ def check_destination(path: Path) -> None:
             raise InputError(f"--script {path}: {file} exists, and replay did not write it")
 
 
-def write_script(path: Path, backend: BackendInfo, method: Method, failure: Examined) -> None:
-    problem, call = failure.problem, failure.verdict.call
+def write_script(path: Path, failure: Outcome, problem: Problem) -> None:
+    (case_id, _, method), backend = failure.task.key, failure.task.backend
     arrays = {name: value for name, value in problem.arguments.items() if isinstance(value, np.ndarray)}
-    layout = getattr(problem.params, "layout", None)
-    layouts = dict.fromkeys(problem.op.laid_out, layout) if call is None else call.layouts
+    layouts = (failure.verdict.call or problem.call).layouts
     stored = {name: np.ascontiguousarray(array).view(f"uint{8 * array.itemsize}") for name, array in arrays.items()}
     output, limits = _limits(failure)
     pattern = next(iter(problem.op.patterns))
@@ -48,17 +49,18 @@ def write_script(path: Path, backend: BackendInfo, method: Method, failure: Exam
     text = template.get_template("script.py.jinja").render(
         mark=_MARK,
         version=__version__,
-        title=f"{backend.name}.{method.name} on {failure.case.id}",
+        title=f"{backend.name}.{method} on {case_id}",
         evidence=[part for line in failure.message.splitlines() for part in textwrap.wrap(line, 116)],
         backend=repr(_portable(backend.spec)),
         op=repr(problem.op.name),
-        method=repr(method.name),
+        method=repr(method),
         device=repr("cpu" if backend.staged else backend.device),
         case=repr(make_case(problem.op.name, pattern, **vars(problem.params)).id),
         dense=problem.dense,
         tensors=_literal({name: _placement(name, array, layouts.get(name)) for name, array in arrays.items()}),
         plain=_literal({name: value for name, value in problem.arguments.items() if name not in arrays}),
         output=output,
+        extensions=", ".join(map(repr, registry.loaded())),
     )
     try:
         np.savez_compressed(path.with_suffix(".npz"), allow_pickle=False, **stored, **limits)
@@ -74,7 +76,7 @@ def _literal(value: dict[str, Any]) -> str:
 def _portable(spec: str) -> str:
     """A backend in a file is named by its whole path, so that the script runs from any folder."""
     place, colon, name = spec.rpartition(":") if ":" in spec else (spec, "", "")
-    return f"{Path(place).expanduser().resolve()}{colon}{name}" if place.endswith(".py") else spec
+    return f"{absolute(place)}{colon}{name}"
 
 
 def _placement(name: str, array: Array, layout: str | None) -> tuple[str, tuple[int, ...], int]:
@@ -83,15 +85,12 @@ def _placement(name: str, array: Array, layout: str | None) -> tuple[str, tuple[
     return array.dtype.name, placed.stride(), int(placed.storage_offset()) % (256 // array.itemsize)
 
 
-def _limits(failure: Examined) -> tuple[int | None, dict[str, Array]]:
+def _limits(failure: Outcome) -> tuple[int | None, dict[str, Array]]:
     """Which output has wrong elements, and their limits; None where only the harness can see the fault."""
     verdict = failure.verdict
-    if verdict.measure.check != "elements" or failure.case.reference != JUDGE:
+    if verdict.measure.check != "elements" or failure.task.case.reference != JUDGE:
         return None, {}
-    if any(
-        "memory" in finding.kind or "written" in finding.kind or "differ" in finding.kind
-        for finding in verdict.findings
-    ):
+    if any(finding.between_calls for finding in verdict.findings):
         return None, {}
     for expected, got in verdict.comparisons:
         for index, output in enumerate(verdict.outputs):

@@ -7,17 +7,15 @@ from pathlib import Path
 
 import numpy as np
 
-from conformance.api import Unavailable
-from conformance.bounds.limits import Measure
 from conformance.cases.case import Case
-from conformance.cases.claims import Declined, Method
-from conformance.cases.inputs import build_problems
-from conformance.engine.foreground import Examined, Foreground
+from conformance.cases.tasks import Task, tasks_of
+from conformance.engine.outcome import Outcome
+from conformance.engine.runner import Runner
 from conformance.errors import InputError, suggest
+from conformance.files.results.model import BACKEND_FAULTS, Status
 from conformance.formats.dtypes import load
-from conformance.op.base import Problem
-from conformance.op.calls import Refuted
-from conformance.op.verdict import Verdict
+from conformance.op.problem import Problem
+from conformance.ops.models import ModelOp
 from conformance.replay.script import write_script
 from conformance.replay.shrink import shrink
 
@@ -33,62 +31,66 @@ class Replay:
         statuses: What has come of each method so far.
     """
 
+    runner: Runner
     case: Case
-    seed: int
     method: str | None
     shrink_seconds: float | None
     script: Path | None
-    statuses: tuple[str, ...] = ()
+    statuses: tuple[Status, ...] = ()
+
+    @property
+    def failed(self) -> bool:
+        return any(status in BACKEND_FAULTS for status in self.statuses)
 
     def run(self, spec: str) -> Iterator[str]:
-        backend = Foreground(spec)
-        names = [method.name for method in backend.info.methods if method.op == self.case.op_name]
-        if self.method is not None and self.method not in names:
-            wanted = f"{backend.info.name} has no method {self.method!r} for {self.case.op_name}"
-            raise InputError(f"{wanted}; {suggest(self.method, names)}")
-        chosen = tuple(method for method in backend.info.methods if self.method in (None, method.name))
-        methods, reason = replace(backend.info, methods=chosen).claiming(self.case.op_name, self.case.params)
-        if not methods:
-            yield self._note(backend.info.name, "unsupported", reason)
-        for method in methods:
-            who = f"{backend.info.name}.{method.name}"
-            try:
-                yield from self._run_method(backend, method, who)
-            except Declined as declined:
-                yield self._note(who, declined.status, declined.reason)
-            except Unavailable as missing:
-                yield self._note(who, "unavailable", str(missing))
-            except Refuted as refuted:
-                yield self._note(who, "failed", f"{refuted.cause}\n{refuted.detail}")
-        backend.close()
-
-    def _note(self, who: str, status: str, message: str) -> str:
-        self.statuses += (status,)
-        return f"{who}: {status}\n{textwrap.indent(message, '  ')}".rstrip()
-
-    def _run_method(self, backend: Foreground, method: Method, who: str) -> Iterator[str]:
-        backend.admit(self.case, method)
-        problems = build_problems(self.case, self.seed)
-        first, held = "failed" not in self.statuses, problems[0].examiner is None
+        case, (backend,) = self.case, self.runner.pool.inspect([spec])
+        held = not isinstance(case.op, ModelOp) and (case.source or not case.op.patterns[case.pattern].examiner)
         if not held and (self.script or self.shrink_seconds):
-            raise InputError(f"{self.case.id} does not hold its input as tensors, so it cannot be shrunk or written")
-        if self.script and first:  # now, so that the script is there even if the kernel takes this process down
-            pending = Verdict(Measure("crash", np.inf, "Written before the kernel was called."))
-            write_script(self.script, backend.info, method, Examined(self.case, problems[0], pending))
-        result = backend.examine(self.case, method, problems)
-        if result.passed:
-            yield self._note(who, "passed", f"the worst error is {result.verdict.measure.share:.0%} of its limit")
-        else:
-            yield self._note(who, "failed", "\n".join(filter(None, [result.problem.title, result.message])))
-        if self.shrink_seconds and first and not result.passed:
-            shrunk = shrink(backend, method, result, self.seed, self.shrink_seconds)
-            result = shrunk.smallest
+            raise InputError(f"{case.id} does not hold its input as tensors, so it cannot be shrunk or written")
+        names = [method.name for method in backend.methods if method.op == case.op_name]
+        if self.method is not None and self.method not in names:
+            wanted = f"{backend.name} has no method {self.method!r} for {case.op_name}"
+            raise InputError(f"{wanted}; {suggest(self.method, names)}")
+        chosen = tuple(method for method in backend.methods if self.method in (None, method.name))
+        for task in tasks_of(case, [replace(backend, methods=chosen)]):
+            yield from self._run_task(task)
+        self.runner.pool.stop(spec)
+
+    def _inputs(self, task: Task) -> list[Problem]:
+        """None if the task cannot run, which running it will say."""
+
+        def build() -> list[Problem]:
+            self.runner.admit(task)
+            return self.runner.problems(task.case)
+
+        problems = self.runner.attempt(task, build)
+        return [] if isinstance(problems, Outcome) else problems
+
+    def _run_task(self, task: Task) -> Iterator[str]:
+        runner, first = self.runner, not self.failed
+        script = self.script if first else None
+        problems = self._inputs(task) if first and (script or self.shrink_seconds) else []
+        if script and problems:  # now, so that the script is there even if the kernel takes this process down
+            pending = Outcome.undecided(task, "crashed", "Written before the kernel was called.")
+            write_script(script, pending, problems[0])
+        outcome = runner.examine(task)
+        if outcome.status == "error":
+            raise InputError(outcome.message)
+        self.statuses += (outcome.status,)
+        message = outcome.message or f"the worst error is {outcome.verdict.measure.share:.0%} of its limit"
+        yield f"{'.'.join(filter(None, task.key[1:]))}: {outcome.status}\n{textwrap.indent(message, '  ')}"
+        if not problems:
+            return
+        problem = outcome.problem or problems[0]
+        if self.shrink_seconds and outcome.status in BACKEND_FAULTS:
+            shrunk = shrink(runner, outcome, problem, self.shrink_seconds)
+            outcome, problem = shrunk.smallest, shrunk.problem
             yield f"smallest case that fails: {shrunk.case.id}"
             yield "smallest input" + ("" if shrunk.finished else f" found in {self.shrink_seconds:g} s") + ":"
-            yield textwrap.indent("\n".join([*_describe_tensors(result.problem), result.message]), "  ")
-        if self.script and first:
-            write_script(self.script, backend.info, method, result)
-            yield f"wrote {self.script} and {self.script.with_suffix('.npz')}"
+            yield textwrap.indent("\n".join([*_describe_tensors(problem), outcome.message]), "  ")
+        if script:
+            write_script(script, outcome, problem)
+            yield f"wrote {script} and {script.with_suffix('.npz')}"
 
 
 def _describe_tensors(problem: Problem) -> Iterator[str]:

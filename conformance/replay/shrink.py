@@ -8,17 +8,15 @@ from typing import Any, Self
 import numpy as np
 
 from conformance.cases.case import Case
-from conformance.cases.claims import Declined, Method
 from conformance.cases.inputs import build_problems
 from conformance.cases.suites import make_case
-from conformance.engine.foreground import Examined, Foreground
+from conformance.engine.outcome import Outcome
+from conformance.engine.runner import Runner
 from conformance.errors import InputError
+from conformance.files.results.model import BACKEND_FAULTS
 from conformance.formats import Array
-from conformance.op.base import Problem
-from conformance.op.calls import Arguments
+from conformance.op.problem import Problem
 
-# Any window of the tensors along these dimensions is a valid input too. Along others, ids would point outside it.
-_CROPPABLE = ("m", "n", "k", "heads")
 # A pattern that needs all of some values makes up for a smaller shape by more calls.
 _MOST_CALLS = 64
 _TILES = (1, 8, 32, 64, 128, 256)
@@ -26,36 +24,35 @@ _TILES = (1, 8, 32, 64, 128, 256)
 
 @dataclass(frozen=True)
 class Shrunk:
-    """The smallest failing `case`, whose id replays it, and the `smallest` failure, with tensors of its own."""
+    """The smallest failing `case`, whose id replays it, and the `smallest` failure, on a `problem` of its own."""
 
     case: Case
-    smallest: Examined
+    smallest: Outcome
+    problem: Problem
     finished: bool
 
 
-def shrink(backend: Foreground, method: Method, failure: Examined, seed: int, seconds: float) -> Shrunk:
+def shrink(runner: Runner, failure: Outcome, problem: Problem, seconds: float) -> Shrunk:
     deadline = time.monotonic() + seconds
-    searches = [_Search(backend, method, failure, seed, deadline, drops_options=True).run()]
-    if _options(searches[0].case) != _options(failure.case):  # an option, such as a static scale, may need less data
-        searches.append(_Search(backend, method, failure, seed, deadline, drops_options=False).run())
-    search = min(searches, key=lambda each: each.best.case.op.elements(each.best.problem.params))
-    case, finished = search.case, not search.late
-    explained = backend.examine(search.best.case, method, [search.best.problem])
-    smallest = search.best if explained.passed else explained
+    searches = [_Search(runner, failure, problem, deadline, drops_options=True).run()]
+    if _options(searches[0].case) != _options(failure.task.case):  # an option, as a static scale, may need less data
+        searches.append(_Search(runner, failure, problem, deadline, drops_options=False).run())
+    search = min(searches, key=lambda each: problem.op.elements(each.problem.params))
+    finished, explained = not search.late, runner.examine(search.best.task, [search.problem])
+    smallest = explained if explained.status in BACKEND_FAULTS else search.best
     if not any(finding.cause for finding in smallest.verdict.findings):  # too little evidence may be left
         causes = [replace(each, text=f"in the whole case: {each}") for each in failure.verdict.findings if each.cause]
         smallest = replace(smallest, verdict=replace(smallest.verdict, findings=causes + smallest.verdict.findings))
-    return Shrunk(case, smallest, finished)
+    return Shrunk(search.case, smallest, search.problem, finished)
 
 
-def _signature(failure: Examined) -> tuple[object, ...]:
+def _symptom(failure: Outcome) -> tuple[object, ...]:
     """What must stay the same, so that the search does not slip to another fault."""
     verdict = failure.verdict
     if verdict.comparisons:
         return "limits", bool(np.isinf(verdict.measure.share))
-    return verdict.measure.check, verdict.measure.check == "repeat" or [
-        finding.kind for finding in verdict.findings[:1]
-    ]
+    first = [finding.kind for finding in verdict.findings[:1]]
+    return failure.status, verdict.measure.check, verdict.measure.check == "repeat" or first
 
 
 def _smaller_sizes(size: int) -> list[int]:
@@ -93,21 +90,21 @@ _Candidate = tuple[Case, Sequence[Problem]]
 
 @dataclass
 class _Search:
-    backend: Foreground
-    method: Method
-    best: Examined
-    seed: int
+    runner: Runner
+    best: Outcome
+    problem: Problem
     deadline: float
     drops_options: bool
     case: Case = field(init=False)
 
     def run(self) -> Self:
-        if self.best.case.source is None:
+        if self.best.task.case.source is None:
             self.descend(self.smaller_cases)
-        self.case = self.best.case
+        self.case = self.best.task.case
         self.descend(self.crops)
+        scales = [name for name, tensor in self.problem.params.input_tensors.items() if tensor.is_scale]
         for name in self.case.op.laid_out:
-            if "scale" not in name:
+            if name not in scales:
                 self.clear(name)
         return self
 
@@ -117,13 +114,10 @@ class _Search:
 
     def accept(self, case: Case, problems: Sequence[Problem]) -> bool:
         """Take this candidate if it fails in the same way."""
-        try:
-            result = self.backend.examine(case, self.method, problems, explain=False)
-        except Declined:
+        outcome = self.runner.examine(replace(self.best.task, case=case), problems, explain=False)
+        if outcome.status not in BACKEND_FAULTS or _symptom(outcome) != _symptom(self.best):
             return False
-        if result.passed or _signature(result) != _signature(self.best):
-            return False
-        self.best = result
+        self.best, self.problem = outcome, outcome.problem or problems[0]
         return True
 
     def descend(self, candidates: Callable[[], Iterator[_Candidate]]) -> None:
@@ -132,23 +126,26 @@ class _Search:
 
     def _changed(self, changes: Mapping[str, Any]) -> Case | None:
         """The best case with other values, if the op allows them."""
-        case = self.best.case
+        case = self.best.task.case
         pattern = next(iter(case.op.patterns)) if case.source else case.pattern
         try:
-            made = make_case(case.op_name, pattern, **{**vars(self.best.problem.params), **changes})
+            made = make_case(case.op_name, pattern, **{**vars(self.problem.params), **changes})
         except InputError:
             return None
         return replace(made, reference=case.reference, tolerances=case.tolerances)
 
     def smaller_cases(self) -> Iterator[_Candidate]:
-        unset = [{name: None} for name in _options(self.best.case) if self.drops_options]
-        for case in filter(None, map(self._changed, [*_simpler_values(self.best.case), *unset])):
-            if not self.method.refusal(case.params) and len(problems := build_problems(case, self.seed)) <= _MOST_CALLS:
+        unset = [{name: None} for name in _options(self.best.task.case) if self.drops_options]
+        for case in filter(None, map(self._changed, [*_simpler_values(self.best.task.case), *unset])):
+            claimed = (method := self.best.task.method) and not method.refusal(case.params)
+            if claimed and len(problems := build_problems(case, self.runner.seed)) <= _MOST_CALLS:
                 yield case, problems
 
     def crops(self) -> Iterator[_Candidate]:
-        problem = self.best.problem
-        sizes = [(name, getattr(problem.params, name, None) or 0) for name in _CROPPABLE]
+        """Any window of the tensors is a valid input too, but along an axis that ids would then point outside of."""
+        problem, named = self.problem, {tensor.indexes for tensor in self.problem.params.tensors}
+        axes = (name for name, param in problem.op.parameters.items() if param.kind == "count" and param.from_source)
+        sizes = [(name, problem.size_of(name) or 0) for name in axes if name not in named]
         changes = ({name: smaller} for name, size in sizes for smaller in _smaller_sizes(size))
         for case in filter(None, map(self._changed, changes)):
             shapes = self._shapes(case)
@@ -159,10 +156,8 @@ class _Search:
                 yield case, [replace(problem.changed(**windows), params=case.params, title="")]
 
     def _shapes(self, case: Case) -> dict[str, tuple[int, ...]]:
-        """The shapes of a smaller case's tensors, as its op's plainest pattern makes them; none if they do not fit."""
-        built: Arguments = build_problems(replace(case, pattern=next(iter(case.op.patterns))), 0)[0].arguments
-        shapes = {name: value.shape for name, value in built.items() if isinstance(value, np.ndarray)}
-        present = self.best.problem.arguments
+        """The shapes of a smaller case's tensors; none if they do not fit."""
+        shapes, present = case.op.shapes(case.params), self.problem.arguments
         fits = all(
             isinstance(present[name], np.ndarray) and np.less_equal(shape, present[name].shape).all()
             for name, shape in shapes.items()
@@ -171,13 +166,13 @@ class _Search:
 
     def clear(self, name: str) -> None:
         """Zero ever shorter runs of one tensor's elements, and keep each that leaves the failure."""
-        places = np.flatnonzero(self.best.problem.arguments[name].astype(np.float32) != 0)
+        places = np.flatnonzero(self.problem.arguments[name].astype(np.float32) != 0)
         runs = [places]
         while runs and not self.late:
             run = runs.pop()
-            cleared = self.best.problem.arguments[name].copy()
+            cleared = self.problem.arguments[name].copy()
             cleared.flat[run] = 0
             # With most terms gone, rounding errors are no longer known to be independent.
-            candidate = replace(self.best.problem.changed(**{name: cleared}), dense=False)
-            if len(run) and not self.accept(self.best.case, [candidate]) and len(run) > max(len(places) // 256, 1):
+            candidate = replace(self.problem.changed(**{name: cleared}), dense=False)
+            if len(run) and not self.accept(self.best.task.case, [candidate]) and len(run) > max(len(places) // 256, 1):
                 runs += np.array_split(run, 2)

@@ -1,37 +1,28 @@
-"""Spread the trials over processes. torch and the kernels are imported only there."""
+"""Spread the trials over processes, which hold the kernels themselves."""
 
-import multiprocessing
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor, as_completed
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
+from conformance.engine.processes import spread
+from conformance.engine.runner import Runner
+from conformance.engine.scheduler import Scheduler
 from conformance.errors import InputError
+from conformance.executors.executor import Executor
+from conformance.executors.in_process import InProcess
 from conformance.selfcheck.score import Outcome, Selection
+from conformance.selfcheck.trial import ops_to_try, try_op
 
 
 def run_trials(selection: Selection, seeds: Sequence[int], processes: int) -> Iterator[list[Outcome]]:
     """The outcomes of each op on each seed, as they come. The upstream tests get the first seed."""
-    pool = ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"))
-    try:
-        ops = pool.submit(_ops_to_try, selection).result()
-        if not ops:
-            raise InputError("no kernel of the catalogue fits this selection")
-        jobs = [pool.submit(_try_op, selection, op, seed, seed == seeds[0]) for seed in seeds for op in ops]
-        yield from (job.result() for job in as_completed(jobs))
-    except BaseException:
-        for child in multiprocessing.active_children():  # or else each would finish its op first
-            child.terminate()
-        raise
-    finally:
-        pool.shutdown(cancel_futures=True)
+    if not (ops := ops_to_try(selection)):
+        raise InputError("no kernel of the catalogue fits this selection")
+    jobs = [(op, seed) for seed in seeds for op in ops]
+    scheduler = Scheduler.of(((job, None) for job in jobs), processes)
+    with InProcess(threads=1) as here:
+        for _, outcomes in spread(partial(_prepare, selection, seeds[0]), jobs, scheduler, here, processes):
+            yield outcomes
 
 
-def _ops_to_try(selection: Selection) -> list[str]:
-    from conformance.selfcheck.trial import ops_to_try
-
-    return ops_to_try(selection)
-
-
-def _try_op(selection: Selection, op: str, seed: int, with_upstream: bool) -> list[Outcome]:
-    from conformance.selfcheck.trial import try_op
-
-    return try_op(selection, op, seed, with_upstream)
+def _prepare(selection: Selection, first_seed: int, executor: Executor) -> Callable[[tuple[str, int]], list[Outcome]]:
+    return lambda job: try_op(selection, job[0], Runner(executor, job[1], keep=1), job[1] == first_seed)

@@ -1,4 +1,4 @@
-"""Try the catalogue's kernels for one op. This runs in a process of its own, with the kernels in it.
+"""Try the catalogue's kernels for one op. They are called in this process.
 
 Each case's inputs and references are built once for all kernels, which are called and judged as in any run.
 """
@@ -8,16 +8,13 @@ import re
 import time
 from collections.abc import Iterator, Sequence
 
-import torch
-from threadpoolctl import threadpool_limits
-
 from conformance.api import Unavailable
 from conformance.cases.case import PROFILES, Case
 from conformance.cases.claims import Declined, Method
-from conformance.cases.inputs import build_problems
 from conformance.cases.shipped import load_cases
 from conformance.engine.foreground import Foreground
-from conformance.op.base import Problem
+from conformance.engine.runner import Runner
+from conformance.op.problem import Problem
 from conformance.ops import all_ops
 from conformance.ops.models import ModelOp
 from conformance.selfcheck import catalogue, upstream
@@ -40,9 +37,9 @@ def _selected(selection: Selection) -> Iterator[Kernel]:
 
 
 class _Contestant:
-    def __init__(self, kernel: Kernel, seed: int) -> None:
-        self.kernel, self.backend = kernel, Foreground(f"{catalogue.__name__}:{kernel.name}")
-        self.outcome = Outcome(kernel.name, kernel.op, kernel.kind, seed)
+    def __init__(self, kernel: Kernel, runner: Runner) -> None:
+        self.kernel, self.backend = kernel, Foreground(f"{catalogue.__name__}:{kernel.name}", runner)
+        self.outcome = Outcome(kernel.name, kernel.op, kernel.kind, runner.seed)
 
     def methods(self, case: Case) -> list[Method]:
         finished = self.outcome.named or len(self.outcome.failures) >= MOST_FAILURES
@@ -81,10 +78,8 @@ def ops_to_try(selection: Selection) -> list[str]:
     return sorted(dict.fromkeys(ops), key=ops.count, reverse=True)
 
 
-def try_op(selection: Selection, op: str, seed: int, with_upstream: bool) -> list[Outcome]:
-    torch.set_num_threads(1)
-    threadpool_limits(1)
-    contestants = [_Contestant(kernel, seed) for kernel in _selected(selection) if kernel.op == op]
+def try_op(selection: Selection, op: str, runner: Runner, with_upstream: bool) -> list[Outcome]:
+    contestants = [_Contestant(kernel, runner) for kernel in _selected(selection) if kernel.op == op]
     # No case of a model op is in quick.
     profile = "standard" if isinstance(all_ops()[op], ModelOp) and selection.profile == "quick" else selection.profile
     for case in _cases():
@@ -92,7 +87,7 @@ def try_op(selection: Selection, op: str, seed: int, with_upstream: bool) -> lis
             continue
         turns = [(contestant, method) for contestant in contestants for method in contestant.methods(case)]
         try:
-            problems = build_problems(case, seed) if turns else []
+            problems = runner.problems(case) if turns else []
         except Unavailable:
             continue
         # Kernels with the same numerics go together, because they share their limits.
@@ -100,7 +95,7 @@ def try_op(selection: Selection, op: str, seed: int, with_upstream: bool) -> lis
             contestant.run(case, method, problems)
     faulty = [contestant for contestant in contestants if contestant.kernel.kind]
     if with_upstream and op in upstream.TESTS:
-        failed = upstream.failing(op, {each.kernel.name: each.backend for each in faulty}, seed)
+        failed = upstream.failing(op, {each.kernel.name: each.backend for each in faulty}, runner.seed)
         for contestant in faulty:
             contestant.outcome.upstream = contestant.kernel.name in failed
     for contestant in contestants:

@@ -20,8 +20,8 @@ from conformance.executors.host import Host
 from conformance.executors.tensors import to_torch, torch_dtype
 from conformance.formats import Array
 from conformance.judging.standard import checked_outputs
-from conformance.op.base import Problem
 from conformance.op.calls import Refuted, Reply
+from conformance.op.problem import Problem
 
 _Accepts: TypeAlias = Callable[[Array, Array], bool]
 _Tests: TypeAlias = Iterator[tuple[Case, _Accepts]]

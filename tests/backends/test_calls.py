@@ -3,7 +3,7 @@
 import pytest
 
 from conformance.cases.suites import make_case
-from conformance.engine.plan import tasks_of
+from conformance.cases.tasks import tasks_of
 from conformance.engine.runner import Runner
 
 BACKENDS = """

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from conformance.bench import driver, sample, work
+from conformance.bench import driver, sample
 from conformance.bench.copies import repeat
 from conformance.cases.shipped import load_cases
 from conformance.cases.suites import make_case
@@ -38,8 +38,10 @@ CASES = [
 
 @pytest.fixture(autouse=True)
 def short_samples(monkeypatch):
-    monkeypatch.setattr(sample, "_ELEMENTS", 256)
-    monkeypatch.setattr(sample, "_TOKENS", 4)
+    for module in ("quantize.family", "dequantize.family", "matmul.family"):
+        monkeypatch.setattr(f"conformance.ops.{module}.SAMPLE_ELEMENTS", 256)
+    for module in ("matmul.family", "moe.signature"):
+        monkeypatch.setattr(f"conformance.ops.{module}.SAMPLE_TOKENS", 4)
 
 
 @pytest.fixture(scope="module")
@@ -105,7 +107,7 @@ def test_a_length_without_divisors_is_judged_whole():
 
 def test_flops_of_attention_count_visible_keys_only():
     p = make_case("mla_prefill", heads=1, lengths=[2], key_lengths=[5]).params
-    assert work.flops("mla_prefill", p) == 2 * (4 + 5) * (192 + 128)
+    assert p.flops() == 2 * (4 + 5) * (192 + 128)
 
 
 def test_the_shipped_shapes_are_cheap_to_judge(monkeypatch):

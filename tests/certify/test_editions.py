@@ -55,6 +55,16 @@ def test_sealing_adds_an_edition_or_amends_the_last(issuer, tmp_path):
     assert index.read_text().startswith("# kept\nedition: 2\n")
 
 
+def test_an_op_joins_an_edition_when_it_is_sealed(issuer, tmp_path):
+    index = tmp_path / "suites.yaml"
+    index.write_text(f"ops: [fp8_quant]\n{issuer.index.read_text()}")
+    cases = [make_case("fp8_quant"), make_case("moe_topk")]
+    assert [entry.op for entry in build_edition(cases, index).cases] == ["fp8_quant"]
+    sealed = seal(build_edition(cases, index, new_ops=True), index)
+    assert build_edition(cases, index) == sealed
+    assert len(sealed.cases) == 2
+
+
 def test_a_misspelt_tier_is_refused(issuer, tmp_path):
     (tmp_path / "suites.yaml").write_text(issuer.index.read_text().replace("granularity:", "granulrity:"))
     with pytest.raises(InputError, match=r"suites.yaml:\d+: .*did you mean 'granularity'"):

@@ -11,7 +11,7 @@ from conformance.cases.claims import Declined
 from conformance.cases.inputs import build_problems
 from conformance.cases.suites import make_case
 from conformance.engine.foreground import Foreground
-from conformance.ops.fp8.sweep import FINITE, examine_bits
+from conformance.ops.quantize.sweep import FINITE, examine_bits
 from conformance.selfcheck.catalogue.huge import wrapping
 from conformance.selfcheck.kernels.fp8 import Fp8Quant
 from conformance.selfcheck.kernels.gguf import Product

@@ -5,8 +5,8 @@ import pytest
 from conformance.api import Numerics
 from conformance.cases.claims import BackendInfo, Method
 from conformance.cases.suites import make_case
-from conformance.engine.gate import Gate
-from conformance.engine.plan import Task
+from conformance.cases.tasks import Task
+from conformance.executors.gate import Gate
 from conformance.gating import hardware
 from conformance.gating.hardware import GIB
 

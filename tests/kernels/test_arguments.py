@@ -4,7 +4,8 @@ import conformance_kernels as kernels
 import pytest
 import torch
 
-from conformance.ops import all_ops
+from conformance.executors.discovery import find_backend
+from conformance.executors.inspection import inspect_backend
 
 from .kernel_calls import bits, call, valid_calls
 
@@ -19,8 +20,8 @@ ANY_WIDTH = {
 }
 
 
-def test_every_kernel_op_has_a_function():
-    assert set(CALLS) == set(all_ops()) - {"load_checkpoint", "generate", "lm_eval"}
+def test_every_op_that_native_claims_has_a_function():
+    assert set(CALLS) == {method.op for method in inspect_backend(find_backend("native"), "native").methods}
     assert set(CALLS) < set(kernels.__all__)
 
 

@@ -1,11 +1,13 @@
 """The shipped suites and the manual cover every op, and released case ids stay as they are."""
 
+import textwrap
 from pathlib import Path
 
 import pytest
 
 from conformance.cases.shipped import data_root, load_cases, shipped_files
 from conformance.ops import all_ops
+from conformance.reports.signatures import signature_text
 
 MODEL_OPS = {"load_checkpoint", "generate", "lm_eval"}
 KERNEL_OPS = sorted(all_ops().keys() - MODEL_OPS)
@@ -27,10 +29,9 @@ def test_quick_has_every_kernel_op_and_needs_no_network(cases):
 
 
 @pytest.mark.parametrize("name", KERNEL_OPS)
-def test_the_manual_gives_each_argument(name):
-    manual, op = (Path(__file__).parents[2] / "docs" / "ops.md").read_text(), all_ops()[name]
-    assert name in manual
-    assert [argument for argument in (*op.arguments, *op.optional) if f"`{argument}" not in manual] == []
+def test_the_manual_gives_each_signature(name):
+    manual = (Path(__file__).parents[2] / "docs" / "ops.md").read_text()
+    assert textwrap.indent(signature_text(all_ops()[name]), "    ") in manual, "see `conformance list --signatures`"
 
 
 @pytest.mark.parametrize(

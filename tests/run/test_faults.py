@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from conformance.cases.suites import make_case
-from conformance.engine.plan import tasks_of
+from conformance.cases.tasks import tasks_of
 from conformance.engine.runner import Runner
 from conformance.errors import InputError
 from conformance.executors.pool import Pool

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from conformance.cases.suites import make_case
-from conformance.engine.plan import tasks_of
+from conformance.cases.tasks import tasks_of
 from conformance.engine.runner import Runner
 from conformance.gating.hardware import gpu_driver
 

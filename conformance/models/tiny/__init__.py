@@ -5,7 +5,7 @@ from pathlib import Path
 from conformance.errors import InputError, suggest
 from conformance.models import side_worker
 from conformance.models.cache import cached_folder, source_digest, versions
-from conformance.models.tiny.exported import EXPORTS
+from conformance.models.tiny.exported import EXPORTS, export_all
 from conformance.models.tiny.written import WRITERS
 
 PREFIX = "tiny:"
@@ -20,5 +20,4 @@ def checkpoint(name: str) -> Path:
         raise InputError(f"there is no tiny checkpoint {name!r}; {suggest(name, [*WRITERS, *EXPORTS])}")
     side_worker.require("quark", "transformers")
     key = (ours, versions(["amd-quark", "transformers", "torch"]))
-    function = "conformance.models.tiny.exported:export_all"
-    return cached_folder("checkpoints", key, lambda folder: side_worker.ask(function, folder, once=True)) / name
+    return cached_folder("checkpoints", key, lambda folder: side_worker.ask(export_all, folder, once=True)) / name

@@ -1,4 +1,4 @@
-"""Input patterns for `mla_prefill`. A 16-bit value stays within 224, so that every FP8 format holds it."""
+"""Input patterns for causal attention. A 16-bit value stays within 224, so that every FP8 format holds it."""
 
 import math
 from collections.abc import Callable
@@ -9,21 +9,18 @@ import numpy as np
 
 from conformance.formats import Array
 from conformance.formats.dtypes import store
-from conformance.op.base import Pattern, Rng
 from conformance.op.calls import Arguments
-from conformance.op.params import Params
-from conformance.ops.common import data
-from conformance.ops.common.huge import Huge
-
-QK_SIZE, V_SIZE = 192, 128
-DEFAULT_SCALE = QK_SIZE**-0.5
+from conformance.op.problem import Pattern, Rng
+from conformance.ops import data
+from conformance.ops.attention.signature import PrefillSignature
+from conformance.ops.huge import huge
 
 
 @dataclass(frozen=True)
 class Batch:
     """The shapes of a case, and where each query stands among the keys."""
 
-    p: Params
+    p: PrefillSignature
 
     @cached_property
     def cu_q(self) -> Array:
@@ -35,15 +32,15 @@ class Batch:
 
     @property
     def q(self) -> tuple[int, int, int]:
-        return int(self.cu_q[-1]), self.p.heads, QK_SIZE
+        return int(self.cu_q[-1]), self.p.heads, self.p.qk_size
 
     @property
     def k(self) -> tuple[int, int, int]:
-        return int(self.cu_k[-1]), self.p.heads, QK_SIZE
+        return int(self.cu_k[-1]), self.p.heads, self.p.qk_size
 
     @property
     def v(self) -> tuple[int, int, int]:
-        return int(self.cu_k[-1]), self.p.heads, V_SIZE
+        return int(self.cu_k[-1]), self.p.heads, self.p.v_size
 
     @property
     def greatest(self) -> float:
@@ -74,8 +71,8 @@ def _outliers(batch: Batch, rng: Rng) -> _Operands:
 
 def _indicator(batch: Batch, rng: Rng) -> _Operands:
     """Equal weights, and values that mark their key: each output counts the keys that its query sees."""
-    keys, heads = np.arange(batch.v[0])[:, None, None], np.arange(batch.v[1])[:, None]
-    v = (np.arange(V_SIZE) == (keys + 7 * heads) % V_SIZE) * (1.0 + (keys // V_SIZE + heads) % 3)
+    keys, heads, size = np.arange(batch.v[0])[:, None, None], np.arange(batch.v[1])[:, None], batch.p.v_size
+    v = (np.arange(size) == (keys + 7 * heads) % size) * (1.0 + (keys // size + heads) % 3)
     return np.zeros(batch.q), rng.standard_normal(batch.k), v, None
 
 
@@ -92,7 +89,7 @@ def _needle(batch: Batch, rng: Rng) -> _Operands:
     target = np.choose(rng.integers(0, 4, batch.q[:2]), [last, first, anywhere, anywhere])
     after = k.take(last[:, 0] + 1, axis=0, mode="wrap") if len(k) else 0.0
     q = 8 * (k[target, heads] + 2 * np.where(heads[:, None] % 2, k[first[:, 0] - 1], after))
-    return q, k, rng.standard_normal(batch.v), DEFAULT_SCALE
+    return q, k, rng.standard_normal(batch.v), batch.p.qk_size**-0.5
 
 
 def _ladder(batch: Batch, rng: Rng) -> _Operands:
@@ -101,8 +98,8 @@ def _ladder(batch: Batch, rng: Rng) -> _Operands:
     In every other channel a factor of 64 is moved from q to k, which leaves q no room to be scaled in FP8.
     """
     rows = batch.q[0] * batch.q[1]
-    moved = np.resize([1.0, 64.0], QK_SIZE)
-    q = data.one_hot((rows, QK_SIZE), data.signs(rng, rows)).reshape(batch.q)
+    moved = np.resize([1.0, 64.0], batch.p.qk_size)
+    q = data.one_hot((rows, batch.p.qk_size), data.signs(rng, rows)).reshape(batch.q)
     return q / moved, rng.integers(-3, 4, batch.k) * moved, data.small_integers(rng, batch.v, 8), math.log(2)
 
 
@@ -147,7 +144,7 @@ def _steep(batch: Batch, rng: Rng) -> _Operands:
 
 
 def _pattern(operands: Callable[[Batch, Rng], _Operands], *, dense: bool = False) -> Pattern:
-    def build(p: Params, rng: Rng) -> Arguments:
+    def build(p: PrefillSignature, rng: Rng) -> Arguments:
         batch = Batch(p)
         *tensors, factor = operands(batch, rng)
         return assemble(batch, rng, tensors, factor)
@@ -164,14 +161,13 @@ def assemble(batch: Batch, rng: Rng, tensors: list[Array], factor: float | None)
     ranges = {"q_scale": (0.55, 0.8), "k_scale": (1.3, 1.9), "v_scale": (0.3, 0.45)}
     scales = {name: float(np.float32(rng.uniform(*ends))) for name, ends in ranges.items()} if p.descale else {}
     if factor is None:
-        softmax_scale = p.softmax_scale or DEFAULT_SCALE
+        softmax_scale = p.softmax_scale or p.qk_size**-0.5
     else:
         softmax_scale = factor / (scales.get("q_scale", 1.0) * scales.get("k_scale", 1.0))
     ragged = {"cu_seqlens": batch.cu_q, "cu_seqlens_k": batch.cu_k if p.key_lengths else None}
     return {**stored, **scales, **ragged, "softmax_scale": softmax_scale}
 
 
-HUGE = Huge(_pattern(_needle), "heads", ("q", "k", "v"), period=1, axis=1, output_axis=1)
 PATTERNS = {
     "normal": _pattern(_normal, dense=True),
     "outliers": _pattern(_outliers, dense=True),
@@ -183,5 +179,5 @@ PATTERNS = {
     "sink": _pattern(_sink),
     "shifted": _pattern(_shifted),
     "steep": _pattern(_steep),
-    "huge": HUGE.pattern,
+    "huge": huge(_pattern(_needle), "heads", period=1),
 }

@@ -1,8 +1,7 @@
 """`attention_merge`: two partial attention results into one, by their log-sum-exps."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -10,19 +9,41 @@ from conformance.api import Numerics
 from conformance.bounds.estimate import Estimate
 from conformance.bounds.limits import Expected
 from conformance.formats import Array
-from conformance.formats.dtypes import load, store
+from conformance.formats.dtypes import store
 from conformance.formats.numbers import FLOAT32
-from conformance.op.base import Comparison, Hypothesis, Op, Output, Pattern, Problem, Rng
+from conformance.op.base import Op
 from conformance.op.calls import Arguments, Outputs
-from conformance.op.params import DTYPE, Params, count, dimension, flag
-from conformance.op.relations import Relation, permuted
+from conformance.op.params import DTYPE, axis, flag
+from conformance.op.problem import Hypothesis, Pattern, Problem, Rng
+from conformance.op.relations import Relation, shuffled
+from conformance.op.signature import Signature, Tensors
+from conformance.op.tensor import Tensor
+from conformance.ops import data
 from conformance.ops.attention.model import FUNCTION_ERROR
-from conformance.ops.attention.prefill import AXES
-from conformance.ops.common import data
-from conformance.ops.common.product_model import expected_result
+from conformance.ops.attention.signature import AXES, SAMPLE_HEADS
+from conformance.ops.matmul.model import expected_result
 from conformance.references.numpy.attention import merge_weights
 
 _PARTS = ("out_a", "lse_a", "out_b", "lse_b")
+
+
+class MergeSignature(Signature):
+    dtype: str = DTYPE
+    s: int = axis(33, least=0)
+    heads: int = axis(3, label="h")
+    head_size: int = axis(128, label="d")
+    return_lse: bool | None = flag(claimable=True)
+
+    def inputs(self) -> Tensors:
+        out, lse = Tensor(self.dtype, "s", "heads", "head_size"), Tensor("float32", "s", "heads")
+        return dict(zip(_PARTS, (out, lse, out, lse), strict=True))
+
+    def outputs(self) -> Tensors:
+        part = self.inputs()
+        return {"output": part["out_a"], "lse": part["lse_a"] if self.return_lse else None}
+
+    def independent(self) -> dict[str, int]:
+        return {"heads": SAMPLE_HEADS}
 
 
 def _extreme(shape: tuple[int, ...], rng: Rng) -> Array:
@@ -36,7 +57,7 @@ def _empty(shape: tuple[int, ...], rng: Rng) -> Array:
 
 
 def _pattern(log_sums: Callable[[tuple[int, ...], Rng], Array]) -> Pattern:
-    def build(p: Params, rng: Rng) -> Arguments:
+    def build(p: MergeSignature, rng: Rng) -> Arguments:
         lse = log_sums((2, p.s, p.heads), rng)
         out = data.heavy_tailed(rng, (2, p.s, p.heads, p.head_size))
         out[np.isinf(lse)] = np.nan  # what a part without keys leaves behind
@@ -46,34 +67,9 @@ def _pattern(log_sums: Callable[[tuple[int, ...], Rng], Array]) -> Pattern:
     return Pattern(build)
 
 
-def _expect(problem: Problem, numerics: Numerics) -> list[Expected]:
-    arithmetic = problem.arithmetic(numerics)
-    out_a, lse_a, out_b, lse_b = map(problem.values, _PARTS)
-    *weights, lse = merge_weights(lse_a, lse_b)
-    terms = [
-        np.where(w[..., None] > 0, w[..., None] * out, 0.0) for w, out in zip(weights, (out_a, out_b), strict=True)
-    ]
-    reach = np.add(*(np.abs(np.where(np.isfinite(part), part, 0.0)) for part in (lse_a, lse_b)))
-    # The exponent's argument is rounded in float32; the weights, the products and their sum as declared.
-    slip = 2 * FLOAT32.unit * reach + 2 * FUNCTION_ERROR
-    fmt = arithmetic.intermediate
-    underflow = fmt.min_subnormal * (1 + np.nan_to_num(np.abs(out_a)) + np.nan_to_num(np.abs(out_b)))
-    bound = (slip[..., None] + 3 * fmt.unit) * (np.abs(terms[0]) + np.abs(terms[1])) + underflow
-    output = expected_result(arithmetic, Estimate(terms[0] + terms[1], bound), problem.params.dtype, AXES)
-    return [output, Expected("lse", AXES[:2], Estimate(lse, slip), FLOAT32)]
-
-
-class AttentionMerge(Op):
+class AttentionMerge(Op[MergeSignature]):
     name = "attention_merge"
-    params = (
-        DTYPE,
-        dimension("s", 33, least=0),
-        count("heads", 3, label="h", from_source=True),
-        count("head_size", 128, label="d", from_source=True),
-        flag("return_lse", claimable=True),
-    )
-    arguments = _PARTS
-    optional = {"return_lse": "return_lse"}
+    signature = MergeSignature
     patterns = {
         "normal": _pattern(lambda shape, rng: 3 * rng.standard_normal(shape)),
         "extreme": _pattern(_extreme),
@@ -82,23 +78,26 @@ class AttentionMerge(Op):
     laid_out = _PARTS
     variant = "dtype"
 
-    def elements(self, p: Params) -> int:
-        return int((p.s or 1) * (p.heads or 1) * (p.head_size or 1))
-
-    def read_dimensions(self, arguments: Arguments) -> Mapping[str, Any]:
-        return dict(zip(("s", "heads", "head_size"), arguments["out_a"].shape, strict=True))
-
-    def outputs(self, problem: Problem) -> tuple[Output, ...]:
-        p = problem.params
-        output = Output("output", (p.s, p.heads, p.head_size), p.dtype)
-        return (output, Output("lse", (p.s, p.heads), "float32")) if p.return_lse else (output,)
-
-    def compare(self, problem: Problem, outputs: Outputs, numerics: Numerics) -> Sequence[Comparison]:
-        return list(zip(problem.once(numerics, lambda: _expect(problem, numerics)), map(load, outputs), strict=False))
+    def expect(self, problem: Problem[MergeSignature], numerics: Numerics) -> list[Expected]:
+        arithmetic = problem.arithmetic(numerics)
+        out_a, lse_a, out_b, lse_b = map(problem.values, _PARTS)
+        *weights, lse = merge_weights(lse_a, lse_b)
+        terms = [
+            np.where(w[..., None] > 0, w[..., None] * out, 0.0) for w, out in zip(weights, (out_a, out_b), strict=True)
+        ]
+        reach = np.add(*(np.abs(np.where(np.isfinite(part), part, 0.0)) for part in (lse_a, lse_b)))
+        # The exponent's argument is rounded in float32; the weights, the products and their sum as declared.
+        slip = 2 * FLOAT32.unit * reach + 2 * FUNCTION_ERROR
+        fmt = arithmetic.intermediate
+        underflow = fmt.min_subnormal * (1 + np.nan_to_num(np.abs(out_a)) + np.nan_to_num(np.abs(out_b)))
+        bound = (slip[..., None] + 3 * fmt.unit) * (np.abs(terms[0]) + np.abs(terms[1])) + underflow
+        output = expected_result(arithmetic, Estimate(terms[0] + terms[1], bound), problem.params.dtype, AXES)
+        whole = Expected("lse", AXES[:2], Estimate(lse, slip), FLOAT32)
+        return [output, whole] if problem.params.return_lse else [output]
 
     def relations(self, problem: Problem, rng: Rng) -> Iterator[Relation]:
         arguments = problem.arguments
-        yield permuted("tokens", arguments, rng, _PARTS, [0, 0])
+        yield shuffled(problem, rng, "s", "tokens")
         swapped = dict(zip(_PARTS, (arguments[name] for name in _PARTS[2:] + _PARTS[:2]), strict=True))
         yield Relation("with the two parts swapped", {**arguments, **swapped})
 
@@ -110,3 +109,6 @@ class AttentionMerge(Op):
             "takes the log-sum-exps to be in base 2", in_base_2, (outputs[0], *(lse * natural for lse in outputs[1:]))
         )
         yield Hypothesis("weighs each part by the other's log-sum-exp", problem.changed(lse_a=lse_b, lse_b=lse_a))
+
+
+OPS = [AttentionMerge()]

@@ -1,105 +1,114 @@
-"""The ops on whole models. They only describe cases: `conformance.models` is loaded when one runs."""
+"""The ops on whole models. They only describe cases, which the engine hands to `conformance.models`."""
 
-import importlib
-from collections.abc import Iterator
+from pathlib import Path
+from types import FunctionType
 from typing import Any
 
-from conformance.op.base import Op, Pattern
-from conformance.op.params import Param, Params, choice, count, flag, number
+from conformance.op.base import Op
+from conformance.op.params import choice, count, flag, number
+from conformance.op.problem import Pattern
+from conformance.op.signature import Objections, Signature, Tensors
 from conformance.ops.models.params import KV_CACHE_DTYPE, QUANTIZATION, Expectations, Settings, Text
 from conformance.references.checkpoint.schemes import METHODS
 
 ROUTES = ("native", "emulated", "weight_only")
-# A backend with none of these cannot run any quantized layer.
-LAYER_KERNELS = (
-    "scaled_mm", "fp8_weight_matmul", "fp8_dequant", "mx_matmul", "mx_dequant", "nvfp4_dequant", "awq_matmul",
-    "awq_moe", "awq_dequant", "int4_dequant", "gguf_matmul", "gguf_matvec", "gguf_dequant", "kv_cache_quant",
-)  # fmt: skip
 
-_PARAMS = (
-    Text("path", "text"),
-    QUANTIZATION,
-    KV_CACHE_DTYPE,
-    choice("route", ROUTES, None),
-    count("tensor_parallel_size", label="tp", claimable=True),
+# A case's input is its checkpoint, which is no pattern's to build.
+_CHECKPOINT = Pattern(lambda p, rng: {})
+
+
+class ModelSignature(Signature):
+    """`folder` is what the case's paths are relative to."""
+
+    path: str = Text.field()
+    quantization: str | None = QUANTIZATION
+    kv_cache_dtype: str | None = KV_CACHE_DTYPE
+    route: str | None = choice(ROUTES, None)
+    tensor_parallel_size: int | None = count(label="tp", claimable=True)
     # The checkpoint decides these two. They are there for an engine to claim.
-    choice("quant_method", METHODS, None, from_source=True),
-    count("experts", least=0, from_source=True),
-)
-_OPTIONAL = {name: name for name in ("quantization", "kv_cache_dtype", "route", "tensor_parallel_size")}
+    quant_method: str | None = choice(METHODS, None, from_source=True, argument=False)
+    experts: int | None = count(least=0, from_source=True)
+    folder = Path()
+
+    def inputs(self) -> Tensors:
+        return {"path": str}
+
+    def rules(self) -> Objections:
+        if not self.path:
+            yield "path", "a model op needs a path: a folder, a GGUF file, a Hub repo or tiny:NAME"
+        for name in filter(self.is_set, ("quant_method", "experts")):
+            yield name, f"the checkpoint decides {name}; leave it out"
 
 
-def _pattern(examiner: str) -> Pattern:
-    def late(module: str, name: str) -> Any:
-        return lambda *arguments: getattr(importlib.import_module(f"conformance.models.{module}"), name)(*arguments)
-
-    return Pattern(late("plan", "locate_case"), examiner=late("examine", examiner))
+class LoadSignature(ModelSignature, append=True):
+    same_as: str | None = Text.field(label="as_")
+    expect: str | None = Expectations.field(label="expect_")
 
 
-class ModelOp(Op):
+class GenerateSignature(ModelSignature, append=True):
+    prompt: str | None = Text.field()
+    max_new_tokens: int | None = count(label="new")
+
+    def inputs(self) -> Tensors:
+        return {"path": str, "prompts": list, "max_new_tokens": int}
+
+
+class LmEvalSignature(ModelSignature, append=True):
+    task: str = Text.field("perplexity")
+    include_path: str | None = Text.field()
+    metric: str | None = Text.field()
+    num_fewshot: int | None = count(label="shots", least=0)
+    limit: int | None = count()
+    model: str | None = Text.field(claimable=True, argument=True)
+    model_args: str | None = Settings.field(argument=True)
+    expected: float | None = number()
+    tolerance: float | None = number()
+    expected_only: bool | None = flag()
+
+    def inputs(self) -> Tensors:
+        return {"path": str, "evaluate": FunctionType}
+
+    def rules(self) -> Objections:
+        yield from super().rules()
+        if (self.expected is None) != (self.tolerance is None):
+            yield "expected", "expected and tolerance go together"
+        if self.expected_only and self.expected is None:
+            yield "expected_only", "expected_only needs expected and tolerance"
+        if "," in self.task and (self.expected or self.metric):
+            yield "task", "expected and metric go with a single task"
+
+
+class ModelOp(Op[Any]):
     """An engine implements it itself. A backend with kernels alone gets it through the harness's runner."""
 
     common = ()
     laid_out = ()
     variant = "quantization"
-    looser = {}
+    relaxations = {}
 
-    def objections(self, p: Params, pattern: str) -> Iterator[tuple[str, str]]:
-        if not p.path:
-            yield "path", f"{self.name} needs a path: a folder, a GGUF file, a Hub repo or tiny:NAME"
+    def objections(self, p: ModelSignature, pattern: str) -> Objections:
+        yield from p.rules()
         if not pattern:
             yield "path", f"{self.name} takes a path, not a source"
-        for name in ("quant_method", "experts"):
-            if getattr(p, name) is not None:
-                yield name, f"the checkpoint decides {name}; leave it out"
-
-    def elements(self, p: Params) -> int:
-        return 1
 
 
 class LoadCheckpoint(ModelOp):
     name = "load_checkpoint"
-    params = (*_PARAMS, Text("same_as", "text", label="as_"), Expectations("expect", "text", label="expect_"))
-    arguments = ("path",)
-    optional = _OPTIONAL
-    patterns = {"layers": _pattern("load_checkpoint")}
+    signature = LoadSignature
+    patterns = {"layers": _CHECKPOINT}
 
 
 class Generate(ModelOp):
     name = "generate"
-    params = (*_PARAMS, Text("prompt", "text"), count("max_new_tokens", label="new"))
-    arguments = ("path", "prompts", "max_new_tokens")
-    optional = _OPTIONAL
-    patterns = {"greedy": _pattern("generate")}
+    signature = GenerateSignature
+    patterns = {"greedy": _CHECKPOINT}
 
 
 class LmEval(ModelOp):
     name = "lm_eval"
-    params: tuple[Param, ...] = (
-        *_PARAMS,
-        Text("task", "text", "perplexity"),
-        Text("include_path", "text"),
-        Text("metric", "text"),
-        count("num_fewshot", label="shots", least=0),
-        count("limit"),
-        Text("model", "text", claimable=True),
-        Settings("model_args", "text"),
-        number("expected"),
-        number("tolerance"),
-        flag("expected_only"),
-    )
-    arguments = ("path", "evaluate")
-    optional = {**_OPTIONAL, "model": "model", "model_args": "model_args"}
-    patterns = {"score": _pattern("lm_eval")}
-
-    def objections(self, p: Params, pattern: str) -> Iterator[tuple[str, str]]:
-        yield from super().objections(p, pattern)
-        if (p.expected is None) != (p.tolerance is None):
-            yield "expected", "expected and tolerance go together"
-        if p.expected_only and p.expected is None:
-            yield "expected_only", "expected_only needs expected and tolerance"
-        if "," in p.task and (p.expected or p.metric):
-            yield "task", "expected and metric go with a single task"
+    signature = LmEvalSignature
+    patterns = {"score": _CHECKPOINT}
 
 
-OPS = [LoadCheckpoint(), Generate(), LmEval()]
+OPS: list[Op] = [LoadCheckpoint(), Generate(), LmEval()]
+LOAD_CHECKPOINT, GENERATE, LM_EVAL = OPS

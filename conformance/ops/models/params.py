@@ -20,6 +20,10 @@ def _digest(text: str) -> str:
 class Text(Param):
     """Free text. Its word in an id is safe in a shell, and a long one ends in a digest."""
 
+    @classmethod
+    def field(cls, default: str | None = None, **rest: Any) -> Any:
+        return cls("", "text", default, **rest)
+
     def parse(self, raw: object) -> Any:
         if isinstance(raw, Mapping | list):
             raise InputError(f"{self.name} must be text, not {raw!r}")
@@ -43,7 +47,7 @@ class Settings(Text):
         return ",".join(sorted(pair.strip() for pair in pairs)) or None
 
 
-class Expectations(Param):
+class Expectations(Text):
     """For each pattern of layer names, what those layers must report."""
 
     def parse(self, raw: object) -> Any:
@@ -65,5 +69,5 @@ class _CacheType(Param):
         return None if value == "auto" else value
 
 
-KV_CACHE_DTYPE = _CacheType("kv_cache_dtype", "choice", label="kv_", choices=("auto", "fp8"), claimable=True)
-QUANTIZATION = choice("quantization", dict.fromkeys([*ON_LOAD, *METHODS[1:]]), None)
+KV_CACHE_DTYPE: Any = _CacheType("", "choice", label="kv_", choices=("auto", "fp8"), claimable=True, argument=True)
+QUANTIZATION = choice(dict.fromkeys([*ON_LOAD, *METHODS[1:]]), None)

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from conformance.formats import Array, FloatFormat
+from conformance.formats import Array, NumberFormat
 from conformance.formats.groups import Groups
 from conformance.formats.numbers import E4M3FNUZ, FLOAT32
 
 
-def greatest_code(fmt: FloatFormat, fp8_max: float | None = None) -> float:
+def greatest_code(fmt: NumberFormat, fp8_max: float | None = None) -> float:
     """The magnitude that quantizing saturates at. `fp8_max` lowers e4m3fnuz's alone."""
     return fp8_max if fp8_max and fmt is E4M3FNUZ else fmt.max
 
@@ -17,16 +17,12 @@ def dynamic_scale(amax: Array, greatest: float, scale_ub: float | None = None, m
 
 
 def fp8_quant(
-    x: Array, fmt: FloatFormat, groups: Groups, scale: Array | None = None, scale_ub: float | None = None
+    x: Array, fmt: NumberFormat, groups: Groups, scale: Array | None = None, scale_ub: float | None = None
 ) -> tuple[Array, Array]:
     """The codes' values and the float32 scales."""
     if scale is None:
         scale = FLOAT32.round(dynamic_scale(groups.amax(x), fmt.max, scale_ub))
     return fmt.round(x / groups.spread(np.where(scale > 0, scale, 1.0)), saturate=True), scale
-
-
-def dequantize(q: Array, scale: Array, granularity: str, group_size: int | None = None) -> Array:
-    return np.asarray(q * Groups.of(q.shape, granularity, group_size).spread(scale))
 
 
 def scatter(x: Array, slot_mapping: Array, slots: int) -> Array:

@@ -4,7 +4,6 @@ import numpy as np
 
 from conformance.formats import Array, FloatFormat
 from conformance.formats.mx import BLOCK, E8M0_BIAS, decode_e8m0
-from conformance.formats.packing import pack_bits, unpack_bits
 
 
 def block_amax(x: Array) -> Array:
@@ -31,13 +30,3 @@ def scale_codes(exponent: Array) -> Array:
 def element_scales(codes: Array) -> Array:
     """Each element's scale."""
     return np.repeat(decode_e8m0(codes), BLOCK, axis=1)
-
-
-def mx_quant(x: Array, element: FloatFormat, rule: str) -> tuple[Array, Array]:
-    """The packed codes and the E8M0 scales of finite `x`."""
-    scale = scale_codes(scale_exponent(block_amax(x), element, rule))
-    return pack_bits(element.encode(x / element_scales(scale), saturate=True), element.bits), scale
-
-
-def mx_dequant(packed: Array, scale: Array, element: FloatFormat) -> Array:
-    return element.decode(unpack_bits(packed, element.bits)) * element_scales(scale)

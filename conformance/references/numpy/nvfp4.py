@@ -1,26 +1,17 @@
-"""NVFP4: blocks of 16 E2M1 elements under an e4m3fn scale, under one float32 scale."""
+"""Two levels of scales, as in NVFP4: a narrow one for each block, under one in float32."""
 
 import numpy as np
 
 from conformance.formats import Array
-from conformance.formats.groups import Groups
-from conformance.formats.numbers import E2M1, E4M3FN
-from conformance.formats.packing import pack_bits, unpack_bits
-
-BLOCK = 16
+from conformance.formats.blocks import NVFP4, BlockFormat
+from conformance.formats.dtypes import float_format
 
 
-def block_scale(x: Array, global_scale: float) -> Array:
+def usual_global_scale(fmt: BlockFormat, x: Array) -> float:
+    """The one under which the greatest block scale is its type's maximum."""
+    return float(np.float32(np.abs(x).max(initial=0) / (fmt.element.max * float_format(fmt.scale).max))) or 1.0
+
+
+def block_scale(x: Array, global_scale: float, fmt: BlockFormat = NVFP4) -> Array:
     """Before it is rounded."""
-    return Groups(x.shape, 1, BLOCK).amax(x) / E2M1.max / global_scale
-
-
-def nvfp4_quant(x: Array, global_scale: float) -> tuple[Array, Array]:
-    """The packed codes, and the block scales' values."""
-    scale = E4M3FN.round(block_scale(x, global_scale), saturate=True)
-    divisor = np.repeat(np.where(scale > 0, scale * global_scale, np.inf), BLOCK, axis=1)
-    return pack_bits(E2M1.encode(x / divisor), 4), scale
-
-
-def nvfp4_dequant(packed: Array, scale: Array, global_scale: float) -> Array:
-    return E2M1.decode(unpack_bits(packed, 4)) * np.repeat(scale, BLOCK, axis=1) * global_scale
+    return fmt.groups(x.shape).amax(x) / fmt.element.max / global_scale

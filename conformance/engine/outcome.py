@@ -1,0 +1,84 @@
+"""What came of one task, and its record in the results."""
+
+import math
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from conformance.bounds.limits import Measure
+from conformance.cases.shipped import is_shipped
+from conformance.cases.tasks import Task
+from conformance.files.results.model import BACKEND_FAULTS, CaseResult, Status
+from conformance.op.problem import Problem
+from conformance.op.verdict import Verdict
+from conformance.ops import registry
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """`problem` is the one that decided the verdict, if the backend was called.
+
+    Attributes:
+        cause: Where the harness is at fault or gave up, what the tasks that share that have in common.
+    """
+
+    task: Task
+    status: Status
+    verdict: Verdict
+    problem: Problem | None = None
+    cause: str = ""
+
+    @classmethod
+    def undecided(cls, task: Task, status: Status, reason: str, cause: str = "") -> "Outcome":
+        """For a task that has no verdict."""
+        return cls(task, status, Verdict(Measure("", math.inf, reason)), cause=cause)
+
+    @property
+    def passed(self) -> bool:
+        return self.status == "passed"
+
+    @property
+    def message(self) -> str:
+        """The diagnosis and then the evidence, or the reason that it did not run."""
+        title, evidence = (
+            self.problem.title if self.problem and self.status == "failed" else "",
+            self.verdict.measure.message,
+        )
+        lines = ["; ".join(map(str, self.verdict.findings)), f"{title}: {evidence}" if title and evidence else evidence]
+        return "" if self.passed else "\n".join(filter(None, lines))
+
+    def result(self, seed: int) -> CaseResult:
+        case, measure, findings = self.task.case, self.verdict.measure, self.verdict.findings
+        details: dict[str, Any] = {"cause": self.cause}
+        if self.problem is not None and self.status in ("passed", "failed"):
+            details["share"] = float(f"{measure.share:.4g}") if math.isfinite(measure.share) else None
+            details["not_observed"] = ["memory", "strides"] if self.task.backend.staged else []
+        if self.status in BACKEND_FAULTS:
+            details["cause"] = findings[0].kind if findings else f"fails the check of {measure.check}"
+            details["ambiguous"] = any(finding.ambiguous for finding in findings)
+            details |= {"diagnosis": list(map(str, findings)), "replay": _replay_command(self.task, seed)}
+        return CaseResult(
+            id=case.id,
+            backend=self.task.backend.name,
+            method=self.task.key[2],
+            op=case.op_name,
+            status=self.status,
+            message=self.message,
+            suite=case.suite,
+            variant=str(case.values.get(case.op.variant) or ""),
+            params={name: value for name, value in case.values.items() if value is not None},
+            seed=seed,
+            check=measure.check,
+            **details | dict(self.verdict.details),
+        )
+
+
+def _replay_command(task: Task, seed: int) -> str:
+    words = ["conformance", "replay", task.case.id, "--backend", task.backend.spec]
+    if task.method and sum(method.op == task.method.op for method in task.backend.methods) > 1:
+        words += ["--method", task.method.name]
+    if task.case.file and not is_shipped(Path(task.case.file)):
+        words += ["--suite", task.case.file]
+    words += [word for place in registry.loaded() for word in ("--extend", place)]
+    return shlex.join(words + (["--seed", str(seed)] if seed else []))

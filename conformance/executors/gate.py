@@ -1,0 +1,69 @@
+"""Decide whether a task can run on this machine."""
+
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from typing import Any
+
+from conformance.cases.tasks import Task
+from conformance.executors.executor import Executor
+from conformance.executors.process import WorkerLost
+from conformance.files import hub
+from conformance.gating import requires
+from conformance.gating.hardware import GIB, lacking_memory
+from conformance.gating.requires import Unmet
+
+# An input, the copy that shows whether it was changed, and an output.
+_DEVICE_BYTES_PER_ELEMENT = 8
+
+
+class Gate:
+    """Hardware is judged before a backend is started, so that its missing library is not blamed."""
+
+    def __init__(self, pool: Executor) -> None:
+        self._pool = pool
+        self._symbols: dict[str, str | None] = {}
+
+    @cached_property
+    def facts(self) -> dict[str, Any]:
+        return self._pool.machine.facts()
+
+    def before_start(self, task: Task) -> Unmet | None:
+        if task.backend.device.startswith("cuda") and not self.facts["gpus"]:
+            return Unmet("gated", f"{task.backend.name} needs a GPU, and torch finds none")
+        case = task.case
+        examines_itself = not case.source and case.op.patterns[case.pattern].examiner  # and so gates itself
+        elements = 0 if examines_itself else case.op.elements(case.params)
+        if reason := lacking_memory(elements, self.facts["memory"]):
+            return Unmet("gated", reason)
+        needed, have = elements * _DEVICE_BYTES_PER_ELEMENT, self.facts.get("gpu_memory", 0)
+        if task.backend.device.startswith("cuda") and needed > have:
+            return Unmet("gated", f"needs about {needed / GIB:.0f} GiB on the GPU; here there are {have / GIB:.0f}")
+        return None if task.backend.has_facts else self.unmet(_requirements(task))
+
+    def after_start(self, task: Task, backend_facts: Mapping[str, Any]) -> Unmet | None:
+        return self.unmet(_requirements(task), backend_facts) if task.backend.has_facts else None
+
+    def holds(self, text: str, backend_facts: Mapping[str, Any]) -> bool:
+        """Whether a `requires` expression is true here."""
+        return self.unmet([text], backend_facts) is None
+
+    def unmet(self, texts: Iterable[str | None], backend_facts: Mapping[str, Any] = {}) -> Unmet | None:
+        """The first of these `requires` that is false here."""
+        parsed, facts = [requires.parse(text) for text in texts if text], {**self.facts, **backend_facts}
+        found = (requirement.unmet(facts, software) for software in (None, self) for requirement in parsed)
+        return next(filter(None, found), None)
+
+    def missing_symbol(self, name: str) -> str | None:
+        if name not in self._symbols:
+            try:
+                self._symbols[name] = self._pool.ask_once("missing_symbol", name)
+            except WorkerLost as lost:
+                self._symbols[name] = f"the process that imported {name} {lost.cause}"
+        return self._symbols[name]
+
+    def missing_repo(self, repo: str) -> str | None:
+        return None if hub.is_cached(repo) else hub.missing_repo(repo)
+
+
+def _requirements(task: Task) -> list[str | None]:
+    return [task.case.requires, task.method.requires if task.method else None]

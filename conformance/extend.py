@@ -1,0 +1,45 @@
+"""What the author of an op or of a block format imports. docs/extending.md is the guide.
+
+A module lists its ops in `OPS` and its formats in `FORMATS`. `--extend`, `load` or an entry point adds it.
+"""
+
+from conformance.api import Numerics
+from conformance.bounds.estimate import Arithmetic, Estimate
+from conformance.bounds.limits import Expected
+from conformance.bounds.sums import Weights, dot
+from conformance.formats.blocks import BlockFormat, Quantized, microscaling
+from conformance.formats.dtypes import float_format, store
+from conformance.formats.numbers import Array, Codebook, FloatFormat, IntFormat
+from conformance.formats.packing import BYTES, UNPACKED, Packing
+from conformance.op.base import Op
+from conformance.op.calls import Arguments, Outputs
+from conformance.op.operand import Operand
+from conformance.op.params import DTYPE, OUT_DTYPE, Param, axis, choice, count, flag, number, sequence_lengths
+from conformance.op.problem import Hypothesis, Output, Pattern, Problem, Rng
+from conformance.op.relations import Relation, shuffled
+from conformance.op.signature import Objections, Signature, Tensors
+from conformance.op.tensor import Extent, Tensor, split
+from conformance.ops import data
+from conformance.ops.attention.prefill import Prefill
+from conformance.ops.attention.signature import PrefillSignature
+from conformance.ops.dequantize.family import Dequantize, DequantizeSignature
+from conformance.ops.matmul.model import dropped_terms, expected_result
+from conformance.ops.matmul.scaled import ScaledProduct, ScaledSignature
+from conformance.ops.matmul.weight_only import WeightMatmul, WeightMatmulSignature
+from conformance.ops.moe.family import Moe
+from conformance.ops.moe.signature import MoeSignature
+from conformance.ops.quantize.family import Quantize, QuantizeSignature
+from conformance.ops.registry import all_ops, get_op, load
+from conformance.ops.weights import generated, misread
+from conformance.references.numpy.blocks import assemble, decode, quantize
+
+__all__ = [
+    "BYTES", "DTYPE", "OUT_DTYPE", "UNPACKED", "Arguments", "Arithmetic", "Array", "BlockFormat", "Codebook",
+    "Dequantize", "DequantizeSignature", "Estimate", "Expected", "Extent", "FloatFormat", "Hypothesis", "IntFormat",
+    "Moe", "MoeSignature", "Numerics", "Objections", "Op", "Operand", "Output", "Outputs", "Packing", "Param",
+    "Pattern", "Prefill", "PrefillSignature", "Problem", "Quantize", "QuantizeSignature", "Quantized", "Relation",
+    "Rng", "ScaledProduct", "ScaledSignature", "Signature", "Tensor", "Tensors", "WeightMatmul",
+    "WeightMatmulSignature", "Weights", "all_ops", "assemble", "axis", "choice", "count", "data", "decode", "dot",
+    "dropped_terms", "expected_result", "flag", "float_format", "generated", "get_op", "load", "microscaling",
+    "misread", "number", "quantize", "sequence_lengths", "shuffled", "split", "store",
+]  # fmt: skip

@@ -1,0 +1,97 @@
+"""Run all five checks on one problem."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from conformance.bounds.limits import Measure
+from conformance.judging.repeats import INTERMITTENT, VARYING, explain_difference
+from conformance.judging.standard import Judgement, Standard, checked_outputs, identical
+from conformance.op.calls import Call, Caller, Outputs, Refuted
+from conformance.op.problem import Problem
+from conformance.op.relations import Relation
+from conformance.op.verdict import Finding, Verdict
+
+# Relations and the second poison cost further calls, so they are kept to problems up to this size.
+SMALL_ELEMENTS = 1 << 20
+
+
+def run_checks(problem: Problem, caller: Caller, standard: Standard, *, relations: bool = True) -> Verdict:
+    """Raises `Refuted` for a fault that needs no limit to show it."""
+    return _Examination(problem, caller, standard).run(relations)
+
+
+def outputs_of(problem: Problem, caller: Caller, call: Call) -> Outputs:
+    """Once the memory around them, and their shapes and dtypes, are found right."""
+    reply = caller(call)
+    if reply.faults:
+        raise Refuted("memory", reply.faults[0], "; ".join(reply.faults[1:]))
+    return checked_outputs(problem, reply)
+
+
+@dataclass(frozen=True)
+class _Examination:
+    problem: Problem
+    caller: Caller
+    standard: Standard
+
+    def call(self, call: Call) -> Outputs:
+        return outputs_of(self.problem, self.caller, call)
+
+    def run(self, relations: bool) -> Verdict:
+        problem, op, first = self.problem, self.problem.op, self.problem.call
+        outputs = self.call(first)
+        judgement = self.standard.judge(problem, outputs)
+        if not judgement.passed:
+            return _outside_limits(judgement, first, outputs)
+        small = op.elements(problem.params) <= SMALL_ELEMENTS
+        failure = self.check_repeats(first, outputs, problem.params.repeat or int(small))
+        if failure is None and small and relations:
+            failure = self.check_relations(first, outputs)
+        return failure or Verdict(judgement.worst, details={"behaviour": op.behaviour(problem, outputs)})
+
+    def check_repeats(self, first: Call, outputs: Outputs, count: int) -> Verdict | None:
+        """The same call again, with the other poison in the memory around it."""
+        for index in range(count):
+            call = replace(first, poison="nan" if index % 2 else "huge")
+            again = self.call(call)
+            if identical(outputs, again):
+                continue
+            judgement = self.standard.judge(self.problem, again)
+            if not judgement.passed:
+                return _outside_limits(judgement, call, again)
+            if self.standard.numerics.deterministic:
+                findings = explain_difference(self.call, call, again) or [VARYING]
+                declaration = replace(self.standard.numerics, deterministic=False)
+                findings.append(
+                    Finding("looser", f"if that is intended, declare numerics={declaration!r}", advice=True)
+                )
+                return Verdict(Measure("repeat", np.inf, "the same call gave different results"), findings)
+        return None
+
+    def check_relations(self, first: Call, outputs: Outputs) -> Verdict | None:
+        problem = self.problem
+        related = problem.once("relations", lambda: list(problem.op.relations(problem, np.random.default_rng(0))))
+        for relation in related:
+            restored = self.restored(first, outputs, relation)
+            if identical(outputs, restored):
+                continue
+            judgement = self.standard.judge(problem, restored)
+            if not judgement.passed:
+                message = f"{relation.description}: {judgement.worst.message}"
+                by_chance = self.standard.judge(problem, self.restored(first, outputs, relation)).passed
+                finding = INTERMITTENT if by_chance else Finding(f"wrong {relation.description}")
+                return Verdict(Measure("relation", judgement.worst.share, message), [finding])
+        return None
+
+    def restored(self, first: Call, outputs: Outputs, relation: Relation) -> Outputs:
+        """What the related call says that the first one's outputs are."""
+        restored = relation.restore(self.call(replace(first, arguments=relation.arguments)))
+        if relation.unrelated_rows is not None:
+            for output, original in zip(restored, outputs, strict=True):
+                output[relation.unrelated_rows] = original[relation.unrelated_rows]
+        return restored
+
+
+def _outside_limits(judgement: Judgement, call: Call, outputs: Outputs) -> Verdict:
+    return Verdict(judgement.worst, call=call, outputs=outputs, comparisons=judgement.comparisons)

@@ -1,0 +1,169 @@
+"""An op's signature: its parameters, its tensors over named axes, its rules and its work."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import ChainMap
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+from typing import Any, ClassVar, Self, TypeAlias
+
+from conformance.errors import InputError
+from conformance.op.calls import Arguments
+from conformance.op.params import Param
+from conformance.op.tensor import Extent, Tensor
+
+# By name: a tensor, the type of a plain value that the input pattern makes, or None for one that is left out.
+Tensors: TypeAlias = Mapping[str, Tensor | type | None]
+# The parameter to blame, and what is wrong.
+Objections: TypeAlias = Iterator[tuple[str, str]]
+_Declared: TypeAlias = tuple[Tensors, Mapping[str, Tensor], Mapping[str, Tensor]]
+
+# A sample of about this many elements shows what a larger tensor would.
+SAMPLE_ELEMENTS = 1 << 20
+
+
+class Signature:
+    """The class declares the parameters, as typed fields. An instance holds one case's values.
+
+    In an id, a class's new fields stand before those of its last base, its family; or after them under `append=True`.
+    A value that is left to a case's own tensors is None until those are read.
+
+    Attributes:
+        switches: For each optional argument, the parameter that sets it, unless the two share a name.
+        in_place: The arguments that the kernel writes. They are judged as outputs, after those that it returns.
+        aliases: Further names for `where`, each with the attribute that it stands for.
+    """
+
+    fields: ClassVar[Mapping[str, Param]] = {}
+    switches: ClassVar[Mapping[str, str]] = {}
+    in_place: ClassVar[tuple[str, ...]] = ()
+    aliases: ClassVar[Mapping[str, str]] = {}
+
+    layout: str | None = None
+    repeat: int | None = None
+
+    def __init_subclass__(cls, append: bool = False) -> None:
+        *mixed_in, family = (getattr(base, "fields", {}) for base in cls.__bases__)
+        own = {name: value.named(name) for name, value in vars(cls).items() if isinstance(value, Param)}
+        for name in own.keys() & vars(Signature).keys():
+            raise InputError(f"{cls.__name__}: a parameter cannot be named {name}")
+        fields = ChainMap(own, *mixed_in, family)
+        new = [name for name in own if name not in family]
+        order = [*itertools.chain(*mixed_in), *((*family, *new) if append else (*new, *family))]
+        cls.fields = {name: fields[name] for name in order}
+
+    def __init__(self, **values: Any) -> None:
+        vars(self).update(values)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Signature) and vars(self) == vars(other)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
+
+    def changed(self, **values: Any) -> Self:
+        return type(self)(**vars(self) | values)
+
+    def fill_in(self) -> None:
+        """Give the defaults to the values that a case's own tensors have left open."""
+        vars(self).update({name: param.default for name, param in self.fields.items() if getattr(self, name) is None})
+
+    def inputs(self) -> Tensors:
+        """The arguments that are no parameters. Every name is listed, whatever the values."""
+        return {}
+
+    def outputs(self) -> Tensors:
+        """What the kernel returns, in order."""
+        return {}
+
+    def rules(self) -> Objections:
+        """Values that do not go together. What must divide an axis follows from the tensors."""
+        return iter(())
+
+    def flops(self) -> int:
+        """Two for each multiply-add of a matrix product, and none for an op without one."""
+        return 0
+
+    def independent(self) -> Mapping[str, int]:
+        """The axes whose entries do not affect each other, each with a length that is enough for a sample."""
+        return {}
+
+    # The rest follows from those.
+
+    @property
+    def output_dtype(self) -> str:
+        """`out_dtype` for an op that has it, and otherwise `dtype`."""
+        return str(vars(self).get("out_dtype") or vars(self)["dtype"])
+
+    @property
+    def _declared(self) -> _Declared:
+        return _declare(type(self), *vars(self).items()) if self.fields else ({}, {}, {})  # type: ignore[arg-type]
+
+    @property
+    def input_tensors(self) -> Mapping[str, Tensor]:
+        return self._declared[1]
+
+    @property
+    def output_tensors(self) -> Mapping[str, Tensor]:
+        return self._declared[2]
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return *self.input_tensors.values(), *self.output_tensors.values()
+
+    def arguments(self) -> dict[str, Any]:
+        """All of a call's arguments: those of `inputs`, and the values of the plain ones."""
+        plain = {name: getattr(self, name) for name, param in self.fields.items() if param.argument}
+        return {**self._declared[0], **plain}
+
+    def size_of(self, axis: str) -> int | None:
+        return getattr(self, axis, None)
+
+    def is_set(self, name: str) -> bool:
+        """For a flag that only some ops of a family have."""
+        return vars(self).get(name) is not None
+
+    def extents_of(self, axis: str) -> list[Extent]:
+        return [extent for tensor in self.tensors for _, extent in tensor.extents if extent.axis == axis]
+
+    def multiple_of(self, axis: str) -> int:
+        """What must divide an axis."""
+        return math.lcm(*(extent.per for extent in self.extents_of(axis) if not extent.ragged))
+
+    def unit_of(self, axis: str) -> int:
+        """How many neighbours along an axis share a scale or a word."""
+        return math.lcm(*(extent.per for extent in self.extents_of(axis)))
+
+    def indivisible(self) -> Objections:
+        whole = {extent for tensor in self.tensors for _, extent in tensor.extents if not extent.ragged}
+        broken = (extent for extent in whole if (self.size_of(extent.axis) or 0) % extent.per)
+        for axis, extent in {each.axis: each for each in sorted(broken, key=lambda each: each.per)}.items():
+            size, multiple = getattr(self, axis), self.multiple_of(axis)
+            nearest = max(round(size / multiple), 1) * multiple
+            yield axis, f"{axis} = {size} is no multiple of {extent.unit or extent.per}; the nearest is {nearest}"
+
+    def read(self, arguments: Arguments) -> Mapping[str, Any]:
+        """The parameters that a user's own arguments decide. Raises `KeyError` if no tensor gives some axis."""
+        found: dict[str, list[tuple[int, int]]] = {}
+        for name, tensor in self.input_tensors.items():
+            shape = getattr(arguments.get(name), "shape", ())
+            for place, extent in tensor.extents if len(shape) == len(tensor.lengths) else ():
+                if not (extent.padded_to or extent.plus) and (extent.per == 1 or not extent.ragged):
+                    found.setdefault(extent.axis, []).append((extent.per, shape[place] // extent.times * extent.per))
+        axes = (name for name, param in self.fields.items() if param.kind == "count" and param.from_source)
+        return {axis: min(found[axis], key=lambda pair: pair[0])[1] for axis in axes}
+
+
+@lru_cache(maxsize=256)
+def _declare(kind: type[Signature], *values: tuple[str, Any]) -> _Declared:
+    """The inputs, the tensors among them, and all output tensors. A format that is not yet known is the default."""
+    p = kind(**dict(values))
+    for name, param in kind.fields.items():
+        if param.kind == "choice" and getattr(p, name) is None:
+            setattr(p, name, param.default)
+    inputs = p.inputs()
+    outputs = {**p.outputs(), **{name: inputs[name] for name in kind.in_place}}
+    given, returned = ({k: v for k, v in each.items() if isinstance(v, Tensor)} for each in (inputs, outputs))
+    return inputs, given, returned

@@ -1,1 +1,0 @@
-"""Input patterns and error models that several op families use."""

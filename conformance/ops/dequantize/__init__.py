@@ -1,0 +1,1 @@
+"""Decoders: a block format into a matrix."""

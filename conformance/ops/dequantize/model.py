@@ -1,0 +1,52 @@
+"""The error model of a decoder: the exact value, rounded to the output type as IEEE does."""
+
+import numpy as np
+
+from conformance.api import Numerics
+from conformance.bounds.estimate import Arithmetic, Estimate
+from conformance.bounds.limits import MATRIX, Expected
+from conformance.bounds.sums import Weights
+from conformance.formats.dtypes import float_format
+from conformance.formats.groups import Groups
+from conformance.formats.numbers import FLOAT32
+
+# The fewest weights that share a scale.
+_RUN = 16
+
+
+def expected_weights(
+    weights: Weights, dtype: str, numerics: Numerics, *, exact: bool = True, scale_rounds: bool = True
+) -> Expected:
+    """What a decoder may return.
+
+    Args:
+        exact: float32 holds every step of the decoding.
+        scale_rounds: 16-bit intermediates may round a scale; they cannot round a power of two.
+    """
+    arithmetic, output = Arithmetic(numerics, dense=False), float_format(dtype)
+    estimate = Estimate(weights.value)
+    if not exact:
+        estimate = estimate.widened(_float32_error(weights))
+    if arithmetic.narrow:
+        if scale_rounds:
+            estimate = estimate.widened(weights.decoding_error(arithmetic))
+        estimate = arithmetic.last_stage(estimate, output)
+    least_normal = max(output.min_normal, arithmetic.intermediate.min_normal)
+    flushed = numerics.flush_subnormals and np.abs(weights.value) < least_normal
+    too_large = arithmetic.narrow and _too_large(weights, arithmetic, _RUN if scale_rounds else 1)
+    return Expected("output", MATRIX, estimate, output, zero_allowed=flushed, may_overflow=too_large)
+
+
+def _too_large(weights: Weights, arithmetic: Arithmetic, run: int) -> np.ndarray:
+    """Weights that the intermediates' type cannot hold, and the others in their `run`, whose scale may overflow."""
+    groups, fmt = Groups(weights.value.shape, 1, run), arithmetic.intermediate
+    return groups.spread(groups.reduce(weights.magnitude) > fmt.max * (1 - 2 * fmt.unit))
+
+
+def _float32_error(weights: Weights) -> np.ndarray:
+    """Two roundings, for weights that need nearly all of float32's bits. Shorter ones stay exact, ties too."""
+    step = 4 * FLOAT32.ulp(weights.magnitude)
+    short = np.fmod(weights.value, step) == 0
+    if weights.offset is not None:  # the difference of two rounded terms may be short by chance
+        short &= np.fmod(weights.offset, step) == 0
+    return np.where(short, 0.0, step / 2)

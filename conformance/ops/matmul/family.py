@@ -1,0 +1,45 @@
+"""What all products `x @ W.T` share."""
+
+from collections.abc import Iterator
+
+from typing_extensions import TypeVar
+
+from conformance.op.base import Op
+from conformance.op.params import axis
+from conformance.op.problem import Problem, Rng
+from conformance.op.relations import Relation, shuffled
+from conformance.op.signature import SAMPLE_ELEMENTS, Signature, Tensors
+from conformance.op.tensor import Tensor
+from conformance.ops.matmul.model import RELAXATIONS
+
+SAMPLE_TOKENS = 128
+
+
+class ProductSignature(Signature):
+    """`m` tokens of `k` against `n` rows of weights."""
+
+    m: int = axis(16, least=0)
+    n: int = axis(64)
+    k: int = axis(256)
+
+    def outputs(self) -> Tensors:
+        return {"output": Tensor(self.output_dtype, "m", "n")}
+
+    def flops(self) -> int:
+        return 2 * self.m * self.n * self.k
+
+    def independent(self) -> dict[str, int]:
+        return {"n": SAMPLE_ELEMENTS // self.k, "m": SAMPLE_TOKENS}
+
+
+P = TypeVar("P", bound=ProductSignature, default=ProductSignature)
+
+
+class Product(Op[P]):
+    relaxations = RELAXATIONS
+    exact_patterns: tuple[str, ...] = ("exact", "one_hot")
+    runs_layers = True
+
+    def relations(self, problem: Problem[P], rng: Rng) -> Iterator[Relation]:
+        if problem.dense:
+            yield shuffled(problem, rng, "m", "tokens")

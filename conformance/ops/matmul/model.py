@@ -1,0 +1,63 @@
+"""The error model and the known faults of any `x @ W.T`."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from conformance.bounds.estimate import Arithmetic, Estimate
+from conformance.bounds.limits import MATRIX, Expected
+from conformance.formats import Array
+from conformance.formats.dtypes import float_format, store
+from conformance.formats.groups import Groups
+from conformance.op.base import Op
+from conformance.op.problem import Hypothesis, Problem
+
+RELAXATIONS: Mapping[str, Sequence[Any]] = {
+    **Op.relaxations,
+    "activation_block": (32, 256),
+    "accumulator_bits": (14,),
+    "promote_every": (None,),
+    "split_k": (64,),
+}
+
+
+def expected_result(
+    arithmetic: Arithmetic,
+    estimate: Estimate,
+    dtype: str,
+    axes: tuple[str, ...] = MATRIX,
+    bias: float = 0.0,
+    free: Array | bool = False,
+) -> Expected:
+    """A sum that is rounded to `dtype`. `bias` is the error of scales that many elements share."""
+    output = float_format(dtype)
+    estimate = arithmetic.flushed(arithmetic.last_stage(estimate, output), output)
+    if arithmetic.numerics.activation_block:  # where blocks have much the same amax, their scales all round one way
+        bias += arithmetic.intermediate.unit
+    too_large = arithmetic.narrow and np.abs(estimate.value) + estimate.bound > arithmetic.intermediate.max
+    return Expected(
+        "output", axes, estimate, output, free=free, may_overflow=too_large, statistical=arithmetic.dense, bias=bias
+    )
+
+
+def dropped_terms(problem: Problem, name: str = "x") -> Iterator[Hypothesis]:
+    """A reduction that stops early."""
+    x, dtype = problem.values(name), problem.arguments[name].dtype.name
+    k = x.shape[-1]
+    tails = {k % tile for tile in (8, 16, 32, 64, 128, 256, 512)} | {1, 32, 256, k - 4096}
+    for tail in sorted(tail for tail in tails if 0 < tail < k):
+        cut = store(np.where(np.arange(k) < k - tail, x, 0.0), dtype)
+        yield Hypothesis(f"leaves the last {tail} of K out of the sum", problem.changed(**{name: cut}))
+
+
+def misquantized_activations(problem: Problem, name: str = "x") -> Iterator[Hypothesis]:
+    """Ways to get int8 activations wrong. Blocks of 32 and of 256 are tried."""
+    x, dtype = problem.values(name), problem.arguments[name].dtype.name
+    for block in (32, 256):
+        groups = Groups(x.shape, 1, block)
+        step = groups.spread(np.maximum(groups.amax(x), 1e-30)) / 127
+        codes = np.trunc(x / step * (1 + 1e-9))
+        if np.any(codes != np.round(x / step)):
+            truncated = problem.changed(**{name: store(codes * step, dtype)})
+            yield Hypothesis("truncates when it quantizes activations to int8", truncated)

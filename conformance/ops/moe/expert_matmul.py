@@ -1,0 +1,73 @@
+"""Each token against the weights of each of its experts, in any block format."""
+
+from collections.abc import Callable, Iterator, Mapping
+
+import numpy as np
+
+from conformance.api import Numerics
+from conformance.bounds.estimate import Estimate
+from conformance.bounds.limits import Expected
+from conformance.formats import Array
+from conformance.formats.blocks import Quantized
+from conformance.op.calls import Arguments, Outputs
+from conformance.op.operand import Operand
+from conformance.op.problem import Hypothesis, Problem, Rng
+from conformance.op.signature import Tensors
+from conformance.op.tensor import Tensor
+from conformance.ops.matmul.model import expected_result
+from conformance.ops.matmul.weight_only import WeightMatmul, WeightMatmulSignature, product
+from conformance.ops.moe import routing
+from conformance.ops.weights import generated
+from conformance.references.numpy.moe import routes
+
+
+class ExpertMatmulSignature(WeightMatmulSignature, routing.Routed):
+    @property
+    def weight(self) -> Operand:
+        return Operand.of(self.block_format, "n", "k", "weight", stack="experts")
+
+    def inputs(self) -> Tensors:
+        return {**super().inputs(), "topk_ids": Tensor("int32", "m", "topk", indexes="experts")}
+
+    def outputs(self) -> Tensors:
+        return {"output": Tensor(self.dtype, "m", "topk", "n")}
+
+    def flops(self) -> int:
+        return super().flops() * self.topk
+
+    def independent(self) -> dict[str, int]:
+        return {"m": super().independent()["m"], "experts": routing.SAMPLE_EXPERTS}
+
+    def assemble(self, rng: Rng, x: Array, layer: Callable[[], Quantized], *, probe: bool = False) -> Arguments:
+        ids = routing.route(self, rng, self.experts, self.k if probe else None)[1]
+        return {**super().assemble(rng, x, lambda: generated.stacked(self.experts, lambda _: layer())), "topk_ids": ids}
+
+
+_Problem = Problem[ExpertMatmulSignature]
+
+
+class ExpertMatmul(WeightMatmul[ExpertMatmulSignature]):
+    runs_layers = False
+
+    def elements(self, p: ExpertMatmulSignature) -> int:
+        """Experts are decoded one at a time, and stay packed until then."""
+        m, n, k = (size or 1 for size in (p.m, p.n, p.k))
+        return max(m * k, n * k, m * n) * max(p.topk or 1, (p.experts or 1) // 8)
+
+    def expect(self, problem: _Problem, numerics: Numerics) -> Expected:
+        p, arithmetic = problem.params, problem.arithmetic(numerics)
+        parts = np.zeros((3, p.m, p.topk, p.n))
+        for expert, tokens, places in routes(problem.arguments["topk_ids"]):
+            estimate = product(arithmetic, problem.values("x")[tokens], p.weight.weights(problem.arguments, expert))
+            for whole, part in zip(parts, (estimate.value, *estimate.errors), strict=True):
+                whole[tokens, places] = part
+        return expected_result(arithmetic, Estimate(*parts), p.dtype, ("token", "choice", "column"))
+
+    def hypotheses(self, problem: _Problem, outputs: Outputs) -> Iterator[Hypothesis]:
+        yield from super().hypotheses(problem, outputs)
+        if ((ids := problem.arguments["topk_ids"]) < 0).any():
+            wrapped = problem.changed(topk_ids=ids % problem.params.experts)
+            yield Hypothesis("takes an id of -1 for the last expert", wrapped)
+
+    def labels(self, problem: _Problem) -> Mapping[str, Array]:
+        return {"expert": routing.reach(problem.arguments["topk_ids"], problem.params.experts)}

@@ -1,0 +1,1 @@
+"""Quantizers: a matrix into a block format."""

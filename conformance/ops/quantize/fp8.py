@@ -1,0 +1,153 @@
+"""`fp8_quant`: a matrix to FP8 codes and float32 scales."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from conformance.formats import Array
+from conformance.formats.dtypes import store
+from conformance.formats.groups import Groups
+from conformance.formats.numbers import E4M3FN, E4M3FNUZ, FLOAT32, FP8_FORMATS
+from conformance.op.base import Op
+from conformance.op.calls import Outputs
+from conformance.op.params import count, flag, number
+from conformance.op.problem import Hypothesis, Problem, Rng
+from conformance.op.relations import Relation, scaled_exactly, shuffled
+from conformance.op.signature import Objections, Tensors
+from conformance.op.tensor import Extent
+from conformance.op.verdict import LEAST_EVIDENCE
+from conformance.ops.huge import huge
+from conformance.ops.quantize.family import Quantize, QuantizeSignature
+from conformance.ops.quantize.model import amax_features
+from conformance.ops.quantize.sweep import EVERY_FLOAT32
+from conformance.ops.weights.formats import Fp8
+
+_PER_ROW = ("token", "group")
+
+
+class Fp8QuantSignature(Fp8, QuantizeSignature):
+    static: bool | None = flag()
+    scale_ub: float | None = number(claimable=True)
+    pad_rows_to: int | None = count(label="pad", claimable=True)
+
+    @property
+    def rows(self) -> Extent:
+        return Extent("m", padded_to=self.pad_rows_to or 0)
+
+    def inputs(self) -> Tensors:
+        return {**super().inputs(), **self.static_inputs("scale")}
+
+    def rules(self) -> Objections:
+        yield from super().rules()
+        if self.static and self.scale_ub:
+            yield "scale_ub", "scale_ub bounds a dynamic scale, so it cannot go with static"
+
+    def independent(self) -> dict[str, int]:
+        return {} if self.pad_rows_to else super().independent()
+
+    def peaks(self) -> tuple[float, ...]:
+        return (E4M3FNUZ.max, 224.0) if self.block_format.element is E4M3FNUZ else super().peaks()
+
+
+_Problem = Problem[Fp8QuantSignature]
+
+
+def _groups(problem: _Problem) -> Groups:
+    return problem.params.block_format.groups(problem.arguments["x"].shape)
+
+
+def _close(got: Array, value: Array) -> Array:
+    return np.isclose(got, value, rtol=1e-6, atol=0)
+
+
+def _excess(right: Array, scale: Array) -> float:
+    """What the least scale is too great by, or 0 unless enough different scales are too great to show a constant."""
+    above = (scale > right) & ~_close(scale, right) & (right > 0)
+    if np.unique(right[above]).size < LEAST_EVIDENCE:
+        return 0.0
+    return float((scale - right)[above][np.argmin(right[above])])
+
+
+def _wrong_scales(problem: _Problem, scale: Array) -> Iterator[Hypothesis]:
+    """Ways to get a dynamic scale wrong, each as the static problem that the kernel then solves."""
+    groups, x, most = _groups(problem), problem.values("x"), FP8_FORMATS[problem.arguments["format"]].max
+    amax = groups.amax(x)
+    ideal = amax / most
+    candidates = {
+        "takes amax without the absolute value": groups.reduce(np.maximum(x, 0)) / most,
+        "rounds the scale up to a power of two": np.exp2(np.ceil(np.log2(ideal))),
+        **{f"scales amax to {top:g}": amax / top for top in (E4M3FN.max, E4M3FNUZ.max, 256.0)},
+    }
+    for width in (width for width in (4, 8, 16, 32, 64, 128, 256) if width < x.shape[1]):
+        body = np.where(np.arange(x.shape[1]) < x.shape[1] // width * width, x, 0.0)
+        candidates[f"leaves the last {x.shape[1] % width} columns out of amax"] = groups.amax(body) / most
+    candidates["adds an epsilon to amax or to the scale"] = ideal + _excess(ideal, scale)
+    explained, right = False, _close(scale, ideal)
+    for cause, wrong in candidates.items():
+        if np.array_equal(wrong, ideal):
+            continue
+        guarded = wrong < 2 * FLOAT32.min_normal  # a kernel puts something else in place of such a scale
+        each = np.where(guarded, ~right | (wrong == ideal), _close(scale, wrong))
+        fits = bool(each.all() and not guarded.all() and not right.all())
+        explained |= fits
+        # One that does not fit is given too, so that a control can refute what fitted by chance elsewhere.
+        yield Hypothesis(cause, problem.changed(scale=scale if fits else store(wrong, "float32")))
+    of_an_element = groups.reduce(_close(np.abs(x), groups.spread(scale) * most)).all()
+    by_chance = problem.arguments["scale_ub"] or np.any(np.frexp(scale)[0] <= 0.5)  # a round number may equal one
+    if of_an_element and not (explained or by_chance or right.all()):
+        yield Hypothesis("leaves some elements out of amax", problem.changed(scale=scale))
+
+
+class Fp8Quant(Quantize[Fp8QuantSignature]):
+    name = "fp8_quant"
+    signature = Fp8QuantSignature
+    patterns = {
+        **Quantize.patterns,
+        "every_float32": EVERY_FLOAT32,
+        "huge": huge(Quantize.patterns["outliers"], "m").needing(
+            "granularity", lambda p: p.granularity in _PER_ROW, "the input huge needs the granularity token or group"
+        ),
+    }
+    relaxations = {"min_scale": (1e-12, 1e-10, 1 / (448 * 512)), "fp8_max": (224,), **Op.relaxations}
+
+    def relations(self, problem: _Problem, rng: Rng) -> Iterator[Relation]:
+        p, arguments = problem.params, problem.arguments
+        if p.granularity == "tensor" or (p.granularity in _PER_ROW and not p.pad_rows_to):
+            yield shuffled(problem, rng, "m", "rows")
+        if p.static and (doubled := scaled_exactly(arguments["x"], 2)) is not None:
+            moved = {**arguments, "x": doubled, "scale": 2 * arguments["scale"]}
+            yield Relation("with x and the scale both doubled", moved, lambda outputs: (outputs[0], outputs[1] / 2))
+
+    def hypotheses(self, problem: _Problem, outputs: Outputs) -> Iterator[Hypothesis]:
+        arguments, (q, scale) = problem.arguments, outputs
+        fmt, groups, x = FP8_FORMATS[arguments["format"]], _groups(problem), problem.values("x")
+        for name, other in FP8_FORMATS.items():
+            if other is not fmt:
+                relabelled = q.view(store(0.0, name).dtype)
+                yield Hypothesis(f"encodes as {name}", problem.changed(format=name), (relabelled, scale))
+        codes, unscaled = q.view(np.uint8), groups.spread(scale == 0)
+        if unscaled.any():
+            yield Hypothesis("divides by a scale of zero", outputs=((codes * ~unscaled).view(q.dtype), scale))
+        if fmt.specials == "fnuz":
+            mended = (codes * ((codes != 0x80) | unscaled | ~np.signbit(x))).view(q.dtype)
+            yield Hypothesis("writes negative zero as 0x80, which is NaN in this format", outputs=(mended, scale))
+        given = arguments["scale"]
+        inverted = given is not None and np.allclose(scale * given[: len(scale)], 1)
+        yield Hypothesis(
+            "returns the reciprocal of the scale", outputs=(q, given[: len(scale)] if inverted else 1 / scale)
+        )
+        if arguments["scale_ub"]:
+            yield Hypothesis("ignores scale_ub", problem.changed(scale_ub=None))
+            yield Hypothesis(
+                "bounds the scale by scale_ub, not amax", problem.changed(scale_ub=arguments["scale_ub"] * fmt.max)
+            )
+        if given is not None:
+            yield Hypothesis("ignores the static scale", problem.changed(scale=None))
+            return
+        yield from _wrong_scales(problem, scale)
+
+    def features(self, problem: _Problem) -> Iterator[tuple[str, Array]]:
+        return amax_features(_groups(problem), problem.values("x"))
+
+
+OPS = [Fp8Quant()]

@@ -1,0 +1,70 @@
+"""`int8_quant` and `int4_quant`: symmetric, or with zero points."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from conformance.formats.blocks import BlockFormat, scaled
+from conformance.formats.numbers import INT4, INT8
+from conformance.op.base import Op
+from conformance.op.calls import Outputs
+from conformance.op.params import choice, flag
+from conformance.op.problem import Hypothesis, Problem
+from conformance.op.signature import Tensors
+from conformance.ops.quantize.family import Quantize, QuantizeSignature
+from conformance.ops.quantize.inputs import Target
+from conformance.ops.weights import misread
+from conformance.ops.weights.formats import Int4
+
+
+class _IntegerSignature(QuantizeSignature):
+    def target(self) -> Target:
+        """Its data are those of the signed format."""
+        signed = INT8 if self.block_format.element is INT8 else INT4
+        return replace(super().target(), element=signed, peaks=(signed.max, signed.max + 0.5))
+
+
+class Int8QuantSignature(_IntegerSignature):
+    scheme: str = choice(("symmetric", "asymmetric"), "symmetric")
+    granularity: str = choice(("tensor", "token"), "tensor")
+    static: bool | None = flag()
+
+    @property
+    def block_format(self) -> BlockFormat:
+        return scaled(INT8, self.granularity, asymmetric=self.scheme == "asymmetric")
+
+    def inputs(self) -> Tensors:
+        return {**super().inputs(), **self.static_inputs("scale", "zero_point")}
+
+
+class Int4QuantSignature(Int4, _IntegerSignature):
+    pass
+
+
+class _IntegerQuant(Quantize):
+    relaxations = {"full_range": (True,), "min_scale": (1e-12, 1e-10, 2.0**-23, 1e-5), **Op.relaxations}
+
+    def hypotheses(self, problem: Problem, outputs: Outputs) -> Iterator[Hypothesis]:
+        yield Hypothesis("returns the reciprocal of the scale", outputs=(outputs[0], 1 / outputs[1], *outputs[2:]))
+        if len(outputs) == 3:
+            yield Hypothesis("returns the zero point with the wrong sign", outputs=(*outputs[:2], -outputs[2]))
+
+
+class Int8Quant(_IntegerQuant):
+    name = "int8_quant"
+    signature = Int8QuantSignature
+    variant = "scheme"
+
+
+class Int4Quant(_IntegerQuant):
+    name = "int4_quant"
+    signature = Int4QuantSignature
+
+    def hypotheses(self, problem: Problem, outputs: Outputs) -> Iterator[Hypothesis]:
+        yield from super().hypotheses(problem, outputs)
+        packed, *scales = outputs
+        for cause, mended in misread.packings(packed, 4):
+            yield Hypothesis(cause, outputs=(mended, *scales))
+        yield Hypothesis("stores codes with an offset of 8", outputs=(packed ^ 0x88, *scales))
+
+
+OPS = [Int8Quant(), Int4Quant()]

@@ -1,0 +1,119 @@
+"""The error model of a quantizer with floating-point scales: the scale on its own, then the codes under it."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from conformance.api import Numerics
+from conformance.bounds.estimate import RECIPROCAL_ERROR, Arithmetic, Estimate
+from conformance.bounds.limits import MATRIX, Expected
+from conformance.formats import Array, NumberFormat
+from conformance.formats.groups import Groups
+from conformance.formats.numbers import FLOAT32, is_power_of_two
+from conformance.op.problem import Comparison
+
+SCALES = ("scale row", "scale column")
+
+
+@dataclass(frozen=True)
+class Quantizer:
+    """`x ≈ codes * scale` in `groups`, where `scale` is the exact scale that the op defines.
+
+    Attributes:
+        static: The scale was given, not computed.
+        limit: The greatest magnitude of a code, if that is under the format's.
+    """
+
+    x: Array
+    groups: Groups
+    element: NumberFormat
+    scale: Array
+    static: bool
+    numerics: Numerics
+    limit: float = np.inf
+
+    @cached_property
+    def arithmetic(self) -> Arithmetic:
+        return Arithmetic(self.numerics, dense=False)
+
+    @cached_property
+    def amax(self) -> Array:
+        return self.groups.amax(self.x)
+
+    @cached_property
+    def unruled(self) -> Array:
+        """Groups whose dynamic scale would come from NaN or Inf."""
+        return np.asarray(~np.isfinite(self.amax) & (not self.static))
+
+    @cached_property
+    def degenerate(self) -> Array:
+        """Groups that are all zero, or whose dynamic scale underflows float32 or the intermediates' type."""
+        if self.static:
+            return np.zeros(self.scale.shape, bool)
+        fmt, flushes = self.arithmetic.intermediate, self.numerics.flush_subnormals
+        least = max(fmt.min_normal if flushes else fmt.min_subnormal, 2 * FLOAT32.min_normal)
+        flushed = flushes & (self.amax < FLOAT32.min_normal)
+        return np.asarray(~self.unruled & ((self.amax == 0) | flushed | (self.scale < least)))
+
+    @cached_property
+    def expected_scale(self) -> Expected:
+        estimate = Estimate(self.scale, 0.0 if self.static else RECIPROCAL_ERROR * self.scale)
+        if self.arithmetic.narrow:
+            fmt = self.arithmetic.intermediate
+            # A computed scale comes from a rounded maximum or reciprocal. It may round, but never to zero.
+            bound = self.arithmetic.rounded(estimate.widened(0.0 if self.static else fmt.unit * self.scale)).bound
+            estimate = Estimate(self.scale, np.minimum(bound, 0.999 * self.scale))
+        return Expected("scale", SCALES, estimate, FLOAT32, free=self.unruled | self.degenerate)
+
+    def expected_codes(self, returned: Array, zero_point: Array | float = 0.0) -> Expected:
+        """The codes under the scale that the kernel returned, which is checked on its own."""
+        groups, fmt = self.groups, self.arithmetic.intermediate
+        exact = is_power_of_two(returned) & (returned == self.scale)
+        relative = np.where(exact, 0.0, RECIPROCAL_ERROR + (2 * fmt.unit if self.arithmetic.narrow else 0.0))
+        quotient = np.clip(self.x / groups.spread(returned), -1e300, 1e300)
+        estimate = Estimate(quotient, groups.spread(relative) * np.abs(quotient))
+        if self.arithmetic.narrow:
+            slip = np.abs(fmt.round(self.x, saturate=True) - self.x) / groups.spread(returned)
+            slip += np.abs(quotient) * groups.spread(
+                np.where(returned < fmt.min_normal, fmt.min_subnormal / returned, 0)
+            )
+            estimate = Arithmetic(Numerics(), dense=False).rounded(estimate.widened(slip), fmt)
+        if np.any(zero_point):
+            estimate = Estimate(quotient + zero_point, estimate.bound + FLOAT32.unit * np.abs(quotient + zero_point))
+        if self.limit < self.element.max:
+            beyond = np.abs(quotient) - estimate.bound > self.limit
+            estimate = Estimate(np.clip(estimate.value, -self.limit, self.limit), np.where(beyond, 0.0, estimate.bound))
+        unscaled = ~(np.isfinite(returned) & (returned > 0))
+        free = groups.spread(self.unruled | self.degenerate | unscaled) | ~np.isfinite(self.x)
+        flushed = self.numerics.flush_subnormals and (
+            (np.abs(quotient) < self.element.min_normal) | (np.abs(self.x) < fmt.min_normal)
+        )
+        return Expected("q", MATRIX, estimate, self.element, saturate=True, free=free, zero_allowed=flushed)
+
+    def compare_degenerate(self, codes: Array, scale: Array, zero_point: Array | float = 0.0) -> list[Comparison]:
+        """Where there is no usable scale, any finite codes will do that dequantize to next to nothing."""
+        if not self.degenerate.any():
+            return []
+        groups = self.groups
+        estimate = Estimate(np.zeros(self.x.shape), groups.spread(np.where(self.degenerate, 2 * self.amax, 0.0)))
+        expected = Expected(
+            "q × scale in a zero or tiny group", MATRIX, estimate, FLOAT32, free=~groups.spread(self.degenerate)
+        )
+        finite = Expected("scale", SCALES, Estimate(np.zeros(scale.shape), FLOAT32.max), FLOAT32, free=~self.degenerate)
+        return [(expected, (codes - zero_point) * groups.spread(scale)), (finite, scale)]
+
+
+def amax_features(groups: Groups, x: Array) -> Iterator[tuple[str, Array]]:
+    """Each group's maximum, for its scale and for its elements."""
+    amax = groups.amax(x)
+    yield "amax", amax
+    yield "amax's mantissa", 2 * np.frexp(amax)[0]
+    yield "amax", groups.spread(amax)
+
+
+def nonfinite_behaviour(x: Array, result: Callable[[], Array]) -> str:
+    """What became of NaN and the infinities in `x`."""
+    kinds = {"NaN": np.isnan(x), "+Inf": x == np.inf, "-Inf": x == -np.inf}
+    return ", ".join(f"{name} gives {result()[mask][0]:g}" for name, mask in kinds.items() if mask.any())

@@ -1,0 +1,1 @@
+"""Weights for tests, in any format: generated, taken from real tensors, and misread."""
