@@ -78,3 +78,23 @@ def test_mistakes_are_named_and_nothing_is_overwritten(tmp_path):
     with pytest.raises(InputError, match="replay did not write it"):
         replay(TIES, "fp8_quant_ties_away", "--script", mine)
     assert mine.read_text() == "precious"
+
+
+def test_a_crash_is_shrunk_too(project):
+    project.add_backends(
+        """
+        import os
+
+        class Aborts(Good):
+            def quantize(self, x, format, granularity):
+                if len(x) > 2:
+                    os.abort()
+                return quantize(x, format, granularity)
+        """
+    )
+    case_id = "fp8_quant-e4m3fn-tensor-float16-m12-k4-normal"
+    finished = project.cli("replay", case_id, "--backend", "backends.py:Aborts", "--shrink", "--script", "bug.py")
+    assert finished.returncode == 1
+    assert "crashed" in finished.output and "SIGABRT" in finished.output
+    assert "smallest case that fails: fp8_quant-e4m3fn-tensor-float16-m3-k1-normal" in finished.output
+    assert np.load(project.path / "bug.npz")["x"].shape == (3, 1)
