@@ -5,14 +5,17 @@ request runs in a thread that is left behind if it takes too long, and no reques
 """
 
 import contextlib
-import os
+import functools
 import threading
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future, wait
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from conformance.api import Unavailable
+
+if TYPE_CHECKING:
+    from huggingface_hub import HFCacheInfo
 
 ANSWER_SECONDS, STALL_SECONDS = 10.0, 30.0
 
@@ -37,13 +40,8 @@ def download(repo: str, file: str, revision: str | None = None, *, afresh: bool 
             return Path(cached)
     key, what = (repo, file, revision), f"{file} of {repo}"
     _ask(key, what, lambda: hf.get_hf_file_metadata(hf.hf_hub_url(repo, file, revision=revision)))
-    path = _ask(
-        key,
-        what,
-        lambda: hf.hf_hub_download(repo, file, revision=revision, force_download=afresh),
-        lambda: _bytes_cached(repo),
-    )
-    return Path(str(path))
+    fetch = functools.partial(hf.hf_hub_download, repo, file, revision=revision, force_download=afresh)
+    return Path(str(_ask(key, what, fetch, _bytes_cached)))
 
 
 def missing_repo(repo: str) -> str | None:
@@ -60,23 +58,29 @@ def missing_repo(repo: str) -> str | None:
 
 
 def is_cached(repo: str) -> bool:
-    """Whether any file of the repo is on this machine."""
-    return any(_cache_folder(repo).glob("snapshots/*/*"))
+    """Whether any file of the repo was on this machine when this process first asked."""
+    return repo in _cached_repos()
 
 
-def _cache_folder(repo: str) -> Path:
-    from huggingface_hub import constants
+@functools.cache
+def _cached_repos() -> set[str]:
+    """Read once, since a large cache takes seconds."""
+    repos = cache.repos if (cache := _scan()) else ()
+    return {repo.repo_id for repo in repos if repo.repo_type == "model" and repo.nb_files}
 
-    return Path(constants.HF_HUB_CACHE, "models--" + repo.replace("/", "--"))
+
+def _scan() -> "HFCacheInfo | None":
+    """None if there is no cache yet, or if another process moves a file while it is read."""
+    import huggingface_hub as hf
+
+    with contextlib.suppress(hf.CacheNotFound, OSError, ValueError):
+        return hf.scan_cache_dir()
+    return None
 
 
-def _bytes_cached(repo: str) -> int:
-    """It grows while this process, or another that holds the file's lock, is downloading."""
-    total = 0
-    for blob in _cache_folder(repo).glob("blobs/*"):
-        with contextlib.suppress(OSError):
-            total += os.stat(blob).st_size
-    return total
+def _bytes_cached() -> int:
+    """It changes while this process, or another that holds the file's lock, is downloading."""
+    return cache.size_on_disk + cache.incomplete_size_on_disk if (cache := _scan()) else 0
 
 
 def _ask(key: Hashable, what: str, request: Callable[[], _T], progress: Callable[[], int] | None = None) -> _T:
@@ -110,6 +114,8 @@ def _patiently(request: Callable[[], _T], progress: Callable[[], int] | None) ->
 
 def _explain(error: BaseException) -> tuple[str, bool]:
     """The reason, and whether it would hold for any other repo too."""
+    from huggingface_hub.errors import OfflineModeIsEnabled
+
     causes: list[Any] = [error]
     while causes[-1].__cause__ is not None and len(causes) < 10:
         causes.append(causes[-1].__cause__)
@@ -119,7 +125,7 @@ def _explain(error: BaseException) -> tuple[str, bool]:
             return f"HTTP {status}, {meaning}", status == 429
     if type(error) is TimeoutError:
         return str(error), True
-    if type(error).__name__ == "OfflineModeIsEnabled":
+    if isinstance(error, OfflineModeIsEnabled):
         return "offline mode is on (HF_HUB_OFFLINE), and it is not in the cache", True
     text = f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"[:200]
     is_network = any(kind.__name__ == "TransportError" for kind in type(error).__mro__)

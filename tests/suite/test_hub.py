@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-FILE = safetensors.numpy.save({"w": np.ones((2, 32), np.float32)})
+FILE = safetensors.numpy.save({"w": np.ones((2, 32), np.float32), "padding": np.zeros(400_000, np.uint8)})
 
 # The library reads its environment once, so each Hub is met in a process of its own.
 CLIENT = """
@@ -26,6 +26,12 @@ from conformance.cases.inputs import build_problems
 
 hub.ANSWER_SECONDS = hub.STALL_SECONDS = float(sys.argv[1])
 for repo in sys.argv[2:]:
+    if repo == "acme/trickling":  # the client then writes each piece as it comes
+        import huggingface_hub.constants
+        huggingface_hub.constants.DOWNLOAD_CHUNK_SIZE = 1 << 14
+    if repo.endswith("?"):
+        print(json.dumps(hub.is_cached(repo[:-1])))
+        continue
     if repo == "damage":
         hub.download("acme/good", "m.safetensors").write_bytes(b"half a file")
         continue
@@ -56,6 +62,10 @@ class Handler(http.server.BaseHTTPRequestHandler):
         self.end_headers()
         if self.command == "GET" and name == "stalling":
             self.server.closing.wait()
+        elif self.command == "GET" and name == "trickling":
+            for start in range(0, len(FILE), 1 << 14):
+                self.wfile.write(FILE[start : start + (1 << 14)])
+                self.server.closing.wait(0.3)
         elif self.command == "GET":
             self.wfile.write(FILE)
 
@@ -102,6 +112,15 @@ def test_a_slow_hub_is_left_behind(fetch):
     stalling, silent, later = fetch("acme/stalling", "acme/silent", "acme/good", seconds=3)
     assert "the download made no progress" in stalling
     assert "gave no answer" in silent and "gave no answer" in later
+
+
+def test_a_slow_download_that_makes_progress_is_waited_for(fetch):
+    assert fetch("acme/trickling", seconds=3) == ["sum 64.0"]
+
+
+def test_a_repo_is_cached_once_a_file_of_it_is_whole(fetch):
+    assert fetch("acme/good?", "acme/good", "acme/stalling", seconds=3)[:2] == [False, "sum 64.0"]
+    assert fetch("acme/good?", "acme/stalling?", "acme/other?", HF_HUB_OFFLINE="1") == [True, False, False]
 
 
 def test_a_hub_that_cannot_be_reached(fetch):
