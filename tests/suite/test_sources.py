@@ -1,5 +1,7 @@
 """Real tensors: from files, whole and damaged, and as a user's own arguments."""
 
+import json
+import struct
 import zipfile
 
 import gguf
@@ -12,8 +14,9 @@ from conformance.cases import inputs as problems
 from conformance.cases.inputs import build_problems
 from conformance.cases.suites import load_suite
 from conformance.errors import InputError
-from conformance.files.tensors.reading import read_tensor, tensor_names
+from conformance.files.tensors.reading import read_tensor, tensor_headers, tensor_names
 from conformance.op.calls import TooLarge
+from conformance.references.checkpoint.reader import open_checkpoint
 
 X = np.random.default_rng(0).normal(size=(4, 64)).astype(np.float32)
 BLOCKS = gguf.quantize(X, gguf.GGMLQuantizationType.Q8_0)
@@ -27,6 +30,20 @@ def folder(tmp_path):
     writer = gguf.GGUFWriter(tmp_path / "t.gguf", "llama")
     writer.add_array("tokens", ["a", "bc"])
     writer.add_array("scores", [1.0, 2.0])
+    for kind in (
+        "uint8",
+        "int8",
+        "uint16",
+        "int16",
+        "uint32",
+        "int32",
+        "uint64",
+        "int64",
+        "float32",
+        "float64",
+        "bool",
+    ):
+        getattr(writer, f"add_{kind}")(kind[0] + kind[-2:], 100 if kind[0] in "ub" else -100)
     writer.add_custom_alignment(64)
     writer.add_tensor("blocks", BLOCKS, raw_dtype=gguf.GGMLQuantizationType.Q8_0)
     writer.add_tensor("x", X)
@@ -93,6 +110,75 @@ def test_a_fuzzed_header_is_read_or_refused_by_name(folder, kind):
             assert str(error).startswith(str(path))
             refused += 1
     assert refused > 20
+
+
+def safetensors_file(data_bytes, **entries):
+    fields = ("dtype", "shape", "data_offsets")
+    header = json.dumps({name: dict(zip(fields, entry, strict=False)) for name, entry in entries.items()}).encode()
+    return struct.pack("<Q", len(header)) + header + bytes(data_bytes)
+
+
+def gguf_file(*pairs, tensors=(), version=3):
+    """A pair is a key with its type and value as bytes; a tensor is its name, its length and its type."""
+    parts = [struct.pack("<4sIQQ", b"GGUF", version, len(tensors), len(pairs))]
+    parts += [struct.pack("<Q", len(key)) + key + value for key, value in pairs]
+    parts += [struct.pack("<Q1sIQIQ", 1, name, 1, length, kind, 0) for name, length, kind in tensors]
+    return b"".join(parts) + bytes(128)
+
+
+HOSTILE = [
+    ("safetensors", b"version https://git-lfs", "Git LFS pointer"),
+    ("safetensors", struct.pack("<Q", 1 << 62) + b"{}", "truncated inside its header"),
+    ("safetensors", struct.pack("<Q", 100_000) + b"[" * 100_000, "its header is damaged"),
+    ("safetensors", safetensors_file(4, a=("F32", [1])), "a has a damaged header entry"),
+    ("safetensors", safetensors_file(4, a=("F32", [2], [0, 4])), "a has 4 bytes, which is no F32 tensor"),
+    ("safetensors", safetensors_file(4, a=("F32", [-1, -1], [0, 4])), "a has 4 bytes"),
+    ("safetensors", safetensors_file(4, a=("F32", [1 << 40], [0, 1 << 42])), "a is truncated"),
+    ("safetensors", safetensors_file(4, a=("F3", [1], [0, 4])), "a has the unknown dtype 'F3'"),
+    ("safetensors", safetensors_file(6, a=("F32", [1], [0, 4]), b=("F32", [1], [2, 6])), "offset.*`b`"),
+    ("gguf", b"<html>", "does not start with GGUF"),
+    ("gguf", gguf_file(version=3 << 24), "little-endian"),
+    ("gguf", gguf_file((b"k", struct.pack("<IIQ", 9, 8, 1 << 60))), "more than the file can hold"),
+    ("gguf", gguf_file((b"k", struct.pack("<I", 9) + struct.pack("<IQ", 9, 1) * 2000)), "nested too deep"),
+    ("gguf", gguf_file(*[(b"k", struct.pack("<II", 4, 1))] * 2), "the key 'k' twice"),
+    ("gguf", gguf_file((b"general.alignment", struct.pack("<II", 4, 0))), "no power of two"),
+    ("gguf", gguf_file(tensors=[(b"a", 1, 0)] * 2), "the same name"),
+    ("gguf", gguf_file(tensors=[(b"a", 33, 8)]), "rows of a are no whole number of Q8_0 blocks"),
+    ("gguf", gguf_file(tensors=[(b"a", 1 << 60, 0)]), "a is truncated"),
+]
+
+
+@pytest.mark.parametrize("read", [tensor_names, open_checkpoint])
+@pytest.mark.parametrize(("kind", "content", "said"), HOSTILE, ids=[said for *_, said in HOSTILE])
+def test_a_source_and_a_checkpoint_refuse_the_same_headers(tmp_path, read, kind, content, said):
+    (path := tmp_path / f"model.{kind}").write_bytes(content)
+    with pytest.raises(InputError, match=rf"model\.{kind}: .*{said}"):
+        read(path)
+
+
+@pytest.mark.parametrize(
+    ("kind", "content"),
+    [
+        ("safetensors", safetensors_file(12, a=("F32", [1], [0, 4]), b=("C64", [1], [4, 12]))),
+        ("gguf", gguf_file(tensors=[(b"a", 1, 0), (b"b", 1, 999)])),
+    ],
+    ids=["safetensors", "gguf"],
+)
+def test_an_unknown_type_spoils_a_checkpoint_but_only_one_tensor_of_a_source(tmp_path, kind, content):
+    (path := tmp_path / f"model.{kind}").write_bytes(content)
+    assert read_tensor(path, "a").array.tolist() == [0]
+    with pytest.raises(InputError, match="b is not of a type of numbers"):
+        read_tensor(path, "b")
+    with pytest.raises(InputError, match="b has the unknown dtype"):
+        open_checkpoint(path)
+
+
+def test_a_gguf_header_is_read_as_the_gguf_library_reads_it(folder):
+    library = gguf.GGUFReader(folder / "t.gguf")
+    plain = {name: field.contents() for name, field in library.fields.items() if len(field.types) == 1}
+    assert open_checkpoint(folder / "t.gguf").settings == plain
+    ours = {name: (tensor.offset, tensor.elements) for name, tensor in tensor_headers(folder / "t.gguf").items()}
+    assert ours == {tensor.name: (tensor.data_offset, tensor.n_elements) for tensor in library.tensors}
 
 
 def test_an_npz_cannot_claim_more_than_it_holds(tmp_path):

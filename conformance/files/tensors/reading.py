@@ -1,7 +1,6 @@
 """Read single tensors out of safetensors, GGUF and npz files. Nothing here unpickles."""
 
 import fnmatch
-import math
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -11,11 +10,11 @@ from pathlib import Path
 import numpy as np
 
 from conformance.errors import InputError, suggest
-from conformance.files.tensors import Stored
-from conformance.files.tensors.headers import Header, gguf_headers, npz_headers, safetensors_headers
-from conformance.formats.dtypes import numpy_dtype
+from conformance.files.tensors import Stored, Tensor
+from conformance.files.tensors.headers import gguf_headers, npz_headers, safetensors_headers
 
 _READERS = {".safetensors": safetensors_headers, ".gguf": gguf_headers, ".npz": npz_headers}
+_DAMAGED = "damaged or truncated: "
 
 
 class Damaged(InputError):
@@ -23,7 +22,7 @@ class Damaged(InputError):
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def naming(path: Path, verdict: str = "") -> Iterator[None]:
     """Turn a complaint about the file into an error that names it. zipfile and numpy raise a dozen kinds."""
     try:
         yield
@@ -32,10 +31,10 @@ def _reading(path: Path) -> Iterator[None]:
     except MemoryError:
         raise
     except Exception as error:
-        raise Damaged(f"{path}: damaged or truncated: {error}"[:600]) from None
+        raise Damaged(f"{path}: {verdict}{error}"[:600]) from None
 
 
-def tensor_headers(path: Path) -> Mapping[str, Header]:
+def tensor_headers(path: Path) -> Mapping[str, Tensor]:
     if path.suffix.lower() not in _READERS:
         raise InputError(f"{path}: tensors are read from {', '.join(_READERS)} files")
     if not os.path.isfile(path):
@@ -45,8 +44,8 @@ def tensor_headers(path: Path) -> Mapping[str, Header]:
 
 
 @lru_cache(maxsize=8)
-def _headers(path: Path, version: object) -> Mapping[str, Header]:
-    with _reading(path):
+def _headers(path: Path, version: object) -> Mapping[str, Tensor]:
+    with naming(path, _DAMAGED):
         return _READERS[path.suffix.lower()](path)
 
 
@@ -64,12 +63,10 @@ def matching_names(path: Path, pattern: str) -> list[str]:
 
 def read_tensor(path: Path, name: str) -> Stored:
     header = tensor_headers(path)[name]
-    if header.dtype is None:
+    if not header.readable:
         raise InputError(f"{path}: {name} is not of a type of numbers that can be read; pickled objects never are")
-    with _reading(path):
-        if path.suffix.lower() == ".npz":
-            with np.load(path, allow_pickle=False) as archive:
-                return Stored(name, np.asarray(archive[name], header.dtype, order="C"))
-        dtype = numpy_dtype(header.dtype)
-        content = np.fromfile(path, np.uint8, math.prod(header.shape) * dtype.itemsize, offset=header.offset)
-        return Stored(name, content.view(dtype).reshape(header.shape), header.qtype)
+    with naming(path, _DAMAGED):
+        if path.suffix.lower() != ".npz":
+            return Stored(name, header.read(), header.qtype)
+        with np.load(path, allow_pickle=False) as archive:
+            return Stored(name, np.asarray(archive[name], header.dtype, order="C"))

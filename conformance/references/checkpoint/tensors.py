@@ -1,60 +1,16 @@
-"""Where each tensor of a checkpoint lies. Only headers are read, until a tensor is asked for."""
+"""Which files hold a checkpoint's tensors. Only headers are read, until a tensor is asked for."""
 
 import json
-import math
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import gguf
-import numpy as np
-
 from conformance.errors import InputError
-from conformance.formats import Array
-from conformance.formats.dtypes import numpy_dtype
+from conformance.files.tensors import Tensor as Tensor
+from conformance.files.tensors.headers import gguf_header, require_readable, safetensors_headers
+from conformance.files.tensors.reading import naming
 
-SAFETENSORS_DTYPES = {
-    "F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn",
-    "F8_E5M2": "float8_e5m2", "F8_E4M3FNUZ": "float8_e4m3fnuz", "F8_E5M2FNUZ": "float8_e5m2fnuz", "F8_E8M0": "uint8",
-    "I64": "int64", "I32": "int32", "I16": "int16", "I8": "int8", "U8": "uint8", "U16": "uint16", "U32": "uint32",
-    "U64": "uint64", "BOOL": "bool",
-}  # fmt: skip
 INDEX = "model.safetensors.index.json"
-_MOST_HEADER_BYTES = 100_000_000
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt")
-
-
-@dataclass(frozen=True)
-class Tensor:
-    """One stored tensor. A quantized GGUF tensor has a `qtype`, and is its bytes."""
-
-    name: str
-    file: Path
-    offset: int
-    dtype: str
-    shape: tuple[int, ...]
-    qtype: str | None = None
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def nbytes(self) -> int:
-        return self.size * numpy_dtype(self.dtype).itemsize
-
-    @property
-    def where(self) -> str:
-        return f"{self.file}: {self.name}"
-
-    def read(self) -> Array:
-        raw = np.fromfile(self.file, np.uint8, self.nbytes, offset=self.offset)
-        self.require_within(self.offset + len(raw))
-        return raw.view(numpy_dtype(self.dtype)).reshape(self.shape)
-
-    def require_within(self, file_size: int) -> None:
-        if (end := self.offset + self.nbytes) > file_size:
-            raise InputError(f"{self.where} is truncated: it ends at byte {end}, and the file at {file_size}")
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -107,72 +63,12 @@ def _merged(files: list[Path]) -> dict[str, Tensor]:
 
 
 def safetensors_tensors(file: Path) -> list[Tensor]:
-    """The header is read here, since the library's errors do not say which tensor is cut off."""
-    try:
-        with file.open("rb") as stream:
-            start, size = stream.read(8), file.stat().st_size
-            length = int.from_bytes(start, "little")
-            if start == b"version ":
-                raise InputError(f"{file}: this is a Git LFS pointer, not the weights; run `git lfs pull`")
-            if length > min(size - 8, _MOST_HEADER_BYTES):
-                raise InputError(f"{file}: truncated inside its header, or no safetensors file ({size} bytes)")
-            entries = json.loads(stream.read(length)).items()
-    except InputError:
-        raise
-    except OSError as error:
-        raise InputError(f"{file}: {error.strerror}") from None
-    except (ValueError, AttributeError):
-        raise InputError(f"{file}: its header is damaged, or it is no safetensors file") from None
-    tensors = [_entry(file, name, entry, 8 + length) for name, entry in entries if name != "__metadata__"]
-    for tensor in sorted(tensors, key=lambda tensor: tensor.offset):
-        tensor.require_within(size)
-    return tensors
-
-
-def _entry(file: Path, name: str, entry: Any, base: int) -> Tensor:
-    try:
-        dtype, shape, (start, stop) = entry["dtype"], tuple(map(int, entry["shape"])), map(int, entry["data_offsets"])
-        known = dtype in SAFETENSORS_DTYPES
-    except (KeyError, TypeError, ValueError):
-        raise InputError(f"{file}: {name} has a damaged header entry") from None
-    if not known:
-        raise InputError(f"{file}: {name} has the unknown dtype {dtype!r}")
-    tensor = Tensor(name, file, base + start, SAFETENSORS_DTYPES[dtype], shape)
-    if min(start, *shape, 0) < 0 or tensor.nbytes != stop - start:
-        raise InputError(f"{tensor.where} has {stop - start} bytes, which is no {dtype} tensor of {list(shape)}")
-    return tensor
-
-
-class _GgufHeader(gguf.GGUFReader):
-    """Keeps the tensors' descriptions, where the library would map their data and fail without a name."""
-
-    described: list[Any]
-
-    def _build_tensors(self, start_offs: int, fields: list[Any]) -> None:
-        self.described = fields
+    with naming(file):
+        return require_readable(safetensors_headers(file))
 
 
 def gguf_contents(file: Path) -> tuple[dict[str, Any], list[Tensor]]:
     """A GGUF file's plain metadata and its tensors."""
-    try:
-        header = _GgufHeader(file)
-        plain = (field for field in header.fields.values() if len(field.types) == 1)
-        metadata = {field.name: field.contents() for field in plain}
-    except (OSError, ValueError, IndexError, KeyError, OverflowError) as error:
-        raise InputError(f"{file}: truncated inside its header, or no GGUF file ({error})") from None
-    tensors = [_gguf_tensor(file, field, int(header.data_offset)) for field in header.described]
-    for tensor in sorted(tensors, key=lambda tensor: tensor.offset):
-        tensor.require_within(file.stat().st_size)
-    return metadata, tensors
-
-
-def _gguf_tensor(file: Path, field: Any, base: int) -> Tensor:
-    *_, dimensions, code, offset = field.parts
-    shape = tuple(int(length) for length in reversed(dimensions))
-    try:
-        kind, start = gguf.GGMLQuantizationType(int(code[0])), base + int(offset[0])
-        if kind.name in SAFETENSORS_DTYPES:
-            return Tensor(field.name, file, start, SAFETENSORS_DTYPES[kind.name], shape)
-        return Tensor(field.name, file, start, "uint8", gguf.quant_shape_to_byte_shape(shape, kind), kind.name)
-    except (ValueError, IndexError) as error:
-        raise InputError(f"{file}: {field.name} has an unknown type or shape ({error})") from None
+    with naming(file):
+        metadata, tensors = gguf_header(file)
+        return metadata, require_readable(tensors)
