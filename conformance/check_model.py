@@ -16,6 +16,7 @@ from conformance.models.plan import Plan
 from conformance.models.results import LayerOutcome
 from conformance.op.calls import Refuted
 from conformance.references.checkpoint.flaws import header_flaws, value_flaws
+from conformance.references.checkpoint.layers import Flaw
 
 Answer = Literal["yes", "unserved", "wrong"]
 Say = Callable[[str], None]
@@ -67,12 +68,12 @@ def describe(plan: Plan, say: Say) -> None:
         say(f"  FP8 KV-cache scales: {_count(len(checkpoint.kv_tensors), 'attention module')}")
 
 
-def find_flaws(plan: Plan, say: Say) -> list[str]:
+def find_flaws(plan: Plan, say: Say) -> list[Flaw]:
     """Read every tensor, and tell what is wrong with the checkpoint itself."""
     checkpoint = plan.checkpoint
     flaws = [*header_flaws(checkpoint), *value_flaws(checkpoint)]
     if not checkpoint.layers:
-        flaws.append(f"{checkpoint.path}: there is no linear layer in it")
+        flaws.append(Flaw(f"{checkpoint.path}: there is no linear layer in it"))
     say(f"\nCheckpoint: {_count(len(flaws), 'problem') if flaws else 'sound'}")
     folder = checkpoint.path if checkpoint.path.is_dir() else checkpoint.path.parent
     for flaw in flaws[:_MOST_FLAWS]:
@@ -83,7 +84,7 @@ def find_flaws(plan: Plan, say: Say) -> list[str]:
 
 
 def check_backend(
-    runner: Runner, backend: BackendInfo, plan: Plan, flaws: Sequence[str], say: Say, *, every_layer: bool, whole: bool
+    runner: Runner, backend: BackendInfo, plan: Plan, flaws: Sequence[Flaw], say: Say, *, every_layer: bool, whole: bool
 ) -> Answer:
     """Run the sound layers through a backend's kernels, or have an engine load the model."""
     say(f"\nBackend {backend.name}")
@@ -112,10 +113,10 @@ def check_backend(
 
 
 def _check_kernels(
-    runner: Runner, backend: BackendInfo, plan: Plan, flaws: Sequence[str], say: Say, every_layer: bool
+    runner: Runner, backend: BackendInfo, plan: Plan, flaws: Sequence[Flaw], say: Say, every_layer: bool
 ) -> Iterable[str]:
     quantized = [name for name, layer in plan.checkpoint.layers.items() if plan.scheme(layer).weight]
-    flawed = {word.rpartition(".")[0] for flaw in flaws for word in flaw.split()}
+    flawed = {flaw.layer for flaw in flaws}
     names = [name for name in quantized if name not in flawed]
     if flaws and plan.checkpoint.kv_tensors:  # its scales may be among the flawed
         plan = replace(plan, kv_cache_dtype=None)

@@ -99,14 +99,18 @@ def _syntax_mistakes(error: yaml.MarkedYAMLError, lines: list[str]) -> list[tupl
     tabs = [number for number, text in enumerate(lines, 1) if re.match(r"[ -]*\t\s*[^\s#]", text)]
     if line in tabs or re.match(r" *\t", lines[line - 1]):
         return [(number, "a tab is used to indent; YAML needs spaces") for number in tabs or [line]]
-    message = str(error.problem)
+    message, in_token = str(error.problem), isinstance(error, yaml.scanner.ScannerError)
+    start, place = (
+        lines[mark.line][mark.column :] if mark and mark.line < len(lines) else ""
+        for mark in (error.context_mark, error.problem_mark)
+    )
     if lines[line - 1].startswith("```"):
         message = "this is the fence of a Markdown code block; delete the line"
-    elif "nesting depth" in message:
+    elif in_token and start == place and start.startswith(("[", "{")):
         message = f"it is nested deeper than the limit of {MOST_DEPTH} levels"
-    elif "alias" in str(error.context):
+    elif in_token and start.startswith("*"):
         message = "a value that starts with * must be in quotes"
-    elif "mapping values are not allowed" in message:
+    elif in_token and not error.context and place.startswith(":"):
         message += "; check the indentation, and put text that holds ': ' in quotes"
     elif error.context and error.context_mark:
         message += f" ({error.context} that starts on line {error.context_mark.line + 1})"

@@ -1,4 +1,5 @@
 import json
+import pickle
 
 import numpy as np
 import pytest
@@ -186,6 +187,16 @@ def configure(**settings):
 )
 def test_flaws_are_named(copied, name, change, said):
     assert any(said in flaw for flaw in flaws(copied(name, change)))
+
+
+def test_a_flaw_names_its_layer_whatever_its_words_are(tmp_path):
+    """The first name has a space, and the message of the second speaks of another tensor."""
+    weight, settings = store(np.ones((2, 2)), "e4m3fn"), {"quant_method": "fp8", "activation_scheme": "dynamic"}
+    tensors = {"a b.weight": weight, "b.weight": weight, "b.weight_scale": np.float32([1]), "c.scales": np.float32([1])}
+    Model({"quantization_config": settings}, tensors).save(tmp_path)
+    found = pickle.loads(pickle.dumps(flaws(tmp_path)))
+    assert [flaw.layer for flaw in found] == ["a b", "c"]
+    assert found[1] == f"{tmp_path}/model.safetensors: c.scales is a scale, but c.weight is missing"
 
 
 def test_a_row_of_zeros_may_have_a_zero_scale(copied):

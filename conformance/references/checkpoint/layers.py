@@ -27,6 +27,21 @@ ROLES = {
 FLOATS = (*FLOAT_DTYPES, "float64")
 
 
+class Flaw(str):
+    """A message on what is wrong, which knows the `layer` that it is about, if it is about one."""
+
+    layer: str
+
+    def __new__(cls, message: str, layer: str = "") -> "Flaw":
+        flaw = super().__new__(cls, message)
+        flaw.layer = layer
+        return flaw
+
+    @classmethod
+    def of(cls, tensor: Tensor, problem: str) -> "Flaw":
+        return cls(f"{tensor.where} {problem}", tensor.name.rpartition(".")[0])
+
+
 @dataclass(frozen=True)
 class Layer:
     """A matrix, under the checkpoint's name for it.
@@ -74,21 +89,21 @@ class Layer:
             return rows, columns * 8 // spec.element.bits
         return (columns * 8, rows) if self._by_input else (rows, columns * (self._words or 1))
 
-    def flaws(self) -> Iterator[str]:
+    def flaws(self) -> Iterator[Flaw]:
         """Where its tensors' names, dtypes and shapes contradict the config. No data is read."""
         weight, spec = self.tensors["weight"], self.scheme.weight
         if spec is None:
             if self.dtype not in FLOATS:
-                yield f"{weight.where} is {self.dtype}, but the config leaves this layer unquantized"
+                yield Flaw.of(weight, f"is {self.dtype}, but the config leaves this layer unquantized")
             elif "scale" in self.tensors:
-                yield f"{self.tensors['scale'].where} is a scale for a layer that the config leaves unquantized"
+                yield Flaw.of(self.tensors["scale"], "is a scale for a layer that the config leaves unquantized")
         elif self.dtype not in _weight_dtypes(spec):
             hint = "; if it is to stay so, add it to the ignored layers" * (self.dtype in FLOATS)
-            yield f"{weight.where} is {self.dtype}, but the config says {spec}{hint}"
+            yield Flaw.of(weight, f"is {self.dtype}, but the config says {spec}{hint}")
         elif spec.family != "gguf":
             yield from self._scale_flaws(spec)
 
-    def _scale_flaws(self, spec: Spec) -> Iterator[str]:
+    def _scale_flaws(self, spec: Spec) -> Iterator[Flaw]:
         rows, columns = spec.groups(self.shape).scale_shape
         scales: list[tuple[int, ...]] = [(columns, rows) if self._by_input else (rows, columns)]
         if spec.granularity in ("tensor", "channel") and not self._by_input:
@@ -113,12 +128,13 @@ class Layer:
             wanted |= {} if activation.symmetric else {"input_zero": (one, ("int8", "int32"))}
         for role, (shapes, dtypes) in wanted.items():
             if (tensor := self.tensors.get(role)) is None:
-                yield f"{self.tensors['weight'].file}: {self.name}.{self._usual_name(role)} is missing ({self.scheme})"
+                name = f"{self.name}.{self._usual_name(role)}"
+                yield Flaw(f"{self.tensors['weight'].file}: {name} is missing ({self.scheme})", self.name)
             elif tensor.shape not in shapes:
                 weight = f"{spec} on a weight of {list(self.shape)}"
-                yield f"{tensor.where} has the shape {list(tensor.shape)}, but {weight} needs {list(shapes[0])}"
+                yield Flaw.of(tensor, f"has the shape {list(tensor.shape)}, but {weight} needs {list(shapes[0])}")
             elif tensor.dtype not in dtypes:
-                yield f"{tensor.where} is {tensor.dtype}, but {spec} needs {' or '.join(dtypes)}"
+                yield Flaw.of(tensor, f"is {tensor.dtype}, but {spec} needs {' or '.join(dtypes)}")
 
     def _usual_name(self, role: str) -> str:
         spec = self.scheme.weight
