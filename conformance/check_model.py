@@ -5,16 +5,14 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
-from conformance.cases.case import Case
+from conformance.cases import Case, Task, make_case, tasks_of
 from conformance.cases.claims import BackendInfo, through_kernels
-from conformance.cases.suites import make_case
-from conformance.cases.tasks import Task, tasks_of
 from conformance.engine.outcome import Outcome
 from conformance.engine.runner import Runner
-from conformance.files.results.model import SKIPPED
+from conformance.files.results import SKIPPED
 from conformance.models.plan import Plan
 from conformance.models.results import LayerOutcome
-from conformance.op.base import Op
+from conformance.op import Op
 from conformance.ops.models import GENERATE, LOAD_CHECKPOINT
 from conformance.references.checkpoint.flaws import header_flaws, value_flaws
 from conformance.references.checkpoint.layers import Flaw

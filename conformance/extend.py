@@ -4,21 +4,14 @@ A module lists its ops in `OPS` and its formats in `FORMATS`. `--extend`, `load`
 """
 
 from conformance.api import Numerics
-from conformance.bounds.estimate import Arithmetic, Estimate
-from conformance.bounds.limits import Expected
-from conformance.bounds.sums import Weights, dot
+from conformance.bounds import Arithmetic, Estimate, Expected, Weights, dot
+from conformance.formats import float_format, store
 from conformance.formats.blocks import BlockFormat, Quantized, microscaling
-from conformance.formats.dtypes import float_format, store
 from conformance.formats.numbers import Array, Codebook, FloatFormat, IntFormat
 from conformance.formats.packing import BYTES, UNPACKED, Packing
-from conformance.op.base import Op
-from conformance.op.calls import Arguments, Outputs
-from conformance.op.operand import Operand
-from conformance.op.params import DTYPE, OUT_DTYPE, Param, axis, choice, count, flag, number, sequence_lengths
-from conformance.op.problem import Hypothesis, Output, Pattern, Problem, Rng
-from conformance.op.relations import Relation, shuffled
-from conformance.op.signature import Objections, Signature, Tensors
-from conformance.op.tensor import Extent, Tensor, split
+from conformance.op import Arguments, Hypothesis, Op, Output, Outputs, Pattern, Problem, Relation, Rng, shuffled
+from conformance.op.signature import Extent, Objections, Operand, Signature, Tensor, Tensors, split
+from conformance.op.signature.params import DTYPE, OUT_DTYPE, Param, axis, choice, count, flag, number, sequence_lengths
 from conformance.ops import data
 from conformance.ops.attention.prefill import Prefill
 from conformance.ops.attention.signature import PrefillSignature

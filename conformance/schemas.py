@@ -5,12 +5,12 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from conformance.cases.case import PROFILES
+from conformance.cases import PROFILES
 from conformance.cases.suite_model import EntryModel, SuiteModel
 from conformance.files.known_failures import files as known_failures
 from conformance.files.results import Results
-from conformance.op.base import Op
-from conformance.op.params import Param
+from conformance.op import Op
+from conformance.op.signature import Param
 from conformance.ops import all_ops
 
 _Schema = dict[str, Any]

@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from conformance.formats import Array, FloatFormat, IntFormat
+from conformance.formats import Array, FloatFormat, Groups, IntFormat
 from conformance.formats.blocks import NVFP4, Quantized, microscaling
-from conformance.formats.groups import Groups
 from conformance.formats.numbers import E4M3FN, INT4
 from conformance.formats.packing import pack_bits, unpack_bits
 from conformance.op.signature import Signature

@@ -3,9 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from conformance.op import params
-from conformance.op.params import Param
-from conformance.op.signature import Signature
+from conformance.op.signature import Param, Signature, params
 
 Params = Signature
 

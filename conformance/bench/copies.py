@@ -9,8 +9,7 @@ from torch import Tensor
 
 from conformance.bench.sample import Repetition
 from conformance.executors.tensors import as_integers
-from conformance.op.calls import Refuted
-from conformance.op.problem import Output
+from conformance.op import Output, Refuted
 
 
 def _take(tensor: Tensor, axis: int, units: int, chosen: np.ndarray) -> Tensor:

@@ -11,9 +11,8 @@ from conformance.bench.sample import Repetition
 from conformance.executors.guards import Arena
 from conformance.executors.host import Host
 from conformance.executors.tensors import as_integers
-from conformance.op.calls import Call, Reply
-from conformance.op.problem import Output
-from conformance.op.tensor import Extent, Tensor
+from conformance.op import Call, Output, Reply
+from conformance.op.signature import Extent, Tensor
 
 _clocks: dict[int, clocks.Clock] = {}
 

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from conformance.bench.rows import BenchResults, Row, Untimed
-from conformance.files.results.model import FAILING
+from conformance.files.results import FAILING
 
 
 def _duration(seconds: float) -> str:

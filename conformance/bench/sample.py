@@ -7,11 +7,10 @@ that repeat too. The kernel runs at full size, and reduced axes such as K are ne
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from conformance.cases.case import Case
-from conformance.cases.inputs import build_problems
+from conformance.cases import Case, build_problems
 from conformance.formats import Array
-from conformance.op.problem import Problem
-from conformance.op.tensor import Tensor
+from conformance.op import Problem
+from conformance.op.signature import Tensor
 
 
 @dataclass(frozen=True)

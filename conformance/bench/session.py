@@ -10,9 +10,7 @@ import numpy as np
 
 from conformance.bench.rows import BenchResults, Row, Untimed, name_peers
 from conformance.bench.sample import Repetition, Sample, build_sample, shortened
-from conformance.cases.case import Case
-from conformance.cases.claims import BackendInfo, Declined, Method
-from conformance.cases.tasks import Task, tasks_of
+from conformance.cases import BackendInfo, Case, Declined, Method, Task, tasks_of
 from conformance.engine.environment import describe_environment
 from conformance.engine.outcome import Outcome
 from conformance.engine.processes import spread
@@ -22,7 +20,7 @@ from conformance.executors.executor import START_SECONDS, Executor
 from conformance.formats.dtypes import FP8_DTYPES
 from conformance.gating.hardware import GIB, usable_cores
 from conformance.judging.standard import Standard, checked_outputs
-from conformance.op.calls import Call, Refuted
+from conformance.op import Call, Refuted
 from conformance.op.signature import Signature
 from conformance.ops.models import ModelOp
 

@@ -8,9 +8,7 @@ from typing import Any
 import numpy as np
 
 from conformance.api import Numerics
-from conformance.formats import Array, FloatFormat
-from conformance.formats.dtypes import float_format
-from conformance.formats.numbers import FLOAT32
+from conformance.formats import FLOAT32, Array, FloatFormat, float_format
 
 Error = Array | float
 

@@ -7,8 +7,7 @@ import numpy as np
 
 from conformance.api import Numerics
 from conformance.bounds.estimate import Arithmetic, Error, Estimate
-from conformance.formats import Array
-from conformance.formats.groups import Groups
+from conformance.formats import Array, Groups
 from conformance.formats.numbers import FLOAT32, is_power_of_two
 
 # A kernel with 16-bit intermediates may round this many partial sums without declaring `split_k`.

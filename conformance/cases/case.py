@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from conformance.op.base import Op
+from conformance.op import Op
 from conformance.op.signature import Signature
 from conformance.ops import get_op
 from conformance.references import JUDGE

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from conformance.api import Numerics
-from conformance.files.results.model import Status
+from conformance.files.results import Status
 from conformance.gating import where
-from conformance.op.base import Op
-from conformance.op.params import LAYOUT_CLAIMS
+from conformance.op import Op
 from conformance.op.signature import Signature
+from conformance.op.signature.params import LAYOUT_CLAIMS
 from conformance.ops import get_op
 from conformance.ops.models import ModelOp
 

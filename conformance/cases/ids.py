@@ -10,7 +10,7 @@ from conformance.cases.case import Case
 from conformance.cases.shipped import load_cases
 from conformance.cases.suites import make_case
 from conformance.errors import InputError
-from conformance.op.params import Param
+from conformance.op.signature import Param
 from conformance.ops import get_op
 
 _VALUES = {"count": r"-?\d+", "number": r"[\d.]+(?:e[-+]\d+)?", "flag": "", "lengths": r"\d[\dx+]*"}

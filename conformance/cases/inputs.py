@@ -13,9 +13,8 @@ from conformance.files.tensors.reading import Damaged, matching_names, read_tens
 from conformance.formats import Array
 from conformance.formats.dtypes import FLOAT_DTYPES, FP8_DTYPES, load, store
 from conformance.gating.hardware import lacking_memory, usable_memory
-from conformance.op.base import Op
+from conformance.op import Op, Problem, Rng
 from conformance.op.calls import Arguments, TooLarge
-from conformance.op.problem import Problem, Rng
 from conformance.op.signature import Signature
 
 

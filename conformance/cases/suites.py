@@ -14,7 +14,7 @@ from conformance.errors import InputError, suggest
 from conformance.files.document import Document, Location, listed
 from conformance.files.tensors.reading import matching_names, tensor_headers
 from conformance.gating import requires
-from conformance.op.base import Op
+from conformance.op import Op
 from conformance.op.signature import Signature
 from conformance.ops import get_op
 from conformance.references import JUDGE, LIBRARIES

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from conformance.cases.case import Case
 from conformance.cases.claims import BackendInfo, Method
-from conformance.files.results.model import Key
+from conformance.files.results import Key
 
 
 @dataclass(frozen=True)

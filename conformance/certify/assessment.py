@@ -5,12 +5,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from conformance.cases.claims import BackendInfo, Method
+from conformance.cases import BackendInfo, Method
 from conformance.certify.edition import Edition, Entry
 from conformance.certify.plan import Duty, fresh_plan, main_plan, recorded_backend
 from conformance.errors import InputError
-from conformance.files.results import CaseResult, Results
-from conformance.files.results.model import SKIPPED
+from conformance.files.results import SKIPPED, CaseResult, Results
 from conformance.gating import requires
 from conformance.reports.markup import counted, one_line
 

@@ -12,8 +12,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from conformance.cases.case import PROFILES, Case
-from conformance.cases.shipped import data_root
+from conformance.cases import PROFILES, Case, data_root
 from conformance.certify.rules import Frozen, Rules
 from conformance.errors import InputError, suggest
 from conformance.files.document import Document

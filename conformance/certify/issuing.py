@@ -8,9 +8,7 @@ from contextlib import closing
 from functools import cache, partial
 from typing import Any, TypeAlias
 
-from conformance.cases.case import Case
-from conformance.cases.claims import BackendInfo
-from conformance.cases.tasks import Task
+from conformance.cases import BackendInfo, Case, Task
 from conformance.certify.assessment import Assessment
 from conformance.certify.bundle import CERTIFICATE, EDITION, run_file
 from conformance.certify.certificate import write_certificate

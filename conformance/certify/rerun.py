@@ -5,9 +5,7 @@ import random
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from conformance.cases.case import Case
-from conformance.cases.claims import Method
-from conformance.cases.tasks import Task
+from conformance.cases import Case, Method, Task
 from conformance.certify.assessment import Assessment
 from conformance.certify.bundle import Refused
 from conformance.certify.issuing import fresh_seed

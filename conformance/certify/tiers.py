@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from conformance.cases.claims import Method
+from conformance.cases import Method
 from conformance.certify.edition import Edition, Entry
 from conformance.certify.rules import Selector, Tier
 from conformance.gating import where

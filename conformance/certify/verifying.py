@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from conformance.cases.shipped import load_cases
+from conformance.cases import load_cases
 from conformance.certify.assessment import Assessment, assess
 from conformance.certify.bundle import CERTIFICATE, EDITION, Bundle, Refused, parse_member, sha256
 from conformance.certify.certificate import write_certificate

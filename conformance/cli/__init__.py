@@ -1,17 +1,24 @@
-"""The `conformance` command. Each module here that has `register(app)` adds its commands."""
+"""The `conformance` command. Its modules import what a command needs only when it runs, so that it starts quickly."""
 
-import importlib
 import io
-import pkgutil
 import sys
 from typing import Annotated
 
 import typer
 
 from conformance import __version__
+from conformance.cli import bench, certify, check_model, inspect, new_backend, replay, results, run, selfcheck
+from conformance.cli.matrix import matrix
 from conformance.errors import InputError
 
 USAGE_ERROR = 2
+
+_COMMANDS = (
+    *(replay.replay, check_model.check_model, bench.bench, new_backend.new_backend),
+    *(results.diff, results.merge, results.known_failures, matrix),
+    *(certify.certify, certify.verify, certify.seal),
+    *(inspect.env, inspect.schema, selfcheck.selfcheck),
+)
 
 
 def _show_version(asked: bool) -> None:
@@ -29,10 +36,11 @@ def build_app() -> typer.Typer:
     ) -> None:
         """Tell whether a backend computes quantized operations correctly and, if not, what is wrong."""
 
-    for found in pkgutil.iter_modules(__path__):
-        module = importlib.import_module(f"{__name__}.{found.name}")
-        if hasattr(module, "register"):
-            module.register(app)
+    passing_on = {"allow_extra_args": True, "ignore_unknown_options": True}
+    app.command(context_settings=passing_on, add_help_option=False)(run.run)
+    app.command("list")(inspect.list_cases)
+    for command in _COMMANDS:
+        app.command()(command)
     return app
 
 

@@ -14,10 +14,6 @@ if TYPE_CHECKING:
     from conformance.cases.case import Case
 
 
-def register(app: typer.Typer) -> None:
-    app.command()(bench)
-
-
 def bench(
     files: Annotated[
         list[Path] | None,

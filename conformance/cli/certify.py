@@ -20,11 +20,6 @@ CaseTimeout = Annotated[float | None, typer.Option(min=0.001, help="The backend'
 _MOST_REASONS, _LEAST_STEP = 20, 100
 
 
-def register(app: typer.Typer) -> None:
-    for command in (certify, verify, seal):
-        app.command()(command)
-
-
 def certify(
     backend: Annotated[list[str], typer.Option(help="A name, module:Class or file.py:Class.")],
     out: Annotated[Path, typer.Option(help="The bundle to write, FILE.zip.")],

@@ -14,10 +14,6 @@ _ANSWERS = {
 }
 
 
-def register(app: typer.Typer) -> None:
-    app.command("check-model")(check_model)
-
-
 def check_model(
     path: Annotated[str, typer.Argument(metavar="PATH_OR_REPO", help="A folder, a GGUF file or a Hub repo.")],
     backend: Annotated[list[str] | None, typer.Option(help="Repeatable; the default backends if left out.")] = None,

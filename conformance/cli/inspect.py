@@ -1,4 +1,4 @@
-"""`conformance env` and `conformance list`."""
+"""The commands that show what there is: `env`, `list` and `schema`."""
 
 import json
 from collections import Counter
@@ -11,11 +11,6 @@ from conformance.cli.options import Extend
 from conformance.errors import InputError, suggest
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-
-
-def register(app: typer.Typer) -> None:
-    app.command()(env)
-    app.command("list")(list_cases)
 
 
 def env(as_json: AsJson = False) -> None:
@@ -97,3 +92,14 @@ def list_cases(
         for (*names, reason), count in sorted(rows.items()):
             table.add_row(*map(Text, names), str(count), Text(reason))
         typer.echo(render(table), nl=False)
+
+
+def schema(
+    kind: Annotated[str, typer.Argument(help="suite, known-failures or results.")], extend: Extend = None
+) -> None:
+    """Print the JSON Schema of a kind of file, for editors and for programs that read results."""
+    from conformance.schemas import SCHEMAS
+
+    if kind not in SCHEMAS:
+        raise InputError(f"there is no schema {kind!r}; {suggest(kind, SCHEMAS)}")
+    typer.echo(json.dumps(SCHEMAS[kind](), indent=1, ensure_ascii=False))

@@ -22,10 +22,6 @@ if TYPE_CHECKING:
 _MOST_BENCH_BYTES = 16 << 20
 
 
-def register(app: typer.Typer) -> None:
-    app.command()(matrix)
-
-
 def matrix(
     files: Annotated[list[Path], typer.Argument(help="Results, bundles and bench results.")],
     out: Annotated[Path, typer.Option(help="The file to write: .html, .md, .csv or .json.")],

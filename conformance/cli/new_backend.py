@@ -7,10 +7,6 @@ from typing import Annotated
 import typer
 
 
-def register(app: typer.Typer) -> None:
-    app.command()(new_backend)
-
-
 def new_backend(
     name: Annotated[str, typer.Argument(help="What --backend will call it, such as acme-npu.")],
     out: Annotated[Path | None, typer.Option(help="The folder to write it in; NAME if left out.")] = None,

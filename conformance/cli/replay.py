@@ -8,10 +8,6 @@ import typer
 from conformance.cli.options import Extend
 
 
-def register(app: typer.Typer) -> None:
-    app.command()(replay)
-
-
 def replay(
     case_id: Annotated[str, typer.Argument(help="The id that a failure printed.")],
     backend: Annotated[list[str] | None, typer.Option(help="As for `run`. Repeatable.")] = None,

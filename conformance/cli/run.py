@@ -6,11 +6,6 @@ import os
 import typer
 
 
-def register(app: typer.Typer) -> None:
-    settings = {"allow_extra_args": True, "ignore_unknown_options": True}
-    app.command(context_settings=settings, add_help_option=False)(run)
-
-
 def run(context: typer.Context) -> None:
     """Run the shipped suites, or the suite files given. Takes all of pytest's flags."""
     import pytest

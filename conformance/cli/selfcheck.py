@@ -9,10 +9,6 @@ import typer
 from conformance.errors import InputError, suggest
 
 
-def register(app: typer.Typer) -> None:
-    app.command()(selfcheck)
-
-
 def selfcheck(
     op: Annotated[list[str] | None, typer.Option(help="Only this op's kernels. Repeatable.")] = None,
     names: Annotated[str, typer.Option("--kernel", "-k", help="Only kernels whose names match this regex.")] = "",

@@ -11,14 +11,11 @@ from conformance.diagnosis import places
 from conformance.diagnosis.declarations import looser_declaration
 from conformance.diagnosis.isolate import wrong_weight
 from conformance.diagnosis.values import describe_values, falls_short, is_gross, multiple
-from conformance.formats import Array
-from conformance.formats.dtypes import store
+from conformance.formats import Array, store
 from conformance.judging.repeats import INTERMITTENT, Rerun, explain_difference
 from conformance.judging.standard import Judgement, Standard
 from conformance.judging.statistics import measured_gain
-from conformance.op.calls import Call, Outputs, Refuted
-from conformance.op.problem import Hypothesis, Problem
-from conformance.op.verdict import Finding
+from conformance.op import Call, Finding, Hypothesis, Outputs, Problem, Refuted
 
 # Each hypothesis and each looser declaration costs a reference, so larger problems get none.
 _EXPERIMENT_ELEMENTS = 1 << 21

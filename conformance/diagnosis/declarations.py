@@ -6,9 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from conformance.api import Numerics
-from conformance.formats.dtypes import float_format
-from conformance.op.base import Op
-from conformance.op.verdict import Finding
+from conformance.formats import float_format
+from conformance.op import Finding, Op
 
 _MEANINGS = {
     "intermediates": "16-bit intermediates",

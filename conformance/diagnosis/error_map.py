@@ -5,8 +5,8 @@ from typing import TypedDict
 
 import numpy as np
 
-from conformance.formats.groups import Groups
-from conformance.op.problem import Comparison
+from conformance.formats import Groups
+from conformance.op import Comparison
 
 _CELLS = (16, 32)
 

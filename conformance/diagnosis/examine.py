@@ -10,9 +10,7 @@ from conformance.diagnosis.error_map import error_map
 from conformance.diagnosis.values import describe_values
 from conformance.judging.checks import outputs_of, run_checks
 from conformance.judging.standard import Standard
-from conformance.op.calls import Caller, Refuted
-from conformance.op.problem import Problem
-from conformance.op.verdict import Verdict
+from conformance.op import Caller, Problem, Refuted, Verdict
 
 
 def examine(

@@ -7,9 +7,7 @@ import numpy as np
 
 from conformance.bounds.limits import error_shares
 from conformance.judging.standard import Judgement, Standard
-from conformance.op.calls import Call, Outputs
-from conformance.op.problem import Problem
-from conformance.op.verdict import Finding
+from conformance.op import Call, Finding, Outputs, Problem
 
 
 def wrong_weight(problem: Problem, standard: Standard, rerun: Callable[[Call], Outputs]) -> Finding | None:

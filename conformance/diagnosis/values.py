@@ -8,8 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from conformance.bounds.estimate import Estimate
-from conformance.bounds.limits import Expected
+from conformance.bounds import Estimate, Expected
 from conformance.formats import Array
 from conformance.formats.numbers import BFLOAT16, E4M3FN, FLOAT16, IntFormat, Rounding
 from conformance.op.verdict import LEAST_EVIDENCE, Finding

@@ -5,17 +5,15 @@ from typing import Any
 
 import torch
 
-from conformance.cases.case import Case
-from conformance.cases.claims import Declined, Method
-from conformance.cases.tasks import Task
+from conformance.cases import Case, Declined, Method, Task
 from conformance.engine.outcome import Outcome
 from conformance.engine.runner import Runner
 from conformance.errors import InputError
 from conformance.executors.host import Host
 from conformance.executors.in_process import InProcess, Local
 from conformance.executors.tensors import to_numpy
-from conformance.files.results.model import SKIPPED
-from conformance.op.problem import Problem
+from conformance.files.results import SKIPPED
+from conformance.op import Problem
 
 
 class Foreground:

@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from conformance.bounds.limits import Measure
+from conformance.bounds import Measure
+from conformance.cases import Task
 from conformance.cases.shipped import is_shipped
-from conformance.cases.tasks import Task
-from conformance.files.results.model import BACKEND_FAULTS, CaseResult, Status
-from conformance.op.problem import Problem
-from conformance.op.verdict import Verdict
+from conformance.files.results import BACKEND_FAULTS, CaseResult, Status
+from conformance.op import Problem, Verdict
 from conformance.ops import registry
 
 

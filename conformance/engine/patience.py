@@ -2,8 +2,8 @@
 
 from collections import Counter
 
-from conformance.cases.tasks import Task
-from conformance.files.results.model import Status
+from conformance.cases import Task
+from conformance.files.results import Status
 
 # A hang costs far more time than a crash, so it counts for more.
 _STRIKES = {"crashed": 1, "timeout": 4}

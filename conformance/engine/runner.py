@@ -9,10 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from conformance.api import Unavailable
-from conformance.cases.case import Case
-from conformance.cases.claims import BackendInfo, Declined
-from conformance.cases.inputs import build_problems
-from conformance.cases.tasks import Task
+from conformance.cases import BackendInfo, Case, Declined, Task, build_problems
 from conformance.diagnosis.examine import examine
 from conformance.engine.outcome import Outcome
 from conformance.engine.patience import Patience
@@ -24,9 +21,8 @@ from conformance.executors.gate import Gate
 from conformance.executors.process import WorkerLost
 from conformance.files.results import CaseResult
 from conformance.judging.standard import Standard, checked_outputs
+from conformance.op import Problem, Verdict
 from conformance.op.calls import Call, Outputs, Refuted, Reply, TooLarge
-from conformance.op.problem import Problem
-from conformance.op.verdict import Verdict
 from conformance.ops.models import ModelOp
 from conformance.references import JUDGE
 

@@ -6,8 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from conformance.cases.case import Case
-from conformance.cases.tasks import Task
+from conformance.cases import Case, Task
 
 _T = TypeVar("_T")
 

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterable
 
-from conformance.files.results.model import Key
+from conformance.files.results import Key
 
 
 def shard_of(case_id: str, count: int) -> int:

@@ -9,12 +9,12 @@ from functools import cached_property
 from typing import Any, Protocol, Self
 
 from conformance.api import Unavailable
-from conformance.cases.claims import BackendInfo
+from conformance.cases import BackendInfo
 from conformance.errors import InputError
 from conformance.executors.discovery import REFERENCE_PREFIX
 from conformance.executors.process import WorkerLost
 from conformance.gating import hardware
-from conformance.op.calls import Refuted
+from conformance.op import Refuted
 
 MAX_ALIVE = 6
 START_SECONDS = 600.0

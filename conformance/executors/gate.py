@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any
 
-from conformance.cases.tasks import Task
+from conformance.cases import Task
 from conformance.executors.executor import Executor
 from conformance.executors.process import WorkerLost
 from conformance.files import hub

@@ -13,7 +13,7 @@ import torch
 from torch.utils.dlpack import from_dlpack
 
 from conformance.api import Backend, Unavailable
-from conformance.cases.claims import BackendInfo
+from conformance.cases import BackendInfo
 from conformance.errors import InputError
 from conformance.executors import drivers
 from conformance.executors.devices import is_out_of_memory

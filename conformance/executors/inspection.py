@@ -8,7 +8,7 @@ from conformance.api import API_VERSION, Backend, Declaration
 from conformance.cases.claims import LAYOUTS, BackendInfo, Method
 from conformance.errors import InputError, nearest, suggest
 from conformance.gating import requires, where
-from conformance.op.base import Op
+from conformance.op import Op
 from conformance.ops import get_op
 
 

@@ -18,14 +18,14 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from conformance.api import Unavailable
-from conformance.cases.claims import Declined
+from conformance.cases import Declined
 from conformance.errors import InputError
 from conformance.executors import channel
 from conformance.executors.devices import sticky_error
 from conformance.executors.host import Host
 from conformance.executors.libc import die_with_parent
 from conformance.executors.process import WorkerLost
-from conformance.op.calls import Refuted
+from conformance.op import Refuted
 from conformance.ops import all_ops
 
 

@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from conformance.formats import Array
-from conformance.formats.dtypes import numpy_dtype
+from conformance.formats import Array, numpy_dtype
 
 _SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 

@@ -5,8 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from conformance.bounds.estimate import Estimate
-from conformance.bounds.limits import Expected, Measure
+from conformance.bounds import Estimate, Expected, Measure
 from conformance.formats import Array
 
 

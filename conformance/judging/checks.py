@@ -4,13 +4,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from conformance.bounds.limits import Measure
+from conformance.bounds import Measure
 from conformance.judging.repeats import INTERMITTENT, VARYING, explain_difference
 from conformance.judging.standard import Judgement, Standard, checked_outputs, identical
-from conformance.op.calls import Call, Caller, Outputs, Refuted
-from conformance.op.problem import Problem
-from conformance.op.relations import Relation
-from conformance.op.verdict import Finding, Verdict
+from conformance.op import Call, Caller, Finding, Outputs, Problem, Refuted, Relation, Verdict
 
 # Relations and the second poison cost further calls, so they are kept to problems up to this size.
 SMALL_ELEMENTS = 1 << 20

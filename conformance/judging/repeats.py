@@ -7,8 +7,8 @@ import numpy as np
 
 from conformance.formats import Array
 from conformance.judging.standard import identical
+from conformance.op import Finding
 from conformance.op.calls import POISONS, Call, Outputs
-from conformance.op.verdict import Finding
 
 Rerun = Callable[[Call], Outputs]
 

@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 
 from conformance.api import Numerics
-from conformance.bounds.limits import Measure, check_elements
-from conformance.formats.dtypes import load
+from conformance.bounds import Measure, check_elements
+from conformance.formats import load
 from conformance.judging.agreement import centred_on, check_tolerances
 from conformance.judging.statistics import check_statistics
-from conformance.op.calls import Outputs, Refuted, Reply
-from conformance.op.problem import Comparison, Problem
+from conformance.op import Comparison, Outputs, Problem, Refuted, Reply
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from conformance.cases.claims import Declined
+from conformance.cases import Declined
 from conformance.errors import InputError
 from conformance.executors.tensors import to_torch
 from conformance.formats import Array

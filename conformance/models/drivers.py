@@ -11,8 +11,7 @@ import torch
 from conformance.cases.claims import KERNELS_KEY, Declined
 from conformance.executors.host import Host
 from conformance.executors.tensors import to_numpy
-from conformance.formats import Array
-from conformance.formats.dtypes import load
+from conformance.formats import Array, load
 from conformance.formats.mx import decode_e8m0
 from conformance.models.architecture import build_model, greedy
 from conformance.models.kernels import Kernels
@@ -21,8 +20,7 @@ from conformance.models.noise import Noise
 from conformance.models.plan import Plan
 from conformance.models.results import Run
 from conformance.models.routes import KernelExecutor, Route
-from conformance.op.calls import Arguments, Refuted
-from conformance.op.verdict import Verdict
+from conformance.op import Arguments, Refuted, Verdict
 from conformance.ops import get_op
 from conformance.ops.models import GENERATE, LM_EVAL, LOAD_CHECKPOINT
 from conformance.references.checkpoint.layers import Layer

@@ -9,7 +9,7 @@ from typing import Any
 
 from conformance.api import Unavailable
 from conformance.errors import InputError, suggest
-from conformance.op.calls import Refuted
+from conformance.op import Refuted
 
 TASKS = Path(__file__).parent / "tasks"
 # The arguments that bear on a score whatever the model's type, so the reference run has them too.

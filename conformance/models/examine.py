@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from conformance.api import Numerics
-from conformance.bounds.limits import Measure
+from conformance.bounds import Measure
 from conformance.errors import InputError
 from conformance.models import limits, side_worker
 from conformance.models.cache import cached_folder, fingerprint, source_digest, versions
@@ -21,9 +21,7 @@ from conformance.models.locate import locate
 from conformance.models.plan import Plan
 from conformance.models.prompts import prompt_tokens, vocabulary_size
 from conformance.models.results import Run
-from conformance.op.calls import Call, Caller, Refuted, Reply
-from conformance.op.problem import Problem
-from conformance.op.verdict import Finding, Verdict
+from conformance.op import Call, Caller, Finding, Problem, Refuted, Reply, Verdict
 from conformance.ops.models import GENERATE, LM_EVAL, LOAD_CHECKPOINT
 from conformance.references.checkpoint.flaws import header_flaws, value_flaws
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from conformance.api import Numerics
-from conformance.cases.claims import Declined, Method
+from conformance.cases import Declined, Method
 from conformance.diagnosis.examine import examine
 from conformance.executors.gate import Gate
 from conformance.executors.host import Host
@@ -20,11 +20,8 @@ from conformance.executors.inspection import inspect_backend
 from conformance.executors.tensors import to_numpy
 from conformance.formats.dtypes import spelling_key
 from conformance.judging.standard import Standard
-from conformance.op.base import Op
-from conformance.op.calls import Refuted
-from conformance.op.problem import Problem
+from conformance.op import Finding, Op, Problem, Refuted, Verdict
 from conformance.op.signature import Signature
-from conformance.op.verdict import Finding, Verdict
 from conformance.ops import get_op
 
 # A whole model's run audits calls up to this size; the float64 reference of a larger one costs more than the run.

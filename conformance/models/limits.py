@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from conformance.bounds.limits import Measure
+from conformance.bounds import Measure
 from conformance.formats import Array
 from conformance.models.evaluation import Score
 

@@ -8,14 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from conformance.bounds.limits import Measure
+from conformance.bounds import Measure
 from conformance.formats import Array
 from conformance.formats.dtypes import FLOAT_DTYPES, spelling_key
 from conformance.models.noise import Noise
 from conformance.models.plan import Plan
 from conformance.models.weight_checks import WeightCheck, Wrong, close
-from conformance.op.calls import Refuted
-from conformance.op.verdict import Finding, Verdict
+from conformance.op import Finding, Refuted, Verdict
 from conformance.references.checkpoint.layers import Layer
 from conformance.references.checkpoint.reader import is_quantized_on_load
 from conformance.references.checkpoint.schemes import UNQUANTIZED

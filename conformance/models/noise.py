@@ -5,8 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from conformance.api import Numerics
-from conformance.formats.dtypes import float_format
-from conformance.formats.numbers import FLOAT16
+from conformance.formats import FLOAT16, float_format
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from conformance.cases.claims import Declined
+from conformance.cases import Declined
 from conformance.executors.tensors import to_torch, torch_dtype
-from conformance.formats.dtypes import store
+from conformance.formats import store
 from conformance.formats.mx import E8M0_BIAS, E8M0_NAN
 from conformance.formats.packing import pack_int32
 from conformance.models.kernels import Kernels

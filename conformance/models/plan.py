@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from conformance.errors import InputError
-from conformance.formats.dtypes import load
-from conformance.op.calls import Arguments
+from conformance.formats import load
+from conformance.op import Arguments
 from conformance.references.checkpoint.configs import fused_name
 from conformance.references.checkpoint.layers import Layer
 from conformance.references.checkpoint.reader import Checkpoint, is_quantized_on_load, open_checkpoint

@@ -11,9 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from conformance.api import Unavailable
-from conformance.cases.claims import Declined
-from conformance.formats import Array, FloatFormat
-from conformance.formats.dtypes import float_format
+from conformance.cases import Declined
+from conformance.formats import Array, FloatFormat, float_format
 from conformance.models.architecture import Product, Routed, build_model
 from conformance.models.noise import Noise
 from conformance.models.plan import Plan

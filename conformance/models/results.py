@@ -6,7 +6,7 @@ from typing import Any
 
 from conformance.models.noise import Noise
 from conformance.models.plan import Plan
-from conformance.op.verdict import Verdict
+from conformance.op import Verdict
 
 
 @dataclass(frozen=True)

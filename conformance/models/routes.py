@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from conformance.cases.claims import Declined
-from conformance.formats.dtypes import FLOAT_DTYPES
+from conformance.cases import Declined
+from conformance.formats import FLOAT_DTYPES
 from conformance.models.architecture import Mixture, Product, floats
 from conformance.models.kernels import Kernels
 from conformance.models.operands import Operand, Toolkit

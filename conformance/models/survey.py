@@ -7,14 +7,14 @@ from functools import partial
 import numpy as np
 import torch
 
-from conformance.cases.claims import Declined
+from conformance.cases import Declined
 from conformance.executors.host import Host
 from conformance.models.architecture import expert_stacks
 from conformance.models.kernels import Kernels
 from conformance.models.plan import Plan
 from conformance.models.results import LayerOutcome
 from conformance.models.routes import KernelExecutor
-from conformance.op.calls import Refuted
+from conformance.op import Refuted
 from conformance.references.checkpoint.layers import Layer
 
 # One token, as in decoding, and a count that fills no tile.

@@ -6,9 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from conformance.formats import Array
-from conformance.formats.dtypes import float_format
-from conformance.formats.numbers import FLOAT16
+from conformance.formats import FLOAT16, Array, float_format
 from conformance.models.noise import Noise
 from conformance.models.plan import Plan
 from conformance.references.checkpoint.layers import Layer

@@ -7,16 +7,15 @@ from typing import Any, ClassVar, Generic
 import numpy as np
 
 from conformance.api import Numerics
-from conformance.bounds.limits import Expected
+from conformance.bounds import Expected
 from conformance.errors import InputError
 from conformance.files.tensors import Stored
-from conformance.formats import Array
-from conformance.formats.dtypes import FLOAT_DTYPES, float_format, load, store
+from conformance.formats import FLOAT_DTYPES, Array, float_format, load, store
 from conformance.op.calls import Arguments, Outputs
-from conformance.op.params import COMMON, Param
 from conformance.op.problem import Comparison, Hypothesis, Output, Pattern, Problem, Rng, S
 from conformance.op.relations import Relation
 from conformance.op.signature import Objections, Signature
+from conformance.op.signature.params import COMMON, Param
 
 _RELEASED_NAMES = {"looser": "relaxations", "sharpest": "exact_patterns"}
 

@@ -10,14 +10,10 @@ import numpy as np
 from typing_extensions import TypeVar
 
 from conformance.api import Numerics
-from conformance.bounds.estimate import Arithmetic
-from conformance.bounds.limits import Expected
-from conformance.bounds.sums import Weights
-from conformance.formats import Array
-from conformance.formats.dtypes import load
+from conformance.bounds import Arithmetic, Expected, Weights
+from conformance.formats import Array, load
 from conformance.op.calls import Arguments, Call, Caller, Outputs
-from conformance.op.operand import Operand
-from conformance.op.signature import Objections, Signature
+from conformance.op.signature import Objections, Operand, Signature
 from conformance.op.verdict import Verdict
 
 if TYPE_CHECKING:

@@ -9,8 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from conformance.formats import Array
-from conformance.formats.dtypes import load, store
+from conformance.formats import Array, load, store
 from conformance.op.calls import Arguments, Outputs
 from conformance.op.problem import Problem, Rng
 

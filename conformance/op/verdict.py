@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from conformance.bounds.limits import Expected, Measure
+from conformance.bounds import Expected, Measure
 from conformance.formats import Array
 from conformance.op.calls import Call, Outputs
 

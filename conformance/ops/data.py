@@ -7,11 +7,9 @@ import numpy as np
 
 from conformance.errors import InputError
 from conformance.files.tensors import Stored
-from conformance.formats import Array, IntFormat, NumberFormat
-from conformance.formats.dtypes import float_format, load
-from conformance.op.problem import Rng
-from conformance.op.signature import Signature
-from conformance.op.tensor import Tensor
+from conformance.formats import Array, IntFormat, NumberFormat, float_format, load
+from conformance.op import Rng
+from conformance.op.signature import Signature, Tensor
 from conformance.references.gguf import decode
 
 Shape = tuple[int, ...]

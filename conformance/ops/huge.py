@@ -9,11 +9,10 @@ from dataclasses import replace
 from functools import partial
 
 from conformance.api import Numerics
-from conformance.bounds.limits import Measure, check_elements
-from conformance.formats.dtypes import numpy_dtype
+from conformance.bounds import Measure, check_elements
+from conformance.formats import numpy_dtype
+from conformance.op import Finding, Pattern, Problem, Verdict
 from conformance.op.calls import Call, Caller, Outputs, Refuted, Tiling
-from conformance.op.problem import Pattern, Problem
-from conformance.op.verdict import Finding, Verdict
 
 
 def huge(base: Pattern, axis: str, period: int = 61) -> Pattern:

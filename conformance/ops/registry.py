@@ -11,7 +11,7 @@ from typing import Any
 from conformance.errors import InputError, suggest
 from conformance.files.modules import absolute, explain_failure, import_place
 from conformance.formats.blocks import FORMATS, BlockFormat
-from conformance.op.base import Op
+from conformance.op import Op
 
 ENTRY_POINT_GROUP = "conformance.extensions"
 

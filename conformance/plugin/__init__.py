@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from conformance.cases.shipped import data_root
+from conformance.cases import data_root
 from conformance.errors import InputError
 from conformance.plugin.collection import SuiteFile, is_suite_file
 from conformance.plugin.distribution import Distributor, join_as_worker

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from conformance import __version__
 from conformance.files.known_failures.files import Entry
-from conformance.files.results.model import Key
+from conformance.files.results import Key
 
 
 class Earlier(BaseModel):

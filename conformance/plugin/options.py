@@ -4,7 +4,7 @@ import argparse
 import re
 from collections.abc import Callable
 
-from conformance.cases.case import PROFILES
+from conformance.cases import PROFILES
 from conformance.engine.runner import CASE_TIMEOUT
 
 _MOST_SECONDS = 1e6

@@ -13,11 +13,9 @@ import pytest
 from threadpoolctl import threadpool_limits
 
 from conformance import __version__
-from conformance.cases.case import Case
-from conformance.cases.claims import BackendInfo
+from conformance.cases import BackendInfo, Case, Task, tasks_of
 from conformance.cases.shipped import built_in_entries, is_shipped, load_cases, shipped_files
 from conformance.cases.suites import add_case, load_suite
-from conformance.cases.tasks import Task, tasks_of
 from conformance.engine.environment import describe_backend, describe_environment
 from conformance.engine.runner import Runner
 from conformance.engine.scheduler import BATCH_CASES, Scheduler, in_batches

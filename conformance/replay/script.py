@@ -10,14 +10,13 @@ import torch
 from jinja2 import Environment, PackageLoader
 
 from conformance import __version__
-from conformance.cases.suites import make_case
+from conformance.cases import make_case
 from conformance.engine.outcome import Outcome
 from conformance.errors import InputError
 from conformance.executors.guards import Arena
 from conformance.files.modules import absolute
-from conformance.formats import Array
-from conformance.formats.dtypes import load
-from conformance.op.problem import Problem
+from conformance.formats import Array, load
+from conformance.op import Problem
 from conformance.ops import registry
 from conformance.references import JUDGE
 

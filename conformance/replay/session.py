@@ -7,14 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
-from conformance.cases.case import Case
-from conformance.cases.tasks import Task, tasks_of
+from conformance.cases import Case, Task, tasks_of
 from conformance.engine.outcome import Outcome
 from conformance.engine.runner import Runner
 from conformance.errors import InputError, suggest
-from conformance.files.results.model import BACKEND_FAULTS, Status
-from conformance.formats.dtypes import load
-from conformance.op.problem import Problem
+from conformance.files.results import BACKEND_FAULTS, Status
+from conformance.formats import load
+from conformance.op import Problem
 from conformance.ops.models import ModelOp
 from conformance.replay.script import write_script
 from conformance.replay.shrink import shrink

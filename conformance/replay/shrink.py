@@ -7,15 +7,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from conformance.cases.case import Case
-from conformance.cases.inputs import build_problems
-from conformance.cases.suites import make_case
+from conformance.cases import Case, build_problems, make_case
 from conformance.engine.outcome import Outcome
 from conformance.engine.runner import Runner
 from conformance.errors import InputError
-from conformance.files.results.model import BACKEND_FAULTS
+from conformance.files.results import BACKEND_FAULTS
 from conformance.formats import Array
-from conformance.op.problem import Problem
+from conformance.op import Problem
 
 # A pattern that needs all of some values makes up for a smaller shape by more calls.
 _MOST_CALLS = 64

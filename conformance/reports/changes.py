@@ -4,8 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from conformance.files.results import CaseResult, Results
-from conformance.files.results.model import BACKEND_FAULTS, FAILING
+from conformance.files.results import BACKEND_FAULTS, FAILING, CaseResult, Results
 from conformance.reports.markup import code, counted, markdown, markdown_table, one_line, percent
 from conformance.reports.records import methods, pairs
 

@@ -5,8 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from conformance.files.results import CaseResult, Results
-from conformance.files.results.model import FAILING
+from conformance.files.results import FAILING, CaseResult, Results
 from conformance.reports.markup import counted
 from conformance.reports.records import items, table
 

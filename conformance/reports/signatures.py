@@ -4,9 +4,8 @@ import itertools
 import textwrap
 from collections.abc import Iterator
 
-from conformance.op.base import Op
-from conformance.op.signature import Signature
-from conformance.op.tensor import Tensor
+from conformance.op import Op
+from conformance.op.signature import Signature, Tensor
 
 _WIDTH = 116
 
@@ -33,7 +32,7 @@ def signature_text(op: Op) -> str:
 
 def _variants(op: Op) -> Iterator[Signature]:
     """Each two parameters that are no axes, at each of their values; and the same with all flags set."""
-    tried = {"flag": [True], "count": [2, 4], "lengths": [(1,)]}
+    tried: dict[str, list[object]] = {"flag": [True], "count": [2, 4], "lengths": [(1,)]}
     settings = [
         (name, value)
         for name, param in op.parameters.items()

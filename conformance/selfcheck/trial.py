@@ -9,12 +9,10 @@ import time
 from collections.abc import Iterator, Sequence
 
 from conformance.api import Unavailable
-from conformance.cases.case import PROFILES, Case
-from conformance.cases.claims import Declined, Method
-from conformance.cases.shipped import load_cases
+from conformance.cases import PROFILES, Case, Declined, Method, load_cases
 from conformance.engine.foreground import Foreground
 from conformance.engine.runner import Runner
-from conformance.op.problem import Problem
+from conformance.op import Problem
 from conformance.ops import all_ops
 from conformance.ops.models import ModelOp
 from conformance.selfcheck import catalogue, upstream

@@ -12,16 +12,13 @@ from typing import TypeAlias
 import numpy as np
 
 from conformance.api import Numerics
-from conformance.cases.case import Case
-from conformance.cases.inputs import build_problems
-from conformance.cases.suites import make_case
+from conformance.cases import Case, build_problems, make_case
 from conformance.engine.foreground import Foreground
 from conformance.executors.host import Host
 from conformance.executors.tensors import to_torch, torch_dtype
 from conformance.formats import Array
 from conformance.judging.standard import checked_outputs
-from conformance.op.calls import Refuted, Reply
-from conformance.op.problem import Problem
+from conformance.op import Problem, Refuted, Reply
 
 _Accepts: TypeAlias = Callable[[Array, Array], bool]
 _Tests: TypeAlias = Iterator[tuple[Case, _Accepts]]

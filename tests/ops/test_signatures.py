@@ -10,7 +10,7 @@ from conformance.errors import InputError
 from conformance.formats.blocks import NVFP4, BlockFormat, Quantized, awq, int4, scaled
 from conformance.formats.numbers import E4M3FN, INT4, UINT4, Codebook, IntFormat
 from conformance.formats.packing import BYTES, Packing
-from conformance.op.operand import stored_parts
+from conformance.op.signature.operand import stored_parts
 from conformance.ops import all_ops
 from conformance.references.numpy.blocks import decode, quantize
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from conformance.files.results.model import BACKEND_FAULTS, CaseResult
+from conformance.files.results import BACKEND_FAULTS, CaseResult
 
 _HEADER = """\
 # Known failures for quant-conformance: pass this file with --known-failures.

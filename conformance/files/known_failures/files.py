@@ -9,7 +9,7 @@ from pydantic import BaseModel, BeforeValidator, Field
 
 from conformance.errors import InputError, suggest
 from conformance.files.document import Document, Strict, Text, Texts, listed
-from conformance.files.results.model import BACKEND_FAULTS
+from conformance.files.results import BACKEND_FAULTS
 from conformance.gating import requires
 
 

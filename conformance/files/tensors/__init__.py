@@ -7,8 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from conformance.errors import InputError
-from conformance.formats import Array
-from conformance.formats.dtypes import numpy_dtype
+from conformance.formats import Array, numpy_dtype
 
 
 @dataclass(frozen=True)

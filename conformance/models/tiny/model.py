@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import save_file
 
-from conformance.formats import Array
-from conformance.formats.dtypes import store
+from conformance.formats import Array, store
 from conformance.references.checkpoint.tensors import INDEX
 
 VOCABULARY, HIDDEN, INNER, EXPERT_INNER, HEADS, KV_HEADS, DEPTH, EXPERTS = 256, 256, 384, 128, 4, 2, 2, 4

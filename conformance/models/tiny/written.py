@@ -8,9 +8,7 @@ from typing import Any
 import gguf
 import numpy as np
 
-from conformance.formats import Array
-from conformance.formats.dtypes import load, store
-from conformance.formats.groups import Groups
+from conformance.formats import Array, Groups, load, store
 from conformance.formats.packing import pack_int32
 from conformance.models.tiny.model import DEPTH, FAINT, HEADS, HIDDEN, INNER, KV_HEADS, VOCABULARY, Model, random_model
 

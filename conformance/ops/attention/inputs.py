@@ -7,10 +7,8 @@ from functools import cached_property
 
 import numpy as np
 
-from conformance.formats import Array
-from conformance.formats.dtypes import store
-from conformance.op.calls import Arguments
-from conformance.op.problem import Pattern, Rng
+from conformance.formats import Array, store
+from conformance.op import Arguments, Pattern, Rng
 from conformance.ops import data
 from conformance.ops.attention.signature import PrefillSignature
 from conformance.ops.huge import huge

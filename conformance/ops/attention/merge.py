@@ -6,18 +6,10 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from conformance.api import Numerics
-from conformance.bounds.estimate import Estimate
-from conformance.bounds.limits import Expected
-from conformance.formats import Array
-from conformance.formats.dtypes import store
-from conformance.formats.numbers import FLOAT32
-from conformance.op.base import Op
-from conformance.op.calls import Arguments, Outputs
-from conformance.op.params import DTYPE, axis, flag
-from conformance.op.problem import Hypothesis, Pattern, Problem, Rng
-from conformance.op.relations import Relation, shuffled
-from conformance.op.signature import Signature, Tensors
-from conformance.op.tensor import Tensor
+from conformance.bounds import Estimate, Expected
+from conformance.formats import FLOAT32, Array, store
+from conformance.op import Arguments, Hypothesis, Op, Outputs, Pattern, Problem, Relation, Rng, shuffled
+from conformance.op.signature import DTYPE, Signature, Tensor, Tensors, axis, flag
 from conformance.ops import data
 from conformance.ops.attention.model import FUNCTION_ERROR
 from conformance.ops.attention.signature import AXES, SAMPLE_HEADS

@@ -5,11 +5,9 @@ from functools import cached_property
 
 import numpy as np
 
-from conformance.bounds.estimate import Arithmetic, Estimate
+from conformance.bounds import Arithmetic, Estimate
 from conformance.bounds.sums import DEFAULT_PARTS, accumulated
-from conformance.formats import Array, FloatFormat
-from conformance.formats.dtypes import float_format
-from conformance.formats.numbers import FLOAT32
+from conformance.formats import FLOAT32, Array, FloatFormat, float_format
 from conformance.references.numpy.attention import Tile
 
 # A fast exponential or logarithm is good to a few float32 units.

@@ -7,17 +7,12 @@ from dataclasses import replace
 import numpy as np
 
 from conformance.api import Numerics
-from conformance.bounds.estimate import Estimate
-from conformance.bounds.limits import Expected
+from conformance.bounds import Estimate, Expected
 from conformance.bounds.sums import accumulator_unit, accumulator_window
 from conformance.files.tensors import Stored
-from conformance.formats import Array
+from conformance.formats import E4M3FNUZ, FLOAT32, Array
 from conformance.formats.dtypes import HALF_DTYPES, float_format, load, store
-from conformance.formats.numbers import E4M3FNUZ, FLOAT32
-from conformance.op.base import Op
-from conformance.op.calls import Arguments, Outputs
-from conformance.op.problem import Hypothesis, Problem, Rng
-from conformance.op.relations import Relation, shuffled
+from conformance.op import Arguments, Hypothesis, Op, Outputs, Problem, Relation, Rng, shuffled
 from conformance.ops import data
 from conformance.ops.attention.inputs import PATTERNS, Batch, assemble
 from conformance.ops.attention.model import TileModel, probability_format

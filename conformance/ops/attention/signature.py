@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 
 from conformance.formats.dtypes import FLOAT_DTYPES, HALF_DTYPES
-from conformance.op.calls import Arguments
-from conformance.op.params import axis, choice, flag, number, sequence_lengths
-from conformance.op.signature import Objections, Signature, Tensors
-from conformance.op.tensor import Extent, Tensor
+from conformance.op import Arguments
+from conformance.op.signature import Extent, Objections, Signature, Tensor, Tensors
+from conformance.op.signature.params import axis, choice, flag, number, sequence_lengths
 
 AXES = ("token", "head", "column")
 DESCALES = ("q_scale", "k_scale", "v_scale")

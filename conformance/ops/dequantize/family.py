@@ -7,19 +7,11 @@ import numpy as np
 from typing_extensions import TypeVar
 
 from conformance.api import Numerics
-from conformance.bounds.limits import Expected
-from conformance.bounds.sums import Weights
+from conformance.bounds import Expected, Weights
 from conformance.files.tensors import Stored
-from conformance.formats.blocks import BlockFormat, Format
-from conformance.formats.numbers import FLOAT32
-from conformance.op.base import Op
-from conformance.op.calls import Arguments
-from conformance.op.operand import Operand
-from conformance.op.params import OUT_DTYPE, axis
-from conformance.op.problem import Pattern, Problem, Rng
-from conformance.op.relations import Relation, shuffled
-from conformance.op.signature import SAMPLE_ELEMENTS, Signature, Tensors
-from conformance.op.tensor import Tensor
+from conformance.formats import FLOAT32, BlockFormat, Format
+from conformance.op import Arguments, Op, Pattern, Problem, Relation, Rng, shuffled
+from conformance.op.signature import OUT_DTYPE, SAMPLE_ELEMENTS, Operand, Signature, Tensor, Tensors, axis
 from conformance.ops import data
 from conformance.ops.dequantize.model import expected_weights
 from conformance.references.numpy.blocks import element_scales, quantize

@@ -5,16 +5,11 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from conformance.api import Numerics
-from conformance.bounds.estimate import Estimate
-from conformance.bounds.limits import MATRIX, Expected
+from conformance.bounds import MATRIX, Estimate, Expected
+from conformance.formats import E4M3FN, E4M3FNUZ, FLOAT32, FP8_FORMATS, load, numpy_dtype, store
 from conformance.formats.blocks import scaled
-from conformance.formats.dtypes import load, numpy_dtype, store
-from conformance.formats.numbers import E4M3FN, E4M3FNUZ, FLOAT32, FP8_FORMATS
-from conformance.op.calls import Arguments, Outputs
-from conformance.op.operand import Operand
-from conformance.op.params import axis, choice
-from conformance.op.problem import Comparison, Hypothesis, Pattern, Problem, Rng
-from conformance.op.signature import Tensors
+from conformance.op import Arguments, Comparison, Hypothesis, Outputs, Pattern, Problem, Rng
+from conformance.op.signature import Operand, Tensors, axis, choice
 from conformance.ops import data
 from conformance.ops.dequantize.family import NORMAL, DecodeSignature, Dequantize, DequantizeSignature
 from conformance.ops.quantize.model import nonfinite_behaviour

@@ -5,13 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from conformance.files.tensors import Stored
-from conformance.formats import Array
+from conformance.formats import E4M3FN, FLOAT16, Array
 from conformance.formats.mx import decode_e8m0
-from conformance.formats.numbers import E4M3FN, FLOAT16
-from conformance.op.calls import Arguments, Outputs
-from conformance.op.operand import Operand
-from conformance.op.params import OUT_DTYPE, axis
-from conformance.op.problem import Hypothesis, Pattern, Problem, Rng
+from conformance.op import Arguments, Hypothesis, Outputs, Pattern, Problem, Rng
+from conformance.op.signature import OUT_DTYPE, Operand, axis
 from conformance.ops import data
 from conformance.ops.dequantize.family import DecodeSignature, Dequantize
 from conformance.ops.huge import huge

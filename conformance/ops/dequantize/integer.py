@@ -4,11 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from conformance.formats.dtypes import store
-from conformance.op.calls import Arguments, Outputs
-from conformance.op.operand import Operand
-from conformance.op.params import axis
-from conformance.op.problem import Hypothesis, Pattern, Problem, Rng
+from conformance.formats import store
+from conformance.op import Arguments, Hypothesis, Outputs, Pattern, Problem, Rng
+from conformance.op.signature import Operand, axis
 from conformance.ops import data
 from conformance.ops.dequantize.family import DecodeSignature, Dequantize, DequantizeSignature
 from conformance.ops.weights import generated, misread

@@ -3,12 +3,8 @@
 import numpy as np
 
 from conformance.api import Numerics
-from conformance.bounds.estimate import Arithmetic, Estimate
-from conformance.bounds.limits import MATRIX, Expected
-from conformance.bounds.sums import Weights
-from conformance.formats.dtypes import float_format
-from conformance.formats.groups import Groups
-from conformance.formats.numbers import FLOAT32
+from conformance.bounds import MATRIX, Arithmetic, Estimate, Expected, Weights
+from conformance.formats import FLOAT32, Groups, float_format
 
 # The fewest weights that share a scale.
 _RUN = 16

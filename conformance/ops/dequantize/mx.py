@@ -4,15 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from conformance.formats import Array
+from conformance.formats import E4M3FN, Array, store
 from conformance.formats.blocks import NVFP4
-from conformance.formats.dtypes import store
 from conformance.formats.mx import BLOCK
-from conformance.formats.numbers import E4M3FN
 from conformance.formats.packing import pack_bits, unpack_bits
-from conformance.op.calls import Arguments, Outputs
-from conformance.op.params import axis
-from conformance.op.problem import Hypothesis, Pattern, Problem, Rng
+from conformance.op import Arguments, Hypothesis, Outputs, Pattern, Problem, Rng
+from conformance.op.signature import axis
 from conformance.ops import data
 from conformance.ops.dequantize.family import NORMAL, Dequantize, DequantizeSignature, quantized
 from conformance.ops.huge import huge

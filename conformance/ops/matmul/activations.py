@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from conformance.formats import Array
-from conformance.formats.dtypes import float_format
-from conformance.op.problem import Rng
+from conformance.formats import Array, float_format
+from conformance.op import Rng
 from conformance.ops import data
 
 # The shortest block in which a kernel quantizes activations.

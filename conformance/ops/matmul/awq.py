@@ -1,7 +1,6 @@
 """`awq_matmul`: activations against one AWQ layer."""
 
-from conformance.op.operand import Operand
-from conformance.op.params import axis
+from conformance.op.signature import Operand, axis
 from conformance.ops.matmul.weight_only import WeightMatmul, WeightMatmulSignature
 from conformance.ops.weights.formats import Awq
 

@@ -4,12 +4,8 @@ from collections.abc import Iterator
 
 from typing_extensions import TypeVar
 
-from conformance.op.base import Op
-from conformance.op.params import axis
-from conformance.op.problem import Problem, Rng
-from conformance.op.relations import Relation, shuffled
-from conformance.op.signature import SAMPLE_ELEMENTS, Signature, Tensors
-from conformance.op.tensor import Tensor
+from conformance.op import Op, Problem, Relation, Rng, shuffled
+from conformance.op.signature import SAMPLE_ELEMENTS, Signature, Tensor, Tensors, axis
 from conformance.ops.matmul.model import RELAXATIONS
 
 SAMPLE_TOKENS = 128

@@ -4,15 +4,10 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from conformance.formats import NumberFormat
+from conformance.formats import FP8_FORMATS, INT8, NumberFormat, float_format
 from conformance.formats.blocks import BlockFormat, scaled
-from conformance.formats.dtypes import float_format
-from conformance.formats.numbers import FP8_FORMATS, INT8
-from conformance.op.calls import Outputs
-from conformance.op.operand import Operand
-from conformance.op.params import DTYPE, OUT_DTYPE, choice, flag
-from conformance.op.problem import Hypothesis, Problem
-from conformance.op.signature import Objections
+from conformance.op import Hypothesis, Outputs, Problem
+from conformance.op.signature import DTYPE, OUT_DTYPE, Objections, Operand, choice, flag
 from conformance.ops.matmul.model import dropped_terms
 from conformance.ops.matmul.scaled import QUANTIZED_RELAXATIONS, ScaledProduct, ScaledSignature
 from conformance.ops.weights.formats import FP8_FORMAT

@@ -6,17 +6,11 @@ from dataclasses import replace
 import numpy as np
 
 from conformance.api import Numerics
-from conformance.bounds.limits import Expected
+from conformance.bounds import Expected
 from conformance.files.tensors import Stored
-from conformance.formats import Array
-from conformance.formats.dtypes import store
-from conformance.formats.numbers import FLOAT16
-from conformance.op.calls import Arguments, Outputs
-from conformance.op.operand import Operand
-from conformance.op.params import axis
-from conformance.op.problem import Hypothesis, Pattern, Problem, Rng
-from conformance.op.relations import Relation, shuffled
-from conformance.op.signature import Objections
+from conformance.formats import FLOAT16, Array, store
+from conformance.op import Arguments, Hypothesis, Outputs, Pattern, Problem, Relation, Rng, shuffled
+from conformance.op.signature import Objections, Operand, axis
 from conformance.ops import data
 from conformance.ops.huge import huge
 from conformance.ops.matmul import activations

@@ -5,13 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from conformance.bounds.estimate import Arithmetic, Estimate
-from conformance.bounds.limits import MATRIX, Expected
-from conformance.formats import Array
-from conformance.formats.dtypes import float_format, store
-from conformance.formats.groups import Groups
-from conformance.op.base import Op
-from conformance.op.problem import Hypothesis, Problem
+from conformance.bounds import MATRIX, Arithmetic, Estimate, Expected
+from conformance.formats import Array, Groups, float_format, store
+from conformance.op import Hypothesis, Op, Problem
 
 RELAXATIONS: Mapping[str, Sequence[Any]] = {
     **Op.relaxations,

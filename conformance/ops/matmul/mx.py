@@ -7,10 +7,8 @@ import numpy as np
 from conformance.files.tensors import Stored
 from conformance.formats.blocks import FORMATS
 from conformance.formats.mx import BLOCK
-from conformance.op.calls import Arguments, Outputs
-from conformance.op.operand import Operand
-from conformance.op.params import OUT_DTYPE
-from conformance.op.problem import Hypothesis, Pattern, Problem, Rng
+from conformance.op import Arguments, Hypothesis, Outputs, Pattern, Problem, Rng
+from conformance.op.signature import OUT_DTYPE, Operand
 from conformance.ops.matmul.scaled import QUANTIZED_RELAXATIONS, ScaledProduct, ScaledSignature, real_operands
 from conformance.ops.weights import misread
 from conformance.ops.weights.formats import MX_FORMAT

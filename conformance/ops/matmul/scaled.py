@@ -7,18 +7,12 @@ from typing import Literal
 import numpy as np
 
 from conformance.api import Numerics
-from conformance.bounds.estimate import Estimate
-from conformance.bounds.limits import Expected
-from conformance.bounds.sums import dot
+from conformance.bounds import Estimate, Expected, dot
 from conformance.files.tensors import Stored
-from conformance.formats import Array, NumberFormat
-from conformance.formats.dtypes import store
+from conformance.formats import Array, NumberFormat, store
 from conformance.formats.numbers import FLOAT32, binade
-from conformance.op.calls import Arguments
-from conformance.op.operand import Operand
-from conformance.op.problem import Pattern, Problem, Rng
-from conformance.op.signature import Tensors
-from conformance.op.tensor import Tensor
+from conformance.op import Arguments, Pattern, Problem, Rng
+from conformance.op.signature import Operand, Tensor, Tensors
 from conformance.ops import data
 from conformance.ops.matmul.family import Product, ProductSignature
 from conformance.ops.matmul.model import RELAXATIONS, expected_result

@@ -6,19 +6,11 @@ import numpy as np
 from typing_extensions import TypeVar
 
 from conformance.api import Numerics
-from conformance.bounds.estimate import Arithmetic, Estimate
-from conformance.bounds.limits import Expected
-from conformance.bounds.sums import Weights, dot
+from conformance.bounds import Arithmetic, Estimate, Expected, Weights, dot
 from conformance.files.tensors import Stored
-from conformance.formats import Array
-from conformance.formats.blocks import Format, Quantized
-from conformance.formats.dtypes import float_format, store
-from conformance.op.calls import Arguments, Outputs
-from conformance.op.operand import Operand
-from conformance.op.params import DTYPE
-from conformance.op.problem import Hypothesis, Pattern, Problem, Rng
-from conformance.op.signature import Tensors
-from conformance.op.tensor import Tensor
+from conformance.formats import Array, Format, Quantized, float_format, store
+from conformance.op import Arguments, Hypothesis, Outputs, Pattern, Problem, Rng
+from conformance.op.signature import DTYPE, Operand, Tensor, Tensors
 from conformance.ops import data
 from conformance.ops.matmul import activations
 from conformance.ops.matmul.family import Product, ProductSignature

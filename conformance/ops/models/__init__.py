@@ -4,10 +4,8 @@ from pathlib import Path
 from types import FunctionType
 from typing import Any
 
-from conformance.op.base import Op
-from conformance.op.params import choice, count, flag, number
-from conformance.op.problem import Pattern
-from conformance.op.signature import Objections, Signature, Tensors
+from conformance.op import Op, Pattern
+from conformance.op.signature import Objections, Signature, Tensors, choice, count, flag, number
 from conformance.ops.models.params import KV_CACHE_DTYPE, QUANTIZATION, Expectations, Settings, Text
 from conformance.references.checkpoint.schemes import METHODS
 

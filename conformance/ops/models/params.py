@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from conformance.errors import InputError
-from conformance.op.params import Param, choice
+from conformance.op.signature import Param, choice
 from conformance.references.checkpoint.schemes import METHODS, ON_LOAD
 
 _LONGEST_WORD = 72

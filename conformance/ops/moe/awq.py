@@ -1,8 +1,6 @@
 """`awq_moe` and `awq_expert_matmul`: experts whose weights are AWQ layers."""
 
-from conformance.op.operand import Operand
-from conformance.op.params import axis
-from conformance.op.tensor import Length
+from conformance.op.signature import Length, Operand, axis
 from conformance.ops.moe.expert_matmul import ExpertMatmul, ExpertMatmulSignature
 from conformance.ops.moe.family import Moe
 from conformance.ops.moe.signature import MoeSignature

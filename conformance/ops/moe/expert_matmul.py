@@ -5,15 +5,10 @@ from collections.abc import Callable, Iterator, Mapping
 import numpy as np
 
 from conformance.api import Numerics
-from conformance.bounds.estimate import Estimate
-from conformance.bounds.limits import Expected
-from conformance.formats import Array
-from conformance.formats.blocks import Quantized
-from conformance.op.calls import Arguments, Outputs
-from conformance.op.operand import Operand
-from conformance.op.problem import Hypothesis, Problem, Rng
-from conformance.op.signature import Tensors
-from conformance.op.tensor import Tensor
+from conformance.bounds import Estimate, Expected
+from conformance.formats import Array, Quantized
+from conformance.op import Arguments, Hypothesis, Outputs, Problem, Rng
+from conformance.op.signature import Operand, Tensor, Tensors
 from conformance.ops.matmul.model import expected_result
 from conformance.ops.matmul.weight_only import WeightMatmul, WeightMatmulSignature, product
 from conformance.ops.moe import routing

@@ -5,14 +5,10 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from conformance.api import Numerics
-from conformance.bounds.limits import Expected
+from conformance.bounds import Expected
 from conformance.files.tensors import Stored
-from conformance.formats import Array
-from conformance.formats.dtypes import store
-from conformance.op.base import Op
-from conformance.op.calls import Arguments, Outputs
-from conformance.op.problem import Hypothesis, Problem, Rng
-from conformance.op.relations import Relation, shuffled
+from conformance.formats import Array, store
+from conformance.op import Arguments, Hypothesis, Op, Outputs, Problem, Relation, Rng, shuffled
 from conformance.ops import data
 from conformance.ops.matmul.model import RELAXATIONS, dropped_terms
 from conformance.ops.moe import model, routing

@@ -4,11 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from conformance.formats import Array
-from conformance.formats.blocks import Quantized
-from conformance.formats.dtypes import float_format, store
-from conformance.op.calls import Arguments
-from conformance.op.problem import Pattern, Rng
+from conformance.formats import Array, Quantized, float_format, store
+from conformance.op import Arguments, Pattern, Rng
 from conformance.ops import data
 from conformance.ops.huge import huge
 from conformance.ops.matmul import activations

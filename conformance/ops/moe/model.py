@@ -6,14 +6,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from conformance.api import Numerics
-from conformance.bounds.estimate import Arithmetic, Estimate
-from conformance.bounds.limits import Expected
-from conformance.bounds.sums import Weights, dot
-from conformance.formats import Array
-from conformance.formats.numbers import FLOAT32
-from conformance.op.calls import Arguments
-from conformance.op.operand import Operand
-from conformance.op.problem import Problem
+from conformance.bounds import Arithmetic, Estimate, Expected, Weights, dot
+from conformance.formats import FLOAT32, Array
+from conformance.op import Arguments, Problem
+from conformance.op.signature import Operand
 from conformance.ops.matmul.model import expected_result
 from conformance.ops.moe.inputs import LINEAR_GATE
 from conformance.ops.moe.signature import MoeSignature

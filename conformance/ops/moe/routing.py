@@ -3,9 +3,8 @@
 import numpy as np
 
 from conformance.formats import Array
-from conformance.op.params import axis, choice
-from conformance.op.problem import Rng
-from conformance.op.signature import Objections, Signature
+from conformance.op import Rng
+from conformance.op.signature import Objections, Signature, axis, choice
 
 SAMPLE_EXPERTS = 8
 

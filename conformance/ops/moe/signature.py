@@ -1,10 +1,7 @@
 """The signature of a fused mixture of experts."""
 
-from conformance.formats.blocks import BlockFormat
-from conformance.op.operand import Operand
-from conformance.op.params import DTYPE, axis, flag
-from conformance.op.signature import Signature, Tensors
-from conformance.op.tensor import Extent, Length, Tensor
+from conformance.formats import BlockFormat
+from conformance.op.signature import DTYPE, Extent, Length, Operand, Signature, Tensor, Tensors, axis, flag
 from conformance.ops.matmul.family import SAMPLE_TOKENS
 from conformance.ops.moe.routing import SAMPLE_EXPERTS, Routed
 

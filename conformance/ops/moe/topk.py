@@ -5,18 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from conformance.api import Numerics
-from conformance.bounds.estimate import Estimate
-from conformance.bounds.limits import Expected
-from conformance.formats import Array
-from conformance.formats.dtypes import load, store
+from conformance.bounds import Estimate, Expected
+from conformance.formats import Array, load, store
 from conformance.formats.numbers import FLOAT32, INT32
-from conformance.op.base import Op
-from conformance.op.calls import Outputs
-from conformance.op.params import DTYPE, axis, count, flag
-from conformance.op.problem import Comparison, Hypothesis, Pattern, Problem, Rng
-from conformance.op.relations import Relation, shuffled
-from conformance.op.signature import Tensors
-from conformance.op.tensor import Tensor
+from conformance.op import Comparison, Hypothesis, Op, Outputs, Pattern, Problem, Relation, Rng, shuffled
+from conformance.op.signature import DTYPE, Tensor, Tensors, axis, count, flag
 from conformance.ops.moe.routing import Chosen
 from conformance.references.numpy.moe import softmax
 

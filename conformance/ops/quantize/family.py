@@ -7,20 +7,11 @@ import numpy as np
 from typing_extensions import TypeVar
 
 from conformance.api import Numerics
-from conformance.bounds.estimate import RECIPROCAL_ERROR, Estimate
-from conformance.bounds.limits import Expected
+from conformance.bounds import RECIPROCAL_ERROR, Estimate, Expected
 from conformance.files.tensors import Stored
-from conformance.formats import Array, IntFormat
-from conformance.formats.blocks import BlockFormat
-from conformance.formats.dtypes import load, store
-from conformance.op.base import Op
-from conformance.op.calls import Arguments, Outputs
-from conformance.op.operand import Operand
-from conformance.op.params import DTYPE, axis
-from conformance.op.problem import Comparison, Pattern, Problem, Rng
-from conformance.op.relations import Relation, shuffled
-from conformance.op.signature import SAMPLE_ELEMENTS, Signature, Tensors
-from conformance.op.tensor import Length, Tensor
+from conformance.formats import Array, BlockFormat, IntFormat, load, store
+from conformance.op import Arguments, Comparison, Op, Outputs, Pattern, Problem, Relation, Rng, shuffled
+from conformance.op.signature import DTYPE, SAMPLE_ELEMENTS, Length, Operand, Signature, Tensor, Tensors, axis
 from conformance.ops import data
 from conformance.ops.quantize.inputs import SAMPLERS, Sampler, Target, fitted_scales
 from conformance.ops.quantize.model import SCALES, Quantizer, nonfinite_behaviour

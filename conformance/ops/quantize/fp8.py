@@ -4,17 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from conformance.formats import Array
-from conformance.formats.dtypes import store
-from conformance.formats.groups import Groups
-from conformance.formats.numbers import E4M3FN, E4M3FNUZ, FLOAT32, FP8_FORMATS
-from conformance.op.base import Op
-from conformance.op.calls import Outputs
-from conformance.op.params import count, flag, number
-from conformance.op.problem import Hypothesis, Problem, Rng
+from conformance.formats import E4M3FN, E4M3FNUZ, FLOAT32, FP8_FORMATS, Array, Groups, store
+from conformance.op import Hypothesis, Op, Outputs, Problem, Rng
 from conformance.op.relations import Relation, scaled_exactly, shuffled
-from conformance.op.signature import Objections, Tensors
-from conformance.op.tensor import Extent
+from conformance.op.signature import Extent, Objections, Tensors, count, flag, number
 from conformance.op.verdict import LEAST_EVIDENCE
 from conformance.ops.huge import huge
 from conformance.ops.quantize.family import Quantize, QuantizeSignature

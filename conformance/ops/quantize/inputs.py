@@ -5,10 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from conformance.formats import Array, NumberFormat
-from conformance.formats.dtypes import float_format
-from conformance.formats.groups import Groups
-from conformance.op.problem import Rng
+from conformance.formats import Array, Groups, NumberFormat, float_format
+from conformance.op import Rng
 from conformance.ops import data
 
 

@@ -5,11 +5,8 @@ from dataclasses import replace
 
 from conformance.formats.blocks import BlockFormat, scaled
 from conformance.formats.numbers import INT4, INT8
-from conformance.op.base import Op
-from conformance.op.calls import Outputs
-from conformance.op.params import choice, flag
-from conformance.op.problem import Hypothesis, Problem
-from conformance.op.signature import Tensors
+from conformance.op import Hypothesis, Op, Outputs, Problem
+from conformance.op.signature import Tensors, choice, flag
 from conformance.ops.quantize.family import Quantize, QuantizeSignature
 from conformance.ops.quantize.inputs import Target
 from conformance.ops.weights import misread

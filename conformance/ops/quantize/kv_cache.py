@@ -7,17 +7,10 @@ from typing import Any
 import numpy as np
 
 from conformance.api import Numerics
-from conformance.bounds.limits import Expected
-from conformance.formats.dtypes import load, store
-from conformance.formats.groups import Groups
-from conformance.formats.numbers import FP8_FORMATS
-from conformance.op.base import Op
-from conformance.op.calls import Arguments, Outputs
-from conformance.op.params import DTYPE, axis, choice
-from conformance.op.problem import Comparison, Hypothesis, Pattern, Problem, Rng
-from conformance.op.relations import Relation, shuffled
-from conformance.op.signature import Signature, Tensors
-from conformance.op.tensor import Tensor
+from conformance.bounds import Expected
+from conformance.formats import FP8_FORMATS, Groups, load, store
+from conformance.op import Arguments, Comparison, Hypothesis, Op, Outputs, Pattern, Problem, Relation, Rng, shuffled
+from conformance.op.signature import DTYPE, Signature, Tensor, Tensors, axis, choice
 from conformance.ops.quantize.inputs import SAMPLERS, Sampler, Target, fitted_scales
 from conformance.ops.quantize.model import Quantizer
 from conformance.ops.weights.formats import FP8_FORMAT

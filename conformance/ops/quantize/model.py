@@ -7,12 +7,10 @@ from functools import cached_property
 import numpy as np
 
 from conformance.api import Numerics
-from conformance.bounds.estimate import RECIPROCAL_ERROR, Arithmetic, Estimate
-from conformance.bounds.limits import MATRIX, Expected
-from conformance.formats import Array, NumberFormat
-from conformance.formats.groups import Groups
+from conformance.bounds import MATRIX, RECIPROCAL_ERROR, Arithmetic, Estimate, Expected
+from conformance.formats import Array, Groups, NumberFormat
 from conformance.formats.numbers import FLOAT32, is_power_of_two
-from conformance.op.problem import Comparison
+from conformance.op import Comparison
 
 SCALES = ("scale row", "scale column")
 

@@ -7,18 +7,12 @@ from functools import cached_property
 import numpy as np
 
 from conformance.api import Numerics
-from conformance.bounds.estimate import Arithmetic, Estimate
-from conformance.bounds.limits import MATRIX, Expected
-from conformance.formats import Array, FloatFormat
-from conformance.formats.blocks import Quantized
-from conformance.formats.dtypes import float_format, load
+from conformance.bounds import MATRIX, Arithmetic, Estimate, Expected
+from conformance.formats import Array, FloatFormat, Quantized, float_format, load
 from conformance.formats.mx import BLOCK, E8M0_BIAS, E8M0_NAN, MX_FORMATS, SCALE_RULES
 from conformance.formats.numbers import FLOAT32, UINT8
-from conformance.op.calls import Outputs
-from conformance.op.params import axis, choice
-from conformance.op.problem import Comparison, Hypothesis, Problem, Rng
-from conformance.op.signature import Tensors
-from conformance.op.tensor import Tensor, split
+from conformance.op import Comparison, Hypothesis, Outputs, Problem, Rng
+from conformance.op.signature import Tensor, Tensors, axis, choice, split
 from conformance.ops import data
 from conformance.ops.huge import huge
 from conformance.ops.quantize.family import Quantize, QuantizeSignature, pattern_of

@@ -6,18 +6,13 @@ from dataclasses import replace
 import numpy as np
 
 from conformance.api import Numerics
-from conformance.bounds.estimate import RECIPROCAL_ERROR, Arithmetic, Estimate
-from conformance.bounds.limits import Expected
+from conformance.bounds import RECIPROCAL_ERROR, Arithmetic, Estimate, Expected
 from conformance.files.tensors import Stored
-from conformance.formats import Array
+from conformance.formats import Array, load, store
 from conformance.formats.blocks import NVFP4
-from conformance.formats.dtypes import load, store
 from conformance.formats.numbers import E2M1, E4M3FN, is_power_of_two
-from conformance.op.base import Op
-from conformance.op.calls import Arguments, Outputs
-from conformance.op.problem import Comparison, Hypothesis, Problem, Rng
-from conformance.op.signature import Tensors
-from conformance.op.tensor import Tensor
+from conformance.op import Arguments, Comparison, Hypothesis, Op, Outputs, Problem, Rng
+from conformance.op.signature import Tensor, Tensors
 from conformance.ops import data
 from conformance.ops.quantize.family import Quantize, QuantizeSignature, pattern_of
 from conformance.ops.quantize.inputs import SAMPLERS, Sample, Target

@@ -1,13 +1,11 @@
 """The parameters that name a block format, shared by the families' signatures."""
 
-from conformance.formats import FloatFormat
+from conformance.formats import FP8_FORMATS, FloatFormat
 from conformance.formats.blocks import FORMATS, BlockFormat, awq, int4, microscaling, scaled
 from conformance.formats.dtypes import HALF_DTYPES
 from conformance.formats.gguf import BLOCK_TYPES, BlockType
 from conformance.formats.mx import MX_FORMATS
-from conformance.formats.numbers import FP8_FORMATS
-from conformance.op.params import choice, count
-from conformance.op.signature import Objections, Signature
+from conformance.op.signature import Objections, Signature, choice, count
 from conformance.references.numpy.integer import INT4_FORMATS
 
 GRANULARITIES = ("tensor", "token", "group", "block")

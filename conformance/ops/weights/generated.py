@@ -4,10 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from conformance.formats import Array, IntFormat
-from conformance.formats.blocks import BlockFormat, Quantized
-from conformance.op.operand import stored_parts
-from conformance.op.problem import Rng
+from conformance.formats import Array, BlockFormat, IntFormat, Quantized
+from conformance.op import Rng
+from conformance.op.signature.operand import stored_parts
 from conformance.ops import data
 from conformance.references.numpy.blocks import assemble, block_values, quantize
 

@@ -12,8 +12,7 @@ from conformance.formats.gguf import BLOCK_TYPES, BlockType
 from conformance.formats.mx import E8M0_BIAS
 from conformance.formats.numbers import E4M3FN, FLOAT16, binade
 from conformance.formats.packing import unpack_bits
-from conformance.op.calls import Arguments
-from conformance.op.problem import Hypothesis, Problem, Rng
+from conformance.op import Arguments, Hypothesis, Problem, Rng
 from conformance.ops import data
 from conformance.ops.weights.formats import Gguf
 from conformance.references.gguf import decode, encode

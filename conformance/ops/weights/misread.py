@@ -5,14 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from conformance.formats import Array
-from conformance.formats.blocks import BlockFormat
-from conformance.formats.dtypes import load, store
+from conformance.formats import FLOAT16, Array, BlockFormat, load, store
 from conformance.formats.mx import MX_FORMATS
-from conformance.formats.numbers import FLOAT16
 from conformance.formats.packing import Packing, pack_bits, unpack_bits
-from conformance.op.operand import Operand
-from conformance.op.problem import Hypothesis, Problem
+from conformance.op import Hypothesis, Problem
+from conformance.op.signature import Operand
 
 
 def packings(packed: Array, bits: int) -> Iterator[tuple[str, Array]]:

@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from conformance.formats import Array, FloatFormat
+from conformance.formats import E4M3FN, Array, FloatFormat
 from conformance.formats.mx import decode_e8m0
-from conformance.formats.numbers import E4M3FN
 from conformance.references.checkpoint.schemes import Spec
 from conformance.references.numpy import mx
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from conformance.errors import InputError
-from conformance.formats.dtypes import FLOAT_DTYPES, load
+from conformance.formats import FLOAT_DTYPES, load
 from conformance.references.checkpoint.configs import Config, read_config
 from conformance.references.checkpoint.layers import FLOATS, ROLES, Layer
 from conformance.references.checkpoint.schemes import Scheme, Spec

@@ -2,15 +2,14 @@
 
 from dataclasses import dataclass
 
-from conformance.formats import NumberFormat
-from conformance.formats.groups import Groups
+from conformance.formats import E2M1, FP8_FORMATS, INT8, Groups, NumberFormat
 from conformance.formats.mx import MX_FORMATS
-from conformance.formats.numbers import E2M1, FP8_FORMATS, INT8, IntFormat
+from conformance.formats.numbers import INT4, UINT4
 
 UNQUANTIZED = "unquantized"
 METHODS = ("none", "fp8", "quark", "awq", "compressed-tensors", "gguf")
 
-_INTEGERS = {"int8": INT8, "int4": IntFormat("int4", -8, 7), "uint4": IntFormat("uint4", 0, 15)}
+_INTEGERS = {fmt.name: fmt for fmt in (INT8, INT4, UINT4)}
 _ELEMENTS: dict[str, NumberFormat] = {**FP8_FORMATS, **MX_FORMATS, **_INTEGERS, "nvfp4": E2M1}
 
 

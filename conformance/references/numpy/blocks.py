@@ -2,9 +2,7 @@
 
 import numpy as np
 
-from conformance.formats import Array, FloatFormat, IntFormat, NumberFormat
-from conformance.formats.blocks import BlockFormat, Format, Quantized
-from conformance.formats.dtypes import load, store
+from conformance.formats import Array, BlockFormat, FloatFormat, Format, IntFormat, NumberFormat, Quantized, load, store
 from conformance.formats.gguf import BlockType
 from conformance.formats.mx import decode_e8m0
 from conformance.formats.packing import Packing

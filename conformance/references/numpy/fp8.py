@@ -2,9 +2,7 @@
 
 import numpy as np
 
-from conformance.formats import Array, NumberFormat
-from conformance.formats.groups import Groups
-from conformance.formats.numbers import E4M3FNUZ, FLOAT32
+from conformance.formats import E4M3FNUZ, FLOAT32, Array, Groups, NumberFormat
 
 
 def greatest_code(fmt: NumberFormat, fp8_max: float | None = None) -> float:

@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from conformance.formats import Array, IntFormat
-from conformance.formats.groups import Groups
+from conformance.formats import Array, Groups, IntFormat
 from conformance.formats.numbers import INT4, UINT4
 
 INT4_FORMATS = {fmt.name: fmt for fmt in (INT4, UINT4)}

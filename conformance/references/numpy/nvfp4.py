@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from conformance.formats import Array
+from conformance.formats import Array, float_format
 from conformance.formats.blocks import NVFP4, BlockFormat
-from conformance.formats.dtypes import float_format
 
 
 def usual_global_scale(fmt: BlockFormat, x: Array) -> float:

@@ -5,8 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
-from conformance.files.results import CaseResult
-from conformance.files.results.model import BACKEND_FAULTS, SKIPPED
+from conformance.files.results import BACKEND_FAULTS, SKIPPED, CaseResult
 from conformance.reports.markup import counted, one_line
 from conformance.reports.matrix.speeds import Speed
 

@@ -6,10 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from conformance.cases.shipped import data_root
+from conformance.cases import data_root
 from conformance.files.document import Document
-from conformance.files.results import CaseResult, Results
-from conformance.files.results.model import BACKEND_FAULTS, SKIPPED
+from conformance.files.results import BACKEND_FAULTS, SKIPPED, CaseResult, Results
 from conformance.ops import all_ops
 from conformance.reports.markup import one_line
 from conformance.reports.matrix.cells import Cell, make_cell

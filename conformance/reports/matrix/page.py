@@ -12,8 +12,7 @@ from typing import Any
 import jinja2
 
 from conformance import __version__
-from conformance.files.results import CaseResult
-from conformance.files.results.model import BACKEND_FAULTS
+from conformance.files.results import BACKEND_FAULTS, CaseResult
 from conformance.reports.markup import percent, printable
 from conformance.reports.matrix.cells import LABELS, Cell
 from conformance.reports.matrix.model import Column, Matrix

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from conformance.formats.dtypes import load, store
+from conformance.formats import load, store
 from conformance.formats.packing import pack_int32, unpack_int32
 from conformance.models.plan import Plan
 from conformance.references.checkpoint.layers import Layer

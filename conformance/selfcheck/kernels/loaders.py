@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from conformance.api import Backend, implements
-from conformance.formats.dtypes import load, store
+from conformance.formats import load, store
 from conformance.models.architecture import Product, build_model, greedy
 from conformance.models.plan import Plan
 from conformance.models.reference import Reference

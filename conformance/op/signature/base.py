@@ -11,8 +11,8 @@ from typing import Any, ClassVar, Self, TypeAlias
 
 from conformance.errors import InputError
 from conformance.op.calls import Arguments
-from conformance.op.params import Param
-from conformance.op.tensor import Extent, Tensor
+from conformance.op.signature.params import Param
+from conformance.op.signature.tensor import Extent, Tensor
 
 # By name: a tensor, the type of a plain value that the input pattern makes, or None for one that is left out.
 Tensors: TypeAlias = Mapping[str, Tensor | type | None]

@@ -3,14 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from conformance.bounds.sums import Weights
-from conformance.formats import Array
-from conformance.formats.blocks import BlockFormat, Format, Quantized
-from conformance.formats.dtypes import numpy_dtype
+from conformance.bounds import Weights
+from conformance.formats import Array, BlockFormat, Format, Quantized, numpy_dtype
 from conformance.formats.gguf import BlockType
 from conformance.formats.packing import Packing
 from conformance.op.calls import Arguments
-from conformance.op.tensor import Length, Tensor, split
+from conformance.op.signature.tensor import Length, Tensor, split
 from conformance.references.numpy.blocks import decode
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
 from conformance.errors import InputError, suggest
-from conformance.formats.blocks import BlockFormat
+from conformance.formats import BlockFormat
 from conformance.formats.dtypes import FLOAT_DTYPES, spelling_key
 
 # How a case's activations lie in memory, and the claim that each needs.
