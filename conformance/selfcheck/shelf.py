@@ -81,6 +81,10 @@ class Shelf:
         """A kernel that some case must fail."""
         self._add(Kernel(f"{self.op}_{name}", self.op, run, kind, says, profile, without, self._shared | declaration))
 
+    def of_kind(self, kind: Kind) -> Callable[..., None]:
+        """`faulty`, for a run of kernels with one kind of fault."""
+        return lambda name, *rest, **keywords: self.faulty(name, kind, *rest, **keywords)
+
     def _add(self, kernel: Kernel) -> None:
         if self.kernels.setdefault(kernel.name, kernel) is not kernel:
             raise ValueError(f"two kernels are named {kernel.name}")

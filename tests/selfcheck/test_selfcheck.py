@@ -33,10 +33,16 @@ def test_the_catalogue_has_every_kind_of_fault_and_both_sides_of_every_kernel_op
 
 def test_kernels_share_no_code_with_the_judge():
     """The loaders are no kernels: their faults are planted in what the reference reader gives."""
-    judge = ("conformance.references", "conformance.formats", "conformance.checks", "conformance.ops")
+    judge = (
+        "conformance.references",
+        "conformance.formats",
+        "conformance.bounds",
+        "conformance.judging",
+        "conformance.op",
+    )
     for folder in ("kernels", "catalogue"):
-        for file in (Path(selfcheck.__file__).parent / folder).glob("*.py"):
-            if f"{folder}/{file.name}" in ("kernels/loaders.py", "catalogue/models.py"):
+        for file in (Path(selfcheck.__file__).parent / folder).rglob("*.py"):
+            if file.parent.name == "models":
                 continue
             imports = [node for node in ast.walk(ast.parse(file.read_text())) if isinstance(node, ast.ImportFrom)]
             assert not [node.module for node in imports if node.module.startswith(judge)], file

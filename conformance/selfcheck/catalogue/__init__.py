@@ -1,4 +1,4 @@
-"""Faulty and legal kernels. Each `Shelf` in a module here is found without being named.
+"""Faulty and legal kernels. Each `Shelf` in a module of these packages is found without being named.
 
 Every kernel is an ordinary backend: `--backend conformance.selfcheck.catalogue:NAME`.
 """
@@ -17,7 +17,7 @@ _MODULES = [found.name for found in pkgutil.iter_modules(__path__)]
 @cache
 def all_kernels() -> Mapping[str, Kernel]:
     """The whole catalogue, by name. This imports torch."""
-    modules = [importlib.import_module(f"{__name__}.{name}") for name in _MODULES]
+    modules = [importlib.import_module(found.name) for found in pkgutil.walk_packages(__path__, f"{__name__}.")]
     shelves = [value for module in modules for value in vars(module).values() if isinstance(value, Shelf)]
     return {name: kernel for shelf in shelves for name, kernel in shelf.kernels.items()}
 

@@ -1,7 +1,8 @@
-"""`awq_moe`."""
+"""AWQ's decoder and products, and `awq_moe`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,6 +19,14 @@ def unpack(words: Tensor, nibbles: tuple[int, ...] = AWQ_NIBBLES) -> Tensor:
     return (words[..., None] >> 4 * torch.tensor(nibbles, dtype=torch.int32) & 15).flatten(-2).float()
 
 
+def plain_order(words: Tensor) -> Tensor:
+    return unpack(words, tuple(range(8)))
+
+
+def folded_in_half(q: Tensor, zero: Tensor, scale: Tensor) -> Tensor:
+    return (q * scale - (zero * scale).half()).half().float()
+
+
 @dataclass(frozen=True)
 class Layer:
     """One expert's projection. `group` gives each input row its group."""
@@ -30,10 +39,38 @@ class Layer:
     activations: Step = same
     dot: Dot = plain
 
-    def __call__(self, x: Tensor, weight: Tensor, scales: Tensor, zeros: Tensor, keep: Step) -> Tensor:
+    def matrix(self, weight: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
         group = self.group(torch.arange(len(weight)), len(weight) // len(scales)).clamp(0, len(scales) - 1)
-        matrix = self.decode(self.codes(weight), self.zeros(zeros)[group], self.scales(scales.float())[group])
-        return self.dot(self.activations(x), keep(matrix).T)
+        return self.decode(self.codes(weight), self.zeros(zeros)[group], self.scales(scales.float())[group])
+
+    def __call__(self, x: Tensor, weight: Tensor, scales: Tensor, zeros: Tensor, keep: Step) -> Tensor:
+        return self.dot(self.activations(x), keep(self.matrix(weight, scales, zeros)).T)
+
+
+@dataclass(frozen=True)
+class Awq:
+    """`served` picks which of an expert's (token, slot) pairs are computed."""
+
+    layer: Layer = field(default_factory=Layer)
+    stage: Stage = F32
+    store: Store = cast
+    served: Step = same
+    buffer: Callable[[tuple[int, ...]], Tensor] = torch.zeros
+
+    def dequant(self, weight: Tensor, scales: Tensor, zeros: Tensor, **_: object) -> Tensor:
+        return self.store(self.layer.matrix(weight, scales, zeros), scales.dtype)
+
+    def matmul(self, x: Tensor, weight: Tensor, scales: Tensor, zeros: Tensor, **_: object) -> Tensor:
+        return self.store(self.layer(x.float(), weight, scales, zeros, staged(self.stage, x.dtype)), x.dtype)
+
+    def experts(
+        self, x: Tensor, weight: Tensor, scales: Tensor, zeros: Tensor, topk_ids: Tensor, **_: object
+    ) -> Tensor:
+        out = self.buffer((*topk_ids.shape, scales.shape[-1])).to(x.dtype)
+        for e in topk_ids[topk_ids >= 0].unique().tolist():
+            token, slot = self.served((topk_ids == e).nonzero()).T
+            out[token, slot] = self.matmul(x[token], weight[e], scales[e], zeros[e])
+        return out
 
 
 @dataclass(frozen=True)
@@ -79,3 +116,7 @@ class Moe:
             out = keep(self.second(hidden, w2[e], w2_scales[e], w2_zeros[e], keep))
             slots[token, slot] = out if self.weight_first else keep(out * keep(weight))
         return self.store(self.combine(slots), x.dtype)
+
+
+def both(layer: Layer, **steps: Any) -> Moe:
+    return Moe(layer, layer, **steps)

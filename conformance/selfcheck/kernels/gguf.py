@@ -1,14 +1,15 @@
 """`gguf_dequant`, `gguf_matvec` and `gguf_matmul`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from conformance.selfcheck.kernels.gguf_blocks import LAYOUTS, Fields
-from conformance.selfcheck.kernels.steps import F32, Stage, Step, Store, cast, same, staged
+from conformance.selfcheck.kernels.steps import F16, F32, TINY, Stage, Step, Store, cast, put, same, staged, through
 from conformance.selfcheck.kernels.sums import Dot, plain
 
 
@@ -40,6 +41,15 @@ class Decoder:
         return self.store(self.weights(blocks, qtype, out_dtype), out_dtype)
 
 
+def reading(**changes: Callable[[Any], Any]) -> Decoder:
+    """A decoder with some of a block's fields changed."""
+    return Decoder(fields=lambda f: replace(f, **{name: change(getattr(f, name)) for name, change in changes.items()}))
+
+
+def bytes_changed(where: slice, change: Step) -> Decoder:
+    return Decoder(raw=lambda b: put(b, (..., where), change(b[:, where])))
+
+
 @dataclass(frozen=True)
 class Int8Blocks:
     """Quantizes activations to int8 in blocks, and gives their values again."""
@@ -58,6 +68,16 @@ class Int8Blocks:
         scale = self.magnitude(blocks).amax(-1, keepdim=True) / self.levels
         codes = self.codes(self.rounding(blocks / self.guard(scale))).clamp(-128, 127)
         return (codes * self.stored_scale(scale)).flatten(1)[:, :k]
+
+
+INT8 = Int8Blocks(stored_scale=through(F16))
+
+
+def int8_runs(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Each run of 32 activations, its codes and its scale, for a kernel that sums the integers."""
+    runs = x.float().unflatten(1, (x.shape[1] // 32, 32))
+    scale = runs.abs().amax(-1) / 127
+    return runs, (runs / scale.clamp_min(TINY)[..., None]).round(), scale
 
 
 @dataclass(frozen=True)
@@ -79,3 +99,11 @@ class Product:
         scaled, offset = self.decoder.split(blocks, qtype, x.dtype, fold_zero=True)
         sums = self.block_sums(values.unflatten(1, (x.shape[1] // 32, 32)).sum(-1))
         return self.store(self.dot(self.activations(values), scaled) - plain(sums, offset[:, ::32]), x.dtype)
+
+
+def int8(decoder: Decoder | None = None, **steps: Any) -> Product:
+    return Product(decoder or Decoder(), **{"activations": INT8, **steps})
+
+
+def q8_k(decoder: Decoder | None = None, **steps: Any) -> Product:
+    return int8(decoder, activations=Int8Blocks(256), **steps)

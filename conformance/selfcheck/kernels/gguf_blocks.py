@@ -121,3 +121,4 @@ LAYOUTS: dict[str, tuple[int, Callable[[Tensor], Fields]]] = {
     "TQ2_0": (66, lambda b: Fields(_half(b, 64), _planes(b[:, :64], 2, 32), zero=1)),
     "MXFP4": (17, _mxfp4),
 }
+K_QUANTS = ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"]

@@ -33,7 +33,7 @@ def element_values(format: str) -> Tensor:
     return torch.tensor(sizes + [-size for size in sizes])
 
 
-def _repack(codes: Tensor, bits: int, into: int) -> Tensor:
+def repack(codes: Tensor, bits: int, into: int) -> Tensor:
     """A little-endian stream of `bits`-wide fields, cut into fields of another width."""
     if bits == into:
         return codes.int()
@@ -41,6 +41,10 @@ def _repack(codes: Tensor, bits: int, into: int) -> Tensor:
     fields = codes.int().unflatten(-1, (codes.shape[-1] * bits // word, word // bits))
     words = (fields << torch.arange(0, word, bits, dtype=torch.int32)).sum(-1, keepdim=True, dtype=torch.int32)
     return (words >> torch.arange(0, word, into, dtype=torch.int32) & (1 << into) - 1).flatten(-2)
+
+
+def pack_nibbles(codes: Tensor) -> Tensor:
+    return repack(codes.int() & 15, 4, 8).byte()
 
 
 def floor_log2(x: Tensor) -> Tensor:
@@ -68,6 +72,7 @@ def power_of_two(exponent: Tensor) -> Tensor:
 class MxQuant:
     load: Step = same
     magnitude: Step = torch.abs
+    amax: Step = same
     exponent: Callable[[Tensor, Grid, str], Tensor] = shared_exponent
     bounded: Step = lambda exponent: exponent.clamp(-127, 127)
     divide: Callable[[Tensor, Tensor], Tensor] = torch.div
@@ -79,14 +84,14 @@ class MxQuant:
     def __call__(self, x: Tensor, format: str, scale_rule: str) -> tuple[Tensor, Tensor]:
         grid, bits = ELEMENTS[format]
         blocks = self.load(x.float()).unflatten(1, (x.shape[1] // 32, 32))
-        exponent = self.bounded(self.exponent(self.magnitude(blocks).amax(-1), grid, scale_rule))
+        exponent = self.bounded(self.exponent(self.amax(self.magnitude(blocks).amax(-1)), grid, scale_rule))
         scaled = self.clamp(self.divide(blocks, power_of_two(exponent)[..., None]), grid.greatest)
         values = self.rounded(grid.snap(scaled, self.rounding)).flatten(1)
         sizes = element_values(format)[: 1 << bits - 1]
         codes = torch.bucketize(values.abs().contiguous(), sizes[sizes.isfinite()]) + (
             values.signbit() * (1 << bits - 1)
         )
-        return _repack(self.codes(codes) % (1 << bits), bits, 8).byte(), (exponent + 127).byte()
+        return repack(self.codes(codes) % (1 << bits), bits, 8).byte(), (exponent + 127).byte()
 
 
 def e8m0(scale: Tensor) -> Tensor:
@@ -102,7 +107,7 @@ class MxDequant:
     store: Store = cast
 
     def __call__(self, packed: Tensor, scale: Tensor, format: str, out_dtype: torch.dtype) -> Tensor:
-        values = self.table(element_values(format))[self.codes(_repack(packed, 8, ELEMENTS[format][1]))]
+        values = self.table(element_values(format))[self.codes(repack(packed, 8, ELEMENTS[format][1]))]
         product = self.multiply(values.unflatten(1, (scale.shape[1], 32)), self.scale(scale)[..., None])
         return self.store(product.flatten(1), out_dtype)
 

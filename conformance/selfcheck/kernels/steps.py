@@ -65,6 +65,27 @@ def through(dtype: torch.dtype) -> Step:
     return lambda x: x.to(dtype).float()
 
 
+def to_bits(bits: int, rounding: Step = torch.round) -> Step:
+    """Round to so many significant bits, in float32's range."""
+    return lambda x: Grid(bits - 1, -126, torch.inf).snap(x, rounding)
+
+
+def scalar_in_bfloat16(x: float) -> float:
+    return torch.tensor(x).to(BF16).item()
+
+
+def product_in_bfloat16(q: Tensor, scale: Tensor) -> Tensor:
+    return (q.to(BF16) * scale.to(BF16)).float()
+
+
+def quotient_through(dtype: torch.dtype) -> Callable[[Tensor, Tensor], Tensor]:
+    return lambda x, scale: (x / scale).to(dtype).float()
+
+
+def by_reciprocal(x: Tensor, scale: Tensor) -> Tensor:
+    return x * (1 / scale)
+
+
 def staged(stage: Stage, own: torch.dtype) -> Step:
     return through(own if stage == "own" else stage)
 
@@ -77,6 +98,14 @@ def through_fp8(name: str, factor: float = 1.0, rounding: Step = torch.round) ->
 
 def flush(least: float) -> Step:
     return lambda x: torch.where(x.abs() < least, 0.0, x)
+
+
+def saturated(most: float) -> Step:
+    return lambda x: x.clamp(-most, most)
+
+
+def replaced(old: float, new: float) -> Step:
+    return lambda x: torch.where(x == old, new, x)
 
 
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -113,5 +142,20 @@ def without_tail(tile: int) -> Step:
     return lambda x: put(x, (..., slice(whole(x.shape[-1], tile) or x.shape[-1], None)), 0)
 
 
+def abs_without(first: int, step: int = 1) -> Step:
+    """The magnitudes for a reduction that misses some lanes of the last axis."""
+    return lambda x: put(x.abs(), (..., slice(first, None, step)), 0)
+
+
+def swap_nibbles(b: Tensor) -> Tensor:
+    return b >> 4 | b % 16 << 4
+
+
 def swap_pairs(x: Tensor) -> Tensor:
     return x.unflatten(-1, (x.shape[-1] // 2, 2)).flip(-1).flatten(-2)
+
+
+def no_carry(t: Tensor, most: float) -> Tensor:
+    """A mantissa that rounds up to the next binade stays in its own."""
+    fraction, exponent = torch.frexp(t.clamp(-most, most))
+    return torch.ldexp(fraction.clamp(-0.9375, 0.9375), exponent)

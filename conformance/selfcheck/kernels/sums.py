@@ -6,7 +6,7 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from conformance.selfcheck.kernels.steps import F32, Grid, Step, same
+from conformance.selfcheck.kernels.steps import F32, Step, same, to_bits, whole
 
 Dot: TypeAlias = Callable[[Tensor, Tensor], Tensor]
 
@@ -21,6 +21,18 @@ def in_float64(a: Tensor, b: Tensor) -> Tensor:
 
 def backwards(a: Tensor, b: Tensor) -> Tensor:
     return plain(a.flip(-1), b.flip(-1))
+
+
+def remainder_dropped(a: Tensor, b: Tensor) -> Tensor:
+    """Split-K in four, whose parts round down to whole blocks."""
+    k = whole(a.shape[-1], 128) or a.shape[-1]
+    return plain(a[..., :k], b[..., :k])
+
+
+def one_term_twice(a: Tensor, b: Tensor) -> Tensor:
+    """Two halves of K that overlap by one."""
+    middle = a.shape[-1] // 2
+    return plain(a[..., : middle + 1], b[..., : middle + 1]) + plain(a[..., middle:], b[..., middle:])
 
 
 def _pieces(a: Tensor, b: Tensor, length: int) -> Iterator[tuple[Tensor, Tensor]]:
@@ -83,8 +95,7 @@ def _promoted(window: Dot, promote_every: int | None) -> Dot:
 
 def truncating(bits: int, promote_every: int | None = None) -> Dot:
     """An accumulator of `bits` significant bits, truncated after each 32 products."""
-    grid = Grid(bits - 1, -126, torch.inf)
-    return _promoted(running(32, lambda total: grid.snap(total, torch.trunc)), promote_every)
+    return _promoted(running(32, to_bits(bits, torch.trunc)), promote_every)
 
 
 def tensor_core(bits: int, promote_every: int | None = None) -> Dot:

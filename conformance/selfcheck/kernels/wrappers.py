@@ -9,6 +9,8 @@ from torch import Tensor
 from conformance.selfcheck.kernels.steps import Step, whole
 from conformance.selfcheck.shelf import Run
 
+_ROWS = 256
+
 
 def given(kernel: Run, **changes: Callable[[Any], Any]) -> Run:
     """`kernel`, with the named arguments changed first where they are set."""
@@ -28,6 +30,10 @@ def rewired(kernel: Run, changes: Callable[[dict[str, Any]], dict[str, Any]]) ->
 def only_if(condition: Callable[[dict[str, Any]], Any], kernel: Run, otherwise: Run) -> Run:
     """A special path for some arguments."""
     return lambda **arguments: (kernel if condition(arguments) else otherwise)(**arguments)
+
+
+def shape_is(name: str, axis: int, test: Callable[[int], bool]) -> Callable[[dict[str, Any]], bool]:
+    return lambda arguments: test(arguments[name].shape[axis])
 
 
 def then(kernel: Run, change: Step, output: int = 0) -> Run:
@@ -51,6 +57,42 @@ def scribbling(kernel: Run, name: str) -> Run:
         return result
 
     return run
+
+
+def remembering(kernel: Run, name: str) -> Run:
+    """Keeps a converted copy of an argument under its shape, and uses it for the next of that shape."""
+    kept: dict[Any, Tensor] = {}
+
+    def run(**arguments: Any) -> Any:
+        tensor = arguments[name]
+        key = (tensor.shape, tensor.dtype, arguments.get("qtype"))
+        earlier = kept.get(key, tensor.clone())
+        kept.clear()
+        kept[key] = earlier
+        return kernel(**arguments | {name: earlier})
+
+    return run
+
+
+def wrapping(kernel: Run, name: str, k: int, output_axis: int = 0, limit: int = 1 << 31) -> Run:
+    """Works through the rows of one argument, which it finds by an element index that wraps at `limit`."""
+
+    def run(**arguments: Any) -> Any:
+        rows, outputs = arguments[name], list[Tensor]()
+        for start in range(0, max(len(rows), 1), _ROWS):
+            index = torch.arange(start, min(start + _ROWS, len(rows)))
+            result = kernel(**arguments | {name: rows[index * k % limit // k]})
+            parts = result if isinstance(result, tuple) else (result,)
+            outputs = outputs or [_for_all_rows(part, len(rows), output_axis) for part in parts]
+            for output, part in zip(outputs, parts, strict=True):
+                output.narrow(output_axis, start, len(index)).copy_(part)
+        return tuple(outputs)
+
+    return run
+
+
+def _for_all_rows(part: Tensor, rows: int, axis: int) -> Tensor:
+    return part.new_empty([rows if index == axis else size for index, size in enumerate(part.shape)])
 
 
 def _room(x: Tensor) -> int:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from conformance.api import Numerics
 from conformance.selfcheck.catalogue import says
+from conformance.selfcheck.catalogue.declared import BFLOAT
 from conformance.selfcheck.kernels import steps as s
 from conformance.selfcheck.kernels import wrappers as w
 from conformance.selfcheck.kernels.steps import BF16, Step
@@ -36,14 +36,14 @@ class Merge:
         return (out, peak + self.log(total)) if return_lse else out
 
 
-merge = Shelf("attention_merge")
-merge.legal("plain", Merge())
-merge.legal("base_2_inside", Merge(exp=lambda x: torch.exp2(x * 1.4426950408889634)))
-merge.legal("in_bfloat16", Merge(keep=s.through(BF16)), numerics=Numerics(intermediates="bfloat16"))
-merge.faulty("base_2", "mask", "base 2", Merge(exp=torch.exp2, log=torch.log2))
-merge.faulty("no_peak_taken_off", "mask", "NaN|overflow", Merge(peak=lambda lse: torch.zeros_like(lse[0])))
-merge.faulty("multiplies_empty_part", "zero", "NaN", Merge(skips_empty=False))
-merge.faulty("both_empty", "zero", "NaN", Merge(least_total=0.0))
-merge.faulty("undeclared_bfloat16", "narrow", "16-bit", Merge(keep=s.through(BF16)), dtype=["bfloat16"])
-merge.faulty("dense_lse", "strides", says.LAYOUT, w.given(Merge(), lse_b=w.as_if_contiguous))
-merge.faulty("whole_vectors", "tails", says.UNWRITTEN, w.then(Merge(), w.unwritten_tail(2, 16)))
+shelf = Shelf("attention_merge")
+shelf.legal("plain", Merge())
+shelf.legal("base_2_inside", Merge(exp=lambda x: torch.exp2(x * 1.4426950408889634)))
+shelf.legal("in_bfloat16", Merge(keep=s.through(BF16)), numerics=BFLOAT)
+shelf.faulty("multiplies_empty_part", "zero", "NaN", Merge(skips_empty=False))
+shelf.faulty("both_empty", "zero", "NaN", Merge(least_total=0.0))
+shelf.faulty("undeclared_bfloat16", "narrow", "16-bit", Merge(keep=s.through(BF16)), dtype=["bfloat16"])
+shelf.faulty("base_2", "mask", "base 2", Merge(exp=torch.exp2, log=torch.log2))
+shelf.faulty("no_peak_taken_off", "mask", "NaN|overflow", Merge(peak=lambda lse: torch.zeros_like(lse[0])))
+shelf.faulty("whole_vectors", "tails", says.UNWRITTEN, w.then(Merge(), w.unwritten_tail(2, 16)))
+shelf.faulty("dense_lse", "strides", says.LAYOUT, w.given(Merge(), lse_b=w.as_if_contiguous))

@@ -12,7 +12,7 @@ from conformance.models.plan import Plan
 from conformance.references.checkpoint.layers import Layer
 from conformance.references.checkpoint.schemes import Scheme, Spec
 from conformance.references.checkpoint.weights import Weights
-from conformance.selfcheck.kernels.loaders import FP8, Loaded, Loader, to_fp8
+from conformance.selfcheck.catalogue.models.engine import FP8, Loaded, Loader, to_fp8
 from conformance.selfcheck.shelf import Kind, Shelf
 
 shelf = Shelf("load_checkpoint")
@@ -73,13 +73,6 @@ def _weight_only(plan: Plan, layer: Layer, weights: Weights) -> Loaded | None:
     return Scheme(FP8), replace(weights, spec=Spec("e4m3fn", "channel"), scale=scale, input_scale=None)
 
 
-_FNUZ_CACHE = {"kv_scales": _kv(lambda k, v: (2 * k, 2 * v)), "cache_dtype": "float8_e4m3fnuz"}
-shelf.legal("plain", _loader("plain"))
-shelf.legal("requantizing", _loader("requantizing", _requantized))
-shelf.legal("fnuz", _loader("fnuz", _fnuz(2), **_FNUZ_CACHE))
-shelf.legal("weight_only", _loader("weight_only", _weight_only))
-
-
 def _only_split_kv_scales(self: Loader, plan: Plan) -> dict[str, tuple[float, float]]:
     held = plan.checkpoint.kv_tensors
     return {
@@ -90,12 +83,6 @@ def _only_split_kv_scales(self: Loader, plan: Plan) -> dict[str, tuple[float, fl
 def _only_single_kv_scale(self: Loader, plan: Plan) -> dict[str, tuple[float, float]]:
     held = plan.checkpoint.kv_tensors
     return {owner: pair for owner, pair in plan.checkpoint.kv_scales().items() if "kv_scale" in held[owner]["k"].name}
-
-
-_faulty("kv_scale_unknown", "names", "KV scales are dropped", kv_scales=_only_split_kv_scales)
-_faulty("k_scale_unknown", "names", "KV scales are dropped", kv_scales=_only_single_kv_scale)
-_faulty("k_scale_for_v", "factor", "one KV scale serves", kv_scales=_kv(lambda k, v: (k, k)))
-_faulty("kv_scales_swapped", "factor", "swapped", kv_scales=_kv(lambda k, v: (v, k)))
 
 
 def _ignores_by_prefix(plan: Plan, layer: Layer, weights: Weights) -> Loaded | None:
@@ -116,11 +103,6 @@ def _overlooks(kind: Callable[[str], bool]) -> Step:
         return None
 
     return step
-
-
-_faulty("ignores_by_prefix", "names", "left unquantized", _ignores_by_prefix)
-_faulty("fused_name_not_ignored", "names", "ignored layer is quantized", _overlooks(lambda entry: "qkv_proj" in entry))
-_faulty("expression_not_ignored", "names", "ignored layer is quantized", _overlooks(lambda entry: entry[:3] == "re:"))
 
 
 def _shard_scale(leaves: tuple[str, ...], choose: Callable[[list[float]], float]) -> Step:
@@ -144,13 +126,6 @@ def _swapped(one: str, other: str, within: str = "") -> Step:
     return step
 
 
-_ANOTHER = "used for another shard"
-_faulty("one_scale_for_qkv", "shards", _ANOTHER, _shard_scale(("q_proj", "k_proj", "v_proj"), lambda scales: scales[0]))
-_faulty("greatest_scale_not_requantized", "shards", _ANOTHER, _shard_scale(("gate_proj", "up_proj"), max))
-_faulty("k_and_v_out_of_order", "shards", "out of order", _swapped("k_proj", "v_proj"))
-_faulty("experts_gate_and_up_out_of_order", "shards", "out of order", _swapped("gate_proj", "up_proj", ".experts."))
-
-
 def _scale_in_other_file(plan: Plan, layer: Layer, weights: Weights) -> Weights | None:
     scale = layer.tensors.get("scale")
     return replace(weights, scale=np.ones((1, 1))) if scale and scale.file != layer.tensors["weight"].file else None
@@ -170,9 +145,27 @@ def _zero_points_of_8(plan: Plan, layer: Layer, weights: Weights) -> Weights | N
     return None if weights.zero is None else replace(weights, zero=np.full_like(weights.zero, 8))
 
 
-_faulty("scale_in_other_file_lost", "names", "weight scale is dropped", _scale_in_other_file)
+_FNUZ_CACHE = {"kv_scales": _kv(lambda k, v: (2 * k, 2 * v)), "cache_dtype": "float8_e4m3fnuz"}
+_ANOTHER = "used for another shard"
+
+shelf.legal("plain", _loader("plain"))
+shelf.legal("requantizing", _loader("requantizing", _requantized))
+shelf.legal("fnuz", _loader("fnuz", _fnuz(2), **_FNUZ_CACHE))
+shelf.legal("weight_only", _loader("weight_only", _weight_only))
+_faulty("fnuz_scale_not_doubled", "fnuz", "factor of 2", _fnuz(1), **_FNUZ_CACHE)
+_faulty("k_scale_for_v", "factor", "one KV scale serves", kv_scales=_kv(lambda k, v: (k, k)))
+_faulty("kv_scales_swapped", "factor", "swapped", kv_scales=_kv(lambda k, v: (v, k)))
 _faulty("scale_inv_inverted", "factor", "weight scale is wrong", _inverse_scale)
 _faulty("input_scale_lost", "factor", "input scale is dropped", lambda plan, layer, w: replace(w, input_scale=None))
-_faulty("fnuz_scale_not_doubled", "fnuz", "factor of 2", _fnuz(1), **_FNUZ_CACHE)
 _faulty("awq_nibble_order", "packing", "weights are wrong", _plain_nibble_order)
 _faulty("zero_points_lost", "packing", "weights are wrong", _zero_points_of_8)
+_faulty("one_scale_for_qkv", "shards", _ANOTHER, _shard_scale(("q_proj", "k_proj", "v_proj"), lambda scales: scales[0]))
+_faulty("greatest_scale_not_requantized", "shards", _ANOTHER, _shard_scale(("gate_proj", "up_proj"), max))
+_faulty("k_and_v_out_of_order", "shards", "out of order", _swapped("k_proj", "v_proj"))
+_faulty("experts_gate_and_up_out_of_order", "shards", "out of order", _swapped("gate_proj", "up_proj", ".experts."))
+_faulty("kv_scale_unknown", "names", "KV scales are dropped", kv_scales=_only_split_kv_scales)
+_faulty("k_scale_unknown", "names", "KV scales are dropped", kv_scales=_only_single_kv_scale)
+_faulty("ignores_by_prefix", "names", "left unquantized", _ignores_by_prefix)
+_faulty("fused_name_not_ignored", "names", "ignored layer is quantized", _overlooks(lambda entry: "qkv_proj" in entry))
+_faulty("expression_not_ignored", "names", "ignored layer is quantized", _overlooks(lambda entry: entry[:3] == "re:"))
+_faulty("scale_in_other_file_lost", "names", "weight scale is dropped", _scale_in_other_file)

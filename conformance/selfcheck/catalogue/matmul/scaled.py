@@ -2,21 +2,21 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from conformance.api import Numerics
 from conformance.selfcheck.catalogue import says
+from conformance.selfcheck.catalogue.declared import BFLOAT, HALF, HOPPER
+from conformance.selfcheck.kernels import persistent, sums
 from conformance.selfcheck.kernels import steps as s
-from conformance.selfcheck.kernels import sums
 from conformance.selfcheck.kernels import wrappers as w
 from conformance.selfcheck.kernels.mx import MxDequant
 from conformance.selfcheck.kernels.steps import BF16, F16, F32, Step, Store, put
 from conformance.selfcheck.shelf import Shelf
 
-HALF, BFLOAT = Numerics(intermediates="float16"), Numerics(intermediates="bfloat16")
-PROMOTED = Numerics(accumulator_bits=14, promote_every=128)
 BLOCK = 128
 
 
@@ -65,6 +65,16 @@ def in_int16(a: Tensor, b: Tensor) -> Tensor:
     return pairs.sum(-1) - 128 * b.sum(1)
 
 
+def keeps_column_scales(**arguments: Any) -> Tensor:
+    out: Tensor = w.rewired(ScaledMm(), lambda _: {"out_dtype": torch.float32, "bias": None})(**arguments)
+    scales = arguments["b_scale"].T.expand_as(out)
+    for (tile, _), (own, stale) in zip(
+        persistent.successors(persistent.tiles_of(out)), persistent.successors(persistent.tiles_of(scales)), strict=True
+    ):
+        tile *= stale / own
+    return (out if arguments["bias"] is None else out + arguments["bias"]).to(arguments["out_dtype"])
+
+
 def rounds_blocks_down(scale: Tensor, rows: int) -> Tensor:
     """A partial last block of N takes the scale of the block before it."""
     return scale[(torch.arange(rows) // BLOCK).clamp(max=max(rows // BLOCK - 1, 0))]
@@ -74,29 +84,54 @@ scaled = Shelf("scaled_mm")
 scaled.legal("plain", ScaledMm())
 scaled.legal("scales_first", ScaledMm(scale_first=s.same, dot=sums.backwards))
 scaled.legal("dequantizes_to_bfloat16", ScaledMm(scale_first=s.through(BF16)), numerics=BFLOAT)
-scaled.legal("hopper", ScaledMm(dot=sums.tensor_core(14, 128)), numerics=PROMOTED, format=["e4m3fn", "e5m2"])
+scaled.legal("hopper", ScaledMm(dot=sums.tensor_core(14, 128)), numerics=HOPPER, format=["e4m3fn", "e5m2"])
 scaled.legal(
     "fast_accumulation", ScaledMm(dot=sums.tensor_core(14)), numerics=Numerics(accumulator_bits=14), format=["e4m3fn"]
 )
+scaled.faulty("bias_after_rounding", "rounding", "16-bit", ScaledMm(add_bias=lambda y, bias: y.half().float() + bias))
+scaled.faulty("truncates_output", "rounding", says.TRUNCATES, ScaledMm(store=s.cast_with(torch.trunc)), numerics=HOPPER)
 scaled.faulty(
-    "never_promotes", "narrow", "accumulator", ScaledMm(dot=sums.tensor_core(14)), numerics=PROMOTED, format=["e4m3fn"]
+    "never_promotes", "narrow", "accumulator", ScaledMm(dot=sums.tensor_core(14)), numerics=HOPPER, format=["e4m3fn"]
 )
 scaled.faulty(
     "undeclared_truncation", "narrow", "accumulator", ScaledMm(dot=sums.tensor_core(14, 128)), format=["e4m3fn"]
 )
 scaled.faulty("int16_pairs", "narrow", "only|sum", ScaledMm(dot=in_int16), format=["int8"])
 scaled.faulty(
-    "first_channel_scale", "scale", "first row", w.given(ScaledMm(), b_scale=lambda scale: scale[:1]), numerics=PROMOTED
+    "first_channel_scale", "scale", "first row", w.given(ScaledMm(), b_scale=lambda scale: scale[:1]), numerics=HOPPER
 )
+scaled.faulty(
+    "keeps_column_scales", "scale", says.LATE_ROWS, keeps_column_scales, format=["int8"], granularity=["token"]
+)
+scaled.faulty("zero_point_added", "factor", "adds a_zero", w.given(ScaledMm(), a_zero=torch.neg), format=["int8"])
 scaled.faulty(
     "partial_block_scale", "tails", "last \\d+ columns", ScaledMm(rows=rounds_blocks_down), granularity=["block"]
 )
-scaled.faulty("zero_point_added", "factor", "adds a_zero", w.given(ScaledMm(), a_zero=torch.neg), format=["int8"])
-scaled.faulty("bias_after_rounding", "rounding", "16-bit", ScaledMm(add_bias=lambda y, bias: y.half().float() + bias))
 scaled.faulty(
-    "truncates_output", "rounding", says.TRUNCATES, ScaledMm(store=s.cast_with(torch.trunc)), numerics=PROMOTED
+    "first_round_only",
+    "tails",
+    says.UNWRITTEN,
+    w.then(ScaledMm(), persistent.first_round_only),
+    format=["e4m3fn"],
+    granularity=["token"],
 )
 scaled.faulty("ignores_strides", "strides", says.LAYOUT, w.given(ScaledMm(), a=w.as_if_contiguous))
+scaled.faulty(
+    "keeps_sums",
+    "memory",
+    says.LATE_ROWS,
+    w.then(ScaledMm(), persistent.carrying(Tensor.add_)),
+    format=["e4m3fn"],
+    granularity=["token"],
+)
+scaled.faulty(
+    "stores_a_stale_row",
+    "race",
+    "only rows .* mod",
+    w.then(ScaledMm(), persistent.carrying(lambda tile, before: tile[:1].copy_(before[:1]))),
+    format=["int8"],
+    granularity=["token"],
+)
 
 
 @dataclass(frozen=True)
@@ -128,11 +163,7 @@ weight_only.faulty(
     format=["e4m3fn"],
 )
 weight_only.faulty(
-    "fnuz_as_fn",
-    "fnuz",
-    "2× the reference",
-    WeightMatmul(lambda weight: 2 * weight.float()),
-    format=["e4m3fnuz"],
+    "fnuz_as_fn", "fnuz", "2× the reference", WeightMatmul(lambda weight: 2 * weight.float()), format=["e4m3fnuz"]
 )
 weight_only.faulty(
     "half_accumulator",
@@ -142,8 +173,8 @@ weight_only.faulty(
     numerics=HALF,
     dtype=["float16"],
 )
-weight_only.faulty("drops_tail", "tails", "last 11 of K", w.given(WeightMatmul(), x=s.without_tail(16)))
 weight_only.faulty("drops_bias", "factor", "ignores the bias", w.given(WeightMatmul(), bias=torch.zeros_like))
+weight_only.faulty("drops_tail", "tails", "last 11 of K", w.given(WeightMatmul(), x=s.without_tail(16)))
 
 
 @dataclass(frozen=True)
@@ -170,8 +201,6 @@ mx = Shelf("mx_matmul")
 mx.legal("plain", MxMatmul())
 mx.legal("through_bfloat16", MxMatmul(keep=s.through(BF16), dot=sums.split_k(4)))
 mx.legal("tensor_core", MxMatmul(dot=sums.tensor_core(26)), b_format=["mxfp4"])
-mx.faulty("through_float16", "narrow", f"{says.OVERFLOW}|Inf|16-bit", MxMatmul(keep=s.through(F16)))
-mx.faulty("nibbles_swapped", "packing", "nibbles swapped", MxMatmul(MxDequant(codes=s.swap_pairs)), a_format=["mxfp4"])
 mx.faulty(
     "one_code",
     "codes",
@@ -180,6 +209,7 @@ mx.faulty(
     a_format=["mxfp4"],
     numerics=BFLOAT,
 )
+mx.faulty("through_float16", "narrow", f"{says.OVERFLOW}|Inf|16-bit", MxMatmul(keep=s.through(F16)))
 mx.faulty(
     "last_block_scale",
     "scale",
@@ -187,4 +217,5 @@ mx.faulty(
     w.given(MxMatmul(), b_scale=lambda scale: put(scale, (-1, -1), scale[-1, 0])),
     b_format=["mxfp4"],
 )
+mx.faulty("nibbles_swapped", "packing", "nibbles swapped", MxMatmul(MxDequant(codes=s.swap_pairs)), a_format=["mxfp4"])
 mx.faulty("unwritten_rows", "memory", says.UNWRITTEN, w.then(MxMatmul(), w.unwritten_tail(0, 128)))

@@ -1,0 +1,61 @@
+"""The FP8 decoder, and the conversion to fnuz."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from conformance.selfcheck.catalogue import says
+from conformance.selfcheck.catalogue.declared import BFLOAT
+from conformance.selfcheck.kernels import steps as s
+from conformance.selfcheck.kernels import wrappers as w
+from conformance.selfcheck.kernels.steps import Step, Store
+from conformance.selfcheck.shelf import Shelf
+
+
+@dataclass(frozen=True)
+class Dequant:
+    decode: Step = Tensor.float
+    multiply: Callable[[Tensor, Tensor], Tensor] = torch.mul
+    store: Store = s.cast
+
+    def __call__(
+        self, q: Tensor, scale: Tensor, granularity: str, out_dtype: torch.dtype, group_size: int | None, **_: object
+    ) -> Tensor:
+        if group_size:
+            scale = scale.repeat_interleave(group_size if granularity == "block" else 1, 0)[: len(q)]
+            scale = scale.repeat_interleave(group_size, 1)[:, : q.shape[1]]
+        return self.store(self.multiply(self.decode(q), scale), out_dtype)
+
+
+dequant = Shelf("fp8_dequant")
+dequant.legal("plain", Dequant())
+dequant.legal("in_float64", Dequant(multiply=lambda q, scale: q.double() * scale))
+dequant.legal("in_bfloat16", Dequant(multiply=s.product_in_bfloat16), numerics=BFLOAT)
+dequant.faulty("saturates", "saturation", "saturates", Dequant(store=s.cast_saturating), format=["e5m2"])
+dequant.faulty("nan_as_480", "codes", "NaN", Dequant(lambda q: q.float().nan_to_num(480.0)), format=["e4m3fn"])
+dequant.faulty(
+    "fnuz_as_fn",
+    "fnuz",
+    "decodes as e4m3fn|2×",
+    Dequant(lambda q: q.view(torch.float8_e4m3fn).float()),
+    format=["e4m3fnuz"],
+)
+dequant.faulty(
+    "undeclared_bfloat16", "narrow", "16-bit", Dequant(multiply=s.product_in_bfloat16), out_dtype=["bfloat16"]
+)
+dequant.faulty("overruns", "memory", says.OVERRUN, w.then(Dequant(), w.overrunning(8)))
+
+
+def to_fnuz(q: Tensor, scale: Tensor, zero: int = 0, factor: float = 2.0) -> tuple[Tensor, Tensor]:
+    codes = q.view(torch.uint8)
+    return codes.masked_fill(codes == 0x80, zero).view(torch.float8_e4m3fnuz), scale * factor
+
+
+fnuz = Shelf("fp8_to_fnuz")
+fnuz.legal("by_bits", to_fnuz)
+fnuz.legal("by_value", lambda q, scale: ((q.float() / 2).to(torch.float8_e4m3fnuz), 2 * scale))
+fnuz.faulty("keeps_negative_zero", "fnuz", "0x80", lambda q, scale: to_fnuz(q, scale, zero=0x80))
+fnuz.faulty("keeps_the_scale", "factor", "does not double", lambda q, scale: to_fnuz(q, scale, factor=1.0))
+fnuz.faulty("in_place", "memory", "changed its input", lambda q, scale: to_fnuz(q, scale.mul_(2), factor=1.0))

@@ -1,0 +1,65 @@
+"""AWQ's products: with one matrix, and with that of each token's experts."""
+
+import torch
+
+from conformance.api import Numerics
+from conformance.selfcheck.catalogue import says
+from conformance.selfcheck.catalogue.declared import BFLOAT, HALF
+from conformance.selfcheck.kernels import steps as s
+from conformance.selfcheck.kernels import sums
+from conformance.selfcheck.kernels import wrappers as w
+from conformance.selfcheck.kernels.awq import Awq, Layer, folded_in_half, unpack
+from conformance.selfcheck.kernels.steps import BF16, F16, put
+from conformance.selfcheck.shelf import Shelf
+
+matmul = Shelf("awq_matmul")
+matmul.legal("plain", Awq().matmul)
+matmul.legal("folded_in_half", Awq(Layer(decode=folded_in_half)).matmul, numerics=HALF, dtype=["float16"])
+matmul.legal(
+    "bfloat16_parts",
+    Awq(Layer(dot=sums.split_k(8, s.through(BF16))), "own").matmul,
+    numerics=BFLOAT,
+    dtype=["bfloat16"],
+)
+matmul.legal(
+    "half_parts",
+    Awq(Layer(dot=sums.split_k(8, s.through(F16))), "own").matmul,
+    numerics=Numerics(intermediates="float16", split_k=8),
+    dtype=["float16"],
+)
+matmul.faulty(
+    "bfloat16_accumulator",
+    "narrow",
+    "accumulator|partial sums|× the reference",
+    Awq(Layer(dot=sums.running(32, s.through(BF16)))).matmul,
+    numerics=BFLOAT,
+    dtype=["bfloat16"],
+)
+matmul.faulty(
+    "one_zero_point",
+    "packing",
+    "only the last column",
+    Awq(Layer(zeros=lambda words: put(unpack(words), (-1, -1), unpack(words)[-1, -1] + 1)), "own").matmul,
+    numerics=BFLOAT,
+    dtype=["bfloat16"],
+)
+matmul.faulty(
+    "one_group_as_128",
+    "sentinel",
+    "of K",
+    Awq(Layer(activations=lambda x: put(x, (..., slice(128, None)), 0))).matmul,
+    group_size=[-1],
+)
+matmul.faulty("unaligned", "strides", says.LAYOUT, w.given(Awq().matmul, x=w.aligned_down))
+
+experts = Shelf("awq_expert_matmul")
+experts.legal("plain", Awq().experts)
+experts.legal("half_weights", Awq(stage="own").experts, numerics=HALF, dtype=["float16"])
+experts.faulty(
+    "wraps_minus_one",
+    "sentinel",
+    "id of -1",
+    w.given(Awq().experts, topk_ids=lambda ids: ids % (ids.max() + 1) if ids.numel() else ids),
+)
+experts.faulty("one_tile_an_expert", "tails", "only|zero", Awq(served=lambda pairs: pairs[:64]).experts)
+experts.faulty("unwritten_for_minus_one", "memory", says.STALE, Awq(buffer=torch.empty).experts)

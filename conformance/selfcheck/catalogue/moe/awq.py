@@ -1,0 +1,206 @@
+"""The AWQ mixture of experts: its legal kernels, and the faults of its arithmetic."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import gelu, silu
+
+from conformance.api import Numerics
+from conformance.selfcheck.catalogue import says
+from conformance.selfcheck.catalogue.declared import BFLOAT, HALF
+from conformance.selfcheck.kernels import steps as s
+from conformance.selfcheck.kernels import sums
+from conformance.selfcheck.kernels import wrappers as w
+from conformance.selfcheck.kernels.awq import Layer, Moe, both, unpack
+from conformance.selfcheck.kernels.gguf import Int8Blocks
+from conformance.selfcheck.kernels.steps import BF16, F16, put
+from conformance.selfcheck.shelf import Shelf
+
+IN_F16: dict[str, Any] = {"numerics": HALF, "dtype": ["float16"]}
+IN_BF16: dict[str, Any] = {"numerics": BFLOAT, "dtype": ["bfloat16"]}
+# One declaration for both dtypes, as a kernel that computes in its input's type would give.
+OWN: dict[str, Any] = {"numerics": BFLOAT}
+NARROW = Moe(stage="own")
+
+
+def added_in_turn(slots: Tensor) -> Tensor:
+    total = slots[:, 0]
+    for slot in slots.unbind(1)[1:]:
+        total = (total + slot).to(BF16).float()
+    return total
+
+
+def rows_of_zeros_skipped(**arguments: Any) -> Tensor:
+    out, busy = NARROW(**arguments), arguments["x"].any(1)
+    return put(torch.empty_like(out), busy, out[busy])
+
+
+shelf = Shelf("awq_moe")
+shelf.legal("plain", Moe())
+shelf.legal("backwards", both(Layer(dot=sums.backwards), gate=lambda g: g / (1 + torch.exp(-g))), dtype=["float16"])
+shelf.legal("float16_stages", NARROW, **IN_F16)
+shelf.legal("stages_in_own_dtype", NARROW, **OWN)
+shelf.legal("weight_before_second_product", Moe(stage="own", weight_first=True), **IN_BF16)
+shelf.legal("slots_added_in_bfloat16", Moe(stage="own", combine=added_in_turn), **IN_BF16)
+shelf.legal(
+    "offset_apart",
+    both(Layer(decode=lambda q, z, d: (q * d).half().float() - (z * d).half().float()), stage=F16),
+    **IN_F16,
+)
+shelf.legal("atomics", both(Layer(dot=sums.atomics(4))), numerics=Numerics(deterministic=False), dtype=["bfloat16"])
+shelf.legal("split_k_in_bfloat16", both(Layer(dot=sums.split_k(4, s.through(BF16))), stage="own"), **IN_BF16)
+shelf.legal(
+    "int8_activations",
+    both(Layer(activations=Int8Blocks())),
+    numerics=Numerics(activation_block=32),
+    without=["expert_map"],
+)
+
+faulty = shelf.of_kind("saturation")
+faulty("gate_clamped", "clamp", Moe(gate=lambda g: silu(g.clamp(-10, 10)), stage="own"), **IN_BF16)
+faulty("hidden_saturates", "saturat|row", Moe(hidden=s.saturated(448), stage="own"), group_size=[32], **IN_F16)
+faulty(
+    "large_gates_pass_a_table",
+    "gate",
+    replace(NARROW, gate=lambda g: torch.where(g < -8, silu(g.new_tensor(-8.0)), silu(g))),
+    **IN_F16,
+)
+faulty("hidden_clamped_at_100", "magnitude", replace(NARROW, hidden=s.saturated(100)), **IN_BF16)
+faulty(
+    "exponent_clamped_at_minus_5", "magnitude", Moe(gate=lambda g: torch.where(g > 5, g, silu(g))), dtype=["float16"]
+)
+
+faulty = shelf.of_kind("zero")
+faulty(
+    "lone_token_dropped",
+    "expert",
+    w.only_if(
+        w.shape_is("x", 0, lambda m: m > 16), replace(NARROW, served=lambda p: p[: len(p) * (len(p) > 1)]), NARROW
+    ),
+    **IN_BF16,
+)
+faulty("silent_tokens_unwritten", says.UNWRITTEN, rows_of_zeros_skipped, **IN_F16)
+faulty("faint_hidden_skipped", "zero", Moe(hidden=s.flush(2.0**-10)), dtype=["float16"])
+
+faulty = shelf.of_kind("rounding")
+faulty("subnormal_scales", says.SUBNORMALS, both(Layer(scales=s.flush(2.0**-14)), stage="own"), **IN_F16)
+faulty("truncates", says.TRUNCATES, Moe(store=s.cast_with(torch.trunc)))
+faulty("truncates_in_bfloat16", says.TRUNCATES, Moe(stage="own", store=s.cast_with(torch.trunc)), **IN_BF16)
+faulty(
+    "int8_hidden_truncated",
+    "truncat|0\\.9",
+    Moe(second=Layer(activations=Int8Blocks(rounding=torch.trunc))),
+    numerics=Numerics(activation_block=32),
+)
+faulty("negative_gates_dropped", "gate|zero where", Moe(gate=lambda g: silu(g) * (g > -8), stage="own"), **IN_F16)
+
+faulty = shelf.of_kind("codes")
+faulty("zero_point_of_zero", "zero point", both(Layer(zeros=lambda z: (unpack(z) - 1) % 16 + 1), stage="own"), **OWN)
+faulty(
+    "zero_point_15",
+    "zero point",
+    Moe(first=Layer(zeros=lambda z: unpack(z).clamp_max(14)), stage="own"),
+    group_size=[-1],
+    **OWN,
+)
+faulty(
+    "code_15", "code|row", both(Layer(codes=lambda q: unpack(q).clamp_max(14)), stage="own"), group_size=[64], **IN_BF16
+)
+faulty("scales_without_sign", "sign", both(Layer(scales=torch.abs), stage="own"), **IN_F16)
+
+faulty = shelf.of_kind("narrow")
+faulty("weights_in_bfloat16", "16-bit|bfloat16", w.given(Moe(), topk_weights=s.through(BF16)), dtype=["float16"])
+faulty("silu_overflows", "NaN or Inf|overflow", Moe(gate=lambda g: g * g.exp() / (1 + g.exp())))
+faulty("hidden_in_float16", "NaN or Inf|overflow", Moe(hidden=s.through(F16), stage="own"), **IN_BF16)
+faulty(
+    "float16_accumulator",
+    "NaN or Inf|overflow|partial sums",
+    both(Layer(dot=sums.running(16, s.through(F16))), stage="own"),
+    **IN_F16,
+)
+faulty(
+    "bfloat16_accumulator",
+    "accumulator|partial sums",
+    both(Layer(dot=sums.running(8, s.through(BF16))), stage="own"),
+    **IN_BF16,
+)
+faulty("undeclared_bfloat16", "16-bit", Moe(stage=BF16), **IN_F16)
+faulty("scales_through_bfloat16", "16-bit", both(Layer(scales=s.through(BF16)), stage="own"), **IN_F16)
+faulty(
+    "magic_number_in_bfloat16",
+    "intermediates",
+    both(Layer(decode=lambda q, zero, scale: ((q + 128) * scale).to(BF16) - ((zero + 128) * scale).to(BF16).float())),
+    **IN_BF16,
+)
+faulty(
+    "gate_read_from_bfloat16",
+    "intermediates",
+    Moe(gate=lambda g: silu(g.to(BF16).float())),
+    dtype=["float16"],
+    numerics=HALF,
+)
+faulty(
+    "sigmoid_by_a_coarse_table",
+    "SiLU",
+    replace(NARROW, gate=lambda g: g * torch.sigmoid((g * 16).round() / 16)),
+    **IN_F16,
+)
+
+faulty = shelf.of_kind("scale")
+faulty(
+    "scales_floored",
+    "subnormal|magnitude",
+    both(Layer(scales=lambda d: d.sign() * d.abs().clamp_min(1e-4)), stage="own"),
+    **IN_BF16,
+)
+
+faulty = shelf.of_kind("factor")
+faulty("renormalizes", "renormaliz", w.given(Moe(), topk_weights=lambda p: p / p.sum(1, keepdim=True)))
+faulty("weights_twice", "twice", w.given(NARROW, topk_weights=torch.square), group_size=[-1], **IN_F16)
+faulty(
+    "no_weight_for_top_1",
+    "ignores the top-k",
+    w.given(Moe(), topk_weights=lambda p: torch.ones_like(p) if p.shape[1] == 1 else p),
+)
+faulty("small_weights_skipped", "small|weight", w.given(NARROW, topk_weights=s.flush(1e-3)), **OWN)
+faulty("one_percent_high", r"1\.0[01]\d*×", w.then(NARROW, lambda y: (y.float() * 1.01).to(y.dtype)), **IN_BF16)
+faulty("gelu", "GELU", Moe(gate=gelu, stage="own"), **OWN)
+faulty(
+    "quick_sigmoid", "SiLU", Moe(gate=lambda g: g * (g / 6 + 0.5).clamp(0, 1), stage="own"), group_size=[64], **IN_BF16
+)
+faulty("weights_sorted", "weights", w.given(NARROW, topk_weights=lambda p: p.sort(descending=True).values), **OWN)
+faulty("weights_clamped_to_one", "weights", w.given(NARROW, topk_weights=lambda p: p.clamp_max(1)), **IN_F16)
+faulty("gate_of_swiglu_oai", "GELU|SiLU", replace(NARROW, gate=lambda g: g * torch.sigmoid(1.05 * g)), **IN_BF16)
+faulty(
+    "mean_of_the_slots",
+    "×",
+    replace(
+        NARROW, combine=lambda slots: slots.sum(1) * (slots.shape[1] / slots.any(-1).sum(1, keepdim=True).clamp_min(1))
+    ),
+    **IN_F16,
+)
+faulty(
+    "scale_before_the_zero_point",
+    "zero point",
+    both(Layer(decode=lambda q, zero, scale: q * scale - zero * scale.abs()), stage="own"),
+    **IN_BF16,
+)
+faulty("weights_floored", "rows", w.given(NARROW, topk_weights=lambda p: p.clamp_min(1e-4)), **IN_F16)
+faulty(
+    "weight_before_the_gate",
+    "to the input",
+    w.only_if(
+        lambda a: a["topk_ids"].shape[1] == 1,
+        w.rewired(
+            NARROW,
+            lambda a: {
+                "x": (a["x"] * a["topk_weights"]).to(a["x"].dtype),
+                "topk_weights": torch.ones_like(a["topk_weights"]),
+            },
+        ),
+        NARROW,
+    ),
+    **IN_F16,
+)

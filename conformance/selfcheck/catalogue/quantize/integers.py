@@ -1,0 +1,92 @@
+"""The INT8 and INT4 quantizers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from conformance.api import Numerics
+from conformance.selfcheck.catalogue import says
+from conformance.selfcheck.catalogue.declared import BFLOAT
+from conformance.selfcheck.kernels import steps as s
+from conformance.selfcheck.kernels.mx import pack_nibbles
+from conformance.selfcheck.kernels.steps import BF16, TINY, Step
+from conformance.selfcheck.shelf import Shelf
+
+
+@dataclass(frozen=True)
+class Quantizer:
+    """`half_step` is added to the greatest code to get a symmetric scale's divisor."""
+
+    seen: Step = s.same
+    half_step: float = 0.0
+    least_scale: float = TINY
+    keep: Step = s.same
+    divide: Callable[[Tensor, Tensor], Tensor] = torch.div
+    rounding: Step = torch.round
+    zero_rounding: Step = torch.round
+    clamp: Callable[[Tensor, int, int], Tensor] = torch.clamp
+    order: Step = s.same
+
+    def rows(
+        self, x: Tensor, least: int, most: int, asymmetric: bool, scale: Tensor | None, zero: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Each row of `x` is one group."""
+        if scale is None:
+            padded = torch.nn.functional.pad(self.seen(x), (0, 1))
+            low, high = padded.amin(1, keepdim=True), padded.amax(1, keepdim=True)
+            scale = (high - low) / (most - least) if asymmetric else torch.maximum(-low, high) / (most + self.half_step)
+            scale = self.keep(scale).clamp(min=self.least_scale)
+            zero = (least - self.zero_rounding(low / scale)).clamp(least, most) if asymmetric else None
+        zero = torch.zeros_like(scale) if zero is None else zero
+        codes = self.rounding(self.keep(self.divide(x, scale)).nan_to_num().clamp(-1e6, 1e6)) + zero
+        return self.clamp(codes, least, most), scale, zero.int()
+
+    def int8(
+        self, x: Tensor, granularity: str, scheme: str, scale: Tensor | None, zero_point: Tensor | None
+    ) -> tuple[Tensor, ...]:
+        groups = x.float().reshape(1, -1) if granularity == "tensor" else x.float()
+        codes, *rest = self.rows(groups, -128, 127, scheme == "asymmetric", scale, zero_point)
+        return codes.reshape(x.shape).int().to(torch.int8), *rest[: 1 + (scheme == "asymmetric")]
+
+    def int4(self, x: Tensor, format: str, group_size: int) -> tuple[Tensor, ...]:
+        least, most = (0, 15) if format == "uint4" else (-8, 7)
+        codes, *rest = self.rows(x.float().reshape(-1, group_size), least, most, format == "uint4", None, None)
+        rest = [part.reshape(len(x), x.shape[1] // group_size) for part in rest]
+        return pack_nibbles(self.order(codes.reshape(x.shape))), *rest[: 1 + (format == "uint4")]
+
+
+int8 = Shelf("int8_quant")
+int8.legal("plain", Quantizer().int8)
+int8.legal("reciprocal", Quantizer(divide=s.by_reciprocal).int8)
+int8.legal(
+    "full_range", Quantizer(half_step=0.5, least_scale=1e-7).int8, numerics=Numerics(full_range=True, min_scale=1e-7)
+)
+int8.legal("in_bfloat16", Quantizer(keep=s.through(BF16)).int8, numerics=BFLOAT, dtype=["bfloat16"])
+int8.faulty("wraps", "saturation", "does not saturate", Quantizer(clamp=lambda q, *_: q).int8)
+int8.faulty(
+    "stops_at_minus_127",
+    "saturation",
+    "saturate",
+    Quantizer(clamp=lambda q, _, most: q.clamp(-most, most)).int8,
+    scheme=["symmetric"],
+)
+int8.faulty("ties_away", "rounding", says.TIES_AWAY, Quantizer(rounding=s.ties_away).int8, scheme=["symmetric"])
+int8.faulty(
+    "truncated_zero_point",
+    "rounding",
+    "rounds down|truncates",
+    Quantizer(zero_rounding=torch.trunc).int8,
+    without=["scale"],
+)
+int8.faulty("undeclared_full_range", "scale", "full.range|127.5|0.996", Quantizer(half_step=0.5).int8)
+int8.faulty("amax_without_tail", "tails", "amax|only", Quantizer(seen=s.without_tail(8)).int8, granularity=["token"])
+
+int4 = Shelf("int4_quant")
+int4.legal("plain", Quantizer().int4)
+int4.legal("reciprocal", Quantizer(divide=s.by_reciprocal).int4)
+int4.faulty("floored_scale", "zero", "floor on the scale", Quantizer(least_scale=1e-5).int4)
+int4.faulty("ties_up", "rounding", "ties up", Quantizer(rounding=s.ties_up).int4, format=["int4"], dtype=["bfloat16"])
+int4.faulty("nibbles_swapped", "packing", "nibbles swapped", Quantizer(order=s.swap_pairs).int4, format=["uint4"])
+int4.faulty("offset_binary", "packing", "offset of 8", Quantizer(order=lambda q: q + 8).int4, format=["int4"])

@@ -1,0 +1,56 @@
+"""The FP8 KV cache."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from conformance.api import Numerics
+from conformance.selfcheck.catalogue import says
+from conformance.selfcheck.kernels import steps as s
+from conformance.selfcheck.kernels import wrappers as w
+from conformance.selfcheck.kernels.steps import GRIDS, Step
+from conformance.selfcheck.shelf import Shelf
+
+
+@dataclass(frozen=True)
+class KvCache:
+    divide: Callable[[Tensor, Tensor], Tensor] = torch.div
+    rounding: Step = torch.round
+    limit: float | None = None
+    kept: Step = lambda slots: slots >= 0
+    cache: Callable[[tuple[int, ...]], Tensor] = torch.zeros
+
+    def __call__(
+        self,
+        k: Tensor,
+        v: Tensor,
+        k_scale: Tensor,
+        v_scale: Tensor,
+        slot_mapping: Tensor,
+        slots: int,
+        format: str,
+        **_: object,
+    ) -> tuple[Tensor, ...]:
+        grid, kept, caches = GRIDS[format], self.kept(slot_mapping), []
+        most = self.limit or grid.greatest
+        for x, scale in ((k, k_scale), (v, v_scale)):
+            cache = self.cache((slots, *x.shape[1:]))
+            codes = grid.snap(self.divide(x.float(), scale[:, None]).clamp(-most, most), self.rounding)
+            cache[slot_mapping[kept]] = codes[kept]
+            caches.append(cache.to(getattr(torch, f"float8_{format}")))
+        return tuple(caches)
+
+
+shelf = Shelf("kv_cache_quant")
+shelf.legal("plain", KvCache())
+shelf.legal("reciprocal", KvCache(divide=s.by_reciprocal))
+shelf.legal("up_to_224", KvCache(limit=224), format=["e4m3fnuz"], numerics=Numerics(fp8_max=224))
+shelf.faulty("ties_away", "rounding", says.TIES_AWAY, KvCache(rounding=s.ties_away), format=["e5m2"])
+shelf.faulty("saturates_at_448", "fnuz", "saturate|NaN", KvCache(limit=448), format=["e4m3fnuz"])
+shelf.faulty(
+    "one_scale", "factor", "k_scale for v_scale", w.rewired(KvCache(), lambda given: {"v_scale": given["k_scale"]})
+)
+shelf.faulty("writes_padding", "sentinel", "slot of -1", KvCache(kept=lambda slots: slots >= -1))
+shelf.faulty("cache_not_cleared", "memory", says.STALE, KvCache(cache=torch.empty))
