@@ -50,6 +50,12 @@ def selfcheck(
             for line in report.remarks(outcome, verbose):
                 typer.echo(line)
         outcomes += finished
+    recorded = [outcome for outcome in outcomes if outcome.held_to_record(profile)]
+    worse = [outcome for outcome in recorded if outcome.against_record < 0]
+    for outcome in worse:
+        typer.echo("\n".join(report.regression(outcome)))
+    if verbose and (better := [outcome.name for outcome in recorded if outcome.against_record > 0]):
+        typer.echo(f"better than recorded: {', '.join(better)}")
     Console(width=100).print(report.table(outcomes))
     typer.echo(report.summary(outcomes, all_seeds))
-    raise typer.Exit(0 if all(outcome.right for outcome in outcomes) else 1)
+    raise typer.Exit(0 if all(outcome.right for outcome in outcomes) and not worse else 1)

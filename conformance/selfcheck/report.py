@@ -38,18 +38,27 @@ def remarks(outcome: Outcome, verbosity: int) -> Iterator[str]:
     elif not outcome.right:
         yield from (f"FALSELY REFUSED {who}", *evidence)
     elif outcome.misnamed:
-        yield from (f"wrong cause for {who}", *evidence)
+        yield f"wrong cause for {who}: {outcome.misnamed[0]}"
+        yield from evidence if verbosity else ()
     elif outcome.kind and verbosity > outcome.named:
         yield from (f"{'diagnosed' if outcome.named else 'not diagnosed'}: {who}", *evidence)
     elif not outcome.kind and verbosity > 1:
         yield f"passed: {who}, {outcome.cases} cases, at most {outcome.share:.0%} of a limit"
 
 
+def regression(outcome: Outcome) -> Iterator[str]:
+    """A diagnosis that is worse than recorded, with all that was said."""
+    now = ("diagnosed" if outcome.named else "not diagnosed") + " and given a wrong cause" * bool(outcome.misnamed)
+    yield f"WORSE THAN RECORDED {outcome.name}: {now}. Mend the diagnosis, or enter it in its shelf's `record`."
+    yield from (f"    {case}: {said}" for case, said in outcome.failures)
+
+
 def summary(outcomes: Sequence[Outcome], seeds: Sequence[int]) -> str:
     counts = tally(outcomes)
     diagnosed = f", {counts.named / counts.faulty:.0%} with the right cause or place" if counts.faulty else ""
+    misnamed = f" and {counts.misnamed} with a wrong cause" if counts.misnamed else ""
     return (
-        f"Caught {counts.caught} of {counts.faulty} faulty kernels{diagnosed}; "
+        f"Caught {counts.caught} of {counts.faulty} faulty kernels{diagnosed}{misnamed}; "
         f"refused {counts.refused} of {counts.legal} legal ones; "
         + (f"seed {seeds[0]}." if len(seeds) == 1 else f"seeds {seeds[0]} to {seeds[-1]}.")
     )

@@ -23,9 +23,10 @@ class Outcome:
         cases: How many cases it was run on.
         failures: For each case that it failed, the id and what was said.
         named: A finding gave its true cause or place.
-        misnamed: Causes that were stated and are not its own.
-        upstream: Whether the upstream tests fail it; None if they do not test its op.
+        misnamed: Causes and advice that were stated and are not true of it.
+        upstream: Whether the upstream tests fail it; None if it claims none of their cases.
         share: Its greatest error in a case that it passed, as a share of the limit.
+        against_record: 1 or -1 if its diagnosis is better or worse than its shelf records, else 0.
     """
 
     name: str
@@ -39,11 +40,16 @@ class Outcome:
     upstream: bool | None = None
     share: float = 0.0
     seconds: float = 0.0
+    against_record: int = 0
 
     @property
     def right(self) -> bool:
         """Whether the verdict is the true one. A legal kernel that ran no case has shown nothing."""
         return bool(self.failures) if self.kind else self.cases > 0 and not self.failures
+
+    def held_to_record(self, profile: str) -> bool:
+        """The record is of the default run. Other data and other cases bring out other findings."""
+        return bool(self.failures) and (self.seed, profile) == (0, "quick")
 
 
 @dataclass(frozen=True)

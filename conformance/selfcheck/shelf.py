@@ -2,10 +2,10 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias
 
-from conformance.api import Backend, implements
+from conformance.api import Backend, Numerics, implements
 from conformance.executors.inspection import named_arguments
 from conformance.ops import get_op
 
@@ -24,10 +24,13 @@ class Kernel:
     Attributes:
         run: A function of the op's arguments that it names, or a whole `Backend`.
         kind: Its kind of fault, or None if it is legal.
-        says: A regular expression for the findings that are true of its cause or its place.
+        says: A regular expression for the findings that state its own cause or its true place, and no other.
         profile: The smallest profile that must fail it.
         without: Optional arguments that it does not take.
         declaration: The keywords of `implements`.
+        legal_under: If its only fault is arithmetic that it does not declare, the declaration that it should give.
+        undiagnosed: The record: no finding states its cause or place.
+        misdiagnosed: The record: some finding gives it a wrong cause.
     """
 
     name: str
@@ -38,6 +41,9 @@ class Kernel:
     profile: str = "quick"
     without: Sequence[str] = ()
     declaration: Mapping[str, Any] = field(default_factory=dict)
+    legal_under: Numerics | None = None
+    undiagnosed: bool = False
+    misdiagnosed: bool = False
 
     def backend(self) -> type[Backend]:
         if isinstance(self.run, type) and issubclass(self.run, Backend):
@@ -57,7 +63,11 @@ class Kernel:
 
 
 class Shelf:
-    """The kernels of one op. Further keywords of `legal` and `faulty` go to `implements`."""
+    """The kernels of one op.
+
+    Further keywords of `legal` and `faulty` go to `implements`. As in a case id, a choice can stand without its
+    parameter: `on="e5m2 token group"` claims `format=["e5m2"], granularity=["token", "group"]`.
+    """
 
     def __init__(self, op: str, **shared: Any) -> None:
         self.op, self._shared = op, shared
@@ -65,7 +75,7 @@ class Shelf:
 
     def legal(self, name: str, run: Run, *, without: Sequence[str] = (), **declaration: Any) -> None:
         """A kernel that no case may fail."""
-        self._add(Kernel(f"{self.op}_{name}", self.op, run, without=without, declaration=self._shared | declaration))
+        self._add(Kernel(f"{self.op}_{name}", self.op, run, without=without, declaration=self._claims(**declaration)))
 
     def faulty(
         self,
@@ -76,14 +86,32 @@ class Shelf:
         *,
         profile: str = "quick",
         without: Sequence[str] = (),
+        legal_under: Numerics | None = None,
         **declaration: Any,
     ) -> None:
         """A kernel that some case must fail."""
-        self._add(Kernel(f"{self.op}_{name}", self.op, run, kind, says, profile, without, self._shared | declaration))
+        declared = self._claims(**declaration)
+        self._add(Kernel(f"{self.op}_{name}", self.op, run, kind, says, profile, without, declared, legal_under))
 
     def of_kind(self, kind: Kind) -> Callable[..., None]:
         """`faulty`, for a run of kernels with one kind of fault."""
         return lambda name, *rest, **keywords: self.faulty(name, kind, *rest, **keywords)
+
+    def record(self, *, undiagnosed: str = "", misdiagnosed: str = "") -> None:
+        """The faults, by name, on which the diagnosis falls short. Selfcheck fails if it does on any other."""
+        for name in (f"{self.op}_{short}" for short in undiagnosed.split()):
+            self.kernels[name] = replace(self.kernels[name], undiagnosed=True)
+        for name in (f"{self.op}_{short}" for short in misdiagnosed.split()):
+            self.kernels[name] = replace(self.kernels[name], misdiagnosed=True)
+
+    def _claims(self, on: str = "", **declaration: Any) -> dict[str, Any]:
+        chosen: dict[str, list[str]] = {}
+        for choice in on.split():
+            owners = [name for name, param in get_op(self.op).parameters.items() if choice in param.choices]
+            if len(owners) != 1:
+                raise ValueError(f"{choice!r} is a choice of {len(owners)} parameters of {self.op}; use a keyword")
+            chosen.setdefault(owners[0], []).append(choice)
+        return self._shared | chosen | declaration
 
     def _add(self, kernel: Kernel) -> None:
         if self.kernels.setdefault(kernel.name, kernel) is not kernel:

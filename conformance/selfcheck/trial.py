@@ -18,9 +18,11 @@ from conformance.cases.inputs import build_problems
 from conformance.cases.shipped import load_cases
 from conformance.engine.foreground import Foreground
 from conformance.op.base import Problem
+from conformance.op.verdict import Finding
 from conformance.ops import all_ops
 from conformance.ops.models import ModelOp
 from conformance.selfcheck import catalogue, upstream
+from conformance.selfcheck.grading import grade
 from conformance.selfcheck.score import Outcome, Selection
 from conformance.selfcheck.shelf import Kernel
 
@@ -43,6 +45,7 @@ class _Contestant:
     def __init__(self, kernel: Kernel, seed: int) -> None:
         self.kernel, self.backend = kernel, Foreground(f"{catalogue.__name__}:{kernel.name}")
         self.outcome = Outcome(kernel.name, kernel.op, kernel.kind, seed)
+        self.findings: list[Finding] = []
 
     def methods(self, case: Case) -> list[Method]:
         finished = self.outcome.named or len(self.outcome.failures) >= MOST_FAILURES
@@ -62,11 +65,8 @@ class _Contestant:
             outcome.share = max(outcome.share, result.verdict.measure.share)
             return
         outcome.failures.append((case.id, "; ".join(result.message.splitlines()[:2])))
-        for finding in result.verdict.findings if self.kernel.kind else ():
-            if re.search(self.kernel.says, str(finding)):
-                outcome.named = True
-            elif finding.cause:
-                outcome.misnamed.append(str(finding))
+        self.findings += result.verdict.findings
+        outcome.named, outcome.misnamed, outcome.against_record = grade(self.kernel, self.findings)
 
 
 @functools.cache
@@ -102,7 +102,8 @@ def try_op(selection: Selection, op: str, seed: int, with_upstream: bool) -> lis
     if with_upstream and op in upstream.TESTS:
         failed = upstream.failing(op, {each.kernel.name: each.backend for each in faulty}, seed)
         for contestant in faulty:
-            contestant.outcome.upstream = contestant.kernel.name in failed
+            if upstream.applies(op, contestant.backend):
+                contestant.outcome.upstream = contestant.kernel.name in failed
     for contestant in contestants:
         contestant.backend.close()
     return [contestant.outcome for contestant in contestants]

@@ -89,7 +89,6 @@ def _mla_prefill() -> _Tests:
 
 TESTS: Mapping[str, Callable[[], _Tests]] = {
     "fp8_quant": _fp8_quant,
-    "mx_quant": lambda: iter(()),
     "mx_qdq": _mx_qdq,
     "mx_dequant": _mx_dequant,
     "gguf_dequant": _gguf_dequant,
@@ -98,6 +97,11 @@ TESTS: Mapping[str, Callable[[], _Tests]] = {
     "awq_moe": _awq_moe,
     "mla_prefill": _mla_prefill,
 }
+
+
+def applies(op: str, kernel: Foreground) -> bool:
+    """Whether the kernel claims a case of those tests. One that does not has not escaped them."""
+    return any(kernel.info.claiming(op, case.params)[0] for case, _ in TESTS[op]())
 
 
 def failing(op: str, kernels: Mapping[str, Foreground], seed: int) -> set[str]:

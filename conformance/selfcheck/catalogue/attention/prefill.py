@@ -9,7 +9,7 @@ from torch import Tensor
 
 from conformance.api import Numerics
 from conformance.selfcheck.catalogue import says
-from conformance.selfcheck.catalogue.declared import HALF
+from conformance.selfcheck.catalogue.declared import BFLOAT, HALF
 from conformance.selfcheck.kernels import steps as s
 from conformance.selfcheck.kernels import sums
 from conformance.selfcheck.kernels import wrappers as w
@@ -80,7 +80,7 @@ shelf.legal(
     numerics=Numerics(probabilities="float16"),
     dtype=["float16"],
 )
-shelf.legal("clamped_exponential", Attention(exp=lambda x: x.clamp_min(-87).exp()), dtype=["float8_e4m3fn"])
+shelf.legal("clamped_exponential", Attention(exp=lambda x: x.clamp_min(-87).exp()), on="float8_e4m3fn")
 shelf.legal(
     "rough_exponential",
     replace(FLASH, exp=lambda x: x.exp() * (1 - 1e-4 * x.clamp_min(-99).cos()), tile=1 << 20),
@@ -92,14 +92,14 @@ shelf.legal("fp8_probabilities_times_256", Attention(tile=64, probabilities=s.th
 shelf.legal(
     "fnuz_probabilities",
     Attention(probabilities=s.through_fp8("e4m3fnuz"), denominator="rounded"),
+    on="float8_e4m3fnuz",
     numerics=Numerics(probabilities="e4m3fnuz"),
-    dtype=["float8_e4m3fnuz"],
 )
 shelf.legal(
     "normalized_first",
     Attention(probabilities=E4M3, denominator="first"),
+    on="float8_e4m3fn",
     numerics=Numerics(probabilities="e4m3fn", normalized_probabilities=True),
-    dtype=["float8_e4m3fn"],
 )
 shelf.legal("bfloat16_normalized_first", Attention(probabilities=s.through(BF16), denominator="first"), **BF16_P)
 shelf.legal("chunks_merged", replace(CAST, chunk=128, partial=s.through(BF16)), **CASTING)
@@ -120,130 +120,192 @@ shelf.legal(
 )
 
 faulty = shelf.of_kind("saturation")
-faulty("logits_capped", "cap|clamp", replace(FLASH, logits=s.saturated(50)), **BF16_P)
-faulty("running_output_in_fp8_range", "saturates", replace(FP8, kept=s.saturated(57344)), **FP8_P)
+faulty("logits_capped", "clamps the logits at ±50$", replace(FLASH, logits=s.saturated(50)), **BF16_P)
+faulty(
+    "running_output_in_fp8_range", "clamps the accumulator at ±57344$", replace(FP8, kept=s.saturated(57344)), **FP8_P
+)
 faulty(
     "operands_clamped_at_16",
-    "saturates|clamps",
+    "saturates at -?16$",
     replace(CAST, operands=lambda x: CAST.operands(x.clamp(-16, 16))),
     **CASTING,
 )
 faulty(
     "lse_never_negative",
-    "lse|tokens|saturates at -100",
+    "saturates at -100$",
     Attention(lse=lambda peak, total: (peak + total.log()).clamp_min(-100)),
     dtype=["float16"],
 )
 
 faulty = shelf.of_kind("zero")
-faulty("empty_chunk_is_nan", "NaN or Inf", Attention(chunk=128, shift=s.same))
+faulty("empty_chunk_is_nan", "only where a chunk is wholly masked", Attention(chunk=128, shift=s.same))
 faulty(
-    "stops_at_empty_sequence",
-    "zero where|last \\d+ tokens|sequence",
-    w.given(FLASH, cu_seqlens=stops_at_empty_sequence),
-    **BF16_P,
+    "stops_at_empty_sequence", "only the last 67 tokens", w.given(FLASH, cu_seqlens=stops_at_empty_sequence), **BF16_P
 )
 
 faulty = shelf.of_kind("rounding")
 faulty(
     "probabilities_truncated",
-    r"0\.9\d*×|truncat",
+    "truncates the probabilities",
     Attention(probabilities=s.through_fp8("e4m3fn", rounding=torch.trunc)),
     **FP8_P,
 )
-faulty("probabilities_flushed", says.SUBNORMALS, Attention(probabilities=lambda p: s.flush(2.0**-6)(E4M3(p))), **FP8_P)
+faulty(
+    "probabilities_flushed",
+    "flushes subnormal probabilities",
+    Attention(probabilities=lambda p: s.flush(2.0**-6)(E4M3(p))),
+    **FP8_P,
+)
 faulty("truncates", says.TRUNCATES, replace(FP8, store=s.cast_with(torch.trunc)), **FP8_P)
 
 faulty = shelf.of_kind("fnuz")
-faulty("values_clamped_at_240", "240", w.given(FP8, v=lambda v: v.float().clamp(-240, 240).to(v.dtype)), **FP8_P)
-faulty("fnuz_read_as_fn", "2×|NaN or Inf", w.given(Attention(), v=as_fn))
+faulty(
+    "values_clamped_at_240",
+    "clamps v at 240,",
+    w.given(FP8, v=lambda v: v.float().clamp(-240, 240).to(v.dtype)),
+    **FP8_P,
+)
+faulty("fnuz_read_as_fn", "^output is 2×", w.given(Attention(), v=as_fn))
 
 faulty = shelf.of_kind("narrow")
-faulty("lse_in_bfloat16", "lse.*bfloat16|16-bit", w.then(FLASH, s.through(BF16), output=1), **BF16_P)
-faulty("probabilities_in_e5m2", "narrower probabilities", Attention(probabilities=s.through_fp8("e5m2")), **FP8_P)
-faulty("undeclared_fp8_probabilities", "narrower probabilities", FP8, **BF16_P)
-faulty("undeclared_accumulator", "narrow accumulator", replace(FP8, tile=1 << 20, pv=sums.truncating(14)), **FP8_P)
-faulty("total_in_bfloat16", "16-bit|last \\d+ tokens", replace(FLASH, tile=16, total=s.through(BF16)), **BF16_P)
-faulty("float16_accumulator", "NaN or Inf|overflow", Attention(kept=s.through(F16)), numerics=HALF, dtype=["float16"])
 faulty(
-    "partial_outputs_in_fp8", "last \\d+ tokens|FP8", replace(FP8, chunk=128, partial=s.through_fp8("e4m3fn")), **FP8_P
+    "lse_in_bfloat16",
+    "rounds lse to bfloat16",
+    w.then(FLASH, s.through(BF16), output=1),
+    legal_under=replace(BFLOAT, probabilities="bfloat16"),
+    **BF16_P,
 )
-faulty("v_scale_in_bfloat16", "v_scale|16-bit|×", w.given(FP8, v_scale=s.scalar_in_bfloat16), **FP8_P)
 faulty(
-    "logits_in_float16", "16-bit|overflow", replace(FLASH, qk=lambda a, b: sums.plain(a, b).half().float()), **BF16_P
+    "probabilities_in_e5m2",
+    "rounds the probabilities to e5m2",
+    Attention(probabilities=s.through_fp8("e5m2")),
+    legal_under=Numerics(probabilities="e5m2"),
+    **FP8_P,
+)
+faulty(
+    "undeclared_fp8_probabilities",
+    "rounds the probabilities to e4m3fn",
+    FP8,
+    legal_under=Numerics(probabilities="e4m3fn"),
+    **BF16_P,
+)
+faulty(
+    "undeclared_accumulator",
+    says.ACCUMULATOR,
+    replace(FP8, tile=1 << 20, pv=sums.truncating(14)),
+    legal_under=Numerics(probabilities="e4m3fn", accumulator_bits=14),
+    **FP8_P,
+)
+faulty(
+    "total_in_bfloat16", "sums the denominator in bfloat16", replace(FLASH, tile=16, total=s.through(BF16)), **BF16_P
+)
+faulty("float16_accumulator", says.HALF_ACCUMULATOR, Attention(kept=s.through(F16)), numerics=HALF, dtype=["float16"])
+faulty(
+    "partial_outputs_in_fp8",
+    "rounds partial outputs to FP8",
+    replace(FP8, chunk=128, partial=s.through_fp8("e4m3fn")),
+    **FP8_P,
+)
+faulty(
+    "v_scale_in_bfloat16",
+    "rounds v_scale to bfloat16",
+    w.given(FP8, v_scale=s.scalar_in_bfloat16),
+    legal_under=replace(BFLOAT, probabilities="e4m3fn"),
+    **FP8_P,
+)
+faulty(
+    "logits_in_float16",
+    "rounds the logits to float16",
+    replace(FLASH, qk=lambda a, b: sums.plain(a, b).half().float()),
+    **BF16_P,
 )
 faulty(
     "exponential_cut_at_minus_10",
-    "probabilities|subnormal",
+    "flushes small probabilities",
     Attention(exp=lambda x: torch.where(x < -10, 0.0, x.exp())),
     dtype=["float16"],
 )
 faulty(
     "lse_of_rounded_weights",
-    "lse|probabilities",
+    "rounds the denominator to bfloat16",
     Attention(lse=lambda peak, total: peak + total.to(BF16).float().log()),
-    dtype=["float8_e4m3fnuz"],
+    on="float8_e4m3fnuz",
+    legal_under=BFLOAT,
 )
 faulty(
     "weights_floored",
-    "probabilities",
+    "floors the probabilities",
     replace(FP8, probabilities=lambda p: FP8.probabilities(p).maximum((p > 0) * 2.0**-9)),
     **FP8_P,
 )
 faulty(
     "faint_tiles_skipped",
-    "probabilities|tokens",
+    "skips tiles of small probabilities",
     Attention(tile=64, probabilities=lambda p: s.through(BF16)(skips_faint_tiles(p))),
     **BF16_P,
 )
-faulty("v_scale_folded_into_fp8", "v_scale|operands", w.rewired(FP8, v_scale_folded), **FP8_P)
-faulty("scaled_q_in_fp8", "intermediates|operands", replace(CAST, scaled_q=s.through_fp8("e4m3fn")), **CASTING)
+faulty("v_scale_folded_into_fp8", "applies v_scale before rounding v", w.rewired(FP8, v_scale_folded), **FP8_P)
+faulty("scaled_q_in_fp8", "rounds the scaled q to FP8", replace(CAST, scaled_q=s.through_fp8("e4m3fn")), **CASTING)
 faulty(
     "total_not_rescaled_in_float16",
-    "intermediates|tokens",
+    "sums the denominator in float16",
     Attention(tile=16, total=s.through(F16), rescale=s.through(BF16)),
     dtype=["float16"],
 )
 
 faulty = shelf.of_kind("factor")
-faulty("v_scale_dropped", "v_scale", w.given(FP8, v_scale=lambda _: 1.0), **FP8_P)
-faulty("k_scale_for_v", "v_scale", w.rewired(FP8, lambda a: {"v_scale": a["k_scale"]}), **HOPPER_P)
-faulty("q_scale_dropped", "q_scale", w.given(Attention(), q_scale=lambda _: 1.0), dtype=["float8_e4m3fnuz"])
-faulty("default_softmax_scale", "softmax_scale", w.given(CAST, softmax_scale=lambda _: 192**-0.5), **CASTING)
+faulty("v_scale_dropped", "ignores v_scale", w.given(FP8, v_scale=lambda _: 1.0), **FP8_P)
+faulty("k_scale_for_v", "uses k_scale for v_scale", w.rewired(FP8, lambda a: {"v_scale": a["k_scale"]}), **HOPPER_P)
+faulty("q_scale_dropped", "ignores q_scale", w.given(Attention(), q_scale=lambda _: 1.0), on="float8_e4m3fnuz")
+faulty("default_softmax_scale", "ignores softmax_scale", w.given(CAST, softmax_scale=lambda _: 192**-0.5), **CASTING)
 faulty(
     "softmax_scale_in_bfloat16",
-    "softmax_scale|16-bit",
+    "rounds softmax_scale to bfloat16",
     w.given(Attention(), softmax_scale=s.scalar_in_bfloat16),
+    legal_under=BFLOAT,
     dtype=["float16"],
 )
-faulty("softmax_scale_2_percent", "softmax_scale", w.given(FP8, softmax_scale=lambda x: x * 1.02), **FP8_P)
+faulty("softmax_scale_2_percent", r"softmax_scale is 1\.02×", w.given(FP8, softmax_scale=lambda x: x * 1.02), **FP8_P)
 faulty(
     "log2_e_of_three_digits",
-    "softmax_scale|16-bit",
+    r"softmax_scale is 0\.998\d*×",
     Attention(exp=lambda x: torch.exp2(x * 1.44), probabilities=s.through(F16)),
     numerics=Numerics(probabilities="float16"),
     dtype=["float16"],
 )
 faulty(
     "lse_offset",
-    "lse",
+    r"lse is 0\.01 too high",
     w.then(Attention(), lambda lse: lse + 0.01, output=1),
     numerics=Numerics(probabilities="bfloat16"),
     dtype=["float16"],
 )
 faulty(
     "epsilon_in_denominator",
-    "first \\d+ tokens",
+    "adds an epsilon to the denominator",
     replace(CAST, tile=1 << 20, total=lambda total: total + 0.01),
     **CASTING,
 )
-faulty("v_scale_in_lse", "lse", lse_with_v_scale, **FP8_P)
+faulty("v_scale_in_lse", "applies v_scale to lse", lse_with_v_scale, **FP8_P)
 faulty(
     "scale_of_576",
-    "softmax_scale",
+    r"softmax scale of 1/sqrt\(576\)",
     w.only_if(
         w.shape_is("q", 1, lambda heads: heads > 64), w.given(CAST, softmax_scale=lambda x: x / math.sqrt(3)), CAST
     ),
     **CASTING,
 )
-faulty("q_scale_twice", "q_scale", w.rewired(FP8, lambda a: {"k_scale": a["q_scale"]}), **FP8_P)
+faulty("q_scale_twice", "uses q_scale for k_scale", w.rewired(FP8, lambda a: {"k_scale": a["q_scale"]}), **FP8_P)
+
+shelf.record(
+    undiagnosed="""logits_capped running_output_in_fp8_range empty_chunk_is_nan probabilities_truncated
+        probabilities_flushed total_in_bfloat16 partial_outputs_in_fp8 v_scale_in_bfloat16 logits_in_float16
+        exponential_cut_at_minus_10 lse_of_rounded_weights weights_floored faint_tiles_skipped
+        v_scale_folded_into_fp8 scaled_q_in_fp8 total_not_rescaled_in_float16 softmax_scale_in_bfloat16
+        softmax_scale_2_percent log2_e_of_three_digits lse_offset epsilon_in_denominator v_scale_in_lse scale_of_576""",
+    misdiagnosed="""running_output_in_fp8_range probabilities_truncated probabilities_flushed truncates
+        undeclared_accumulator total_in_bfloat16 partial_outputs_in_fp8 v_scale_in_bfloat16
+        exponential_cut_at_minus_10 lse_of_rounded_weights faint_tiles_skipped v_scale_folded_into_fp8
+        scaled_q_in_fp8 total_not_rescaled_in_float16 softmax_scale_in_bfloat16 softmax_scale_2_percent
+        log2_e_of_three_digits""",
+)

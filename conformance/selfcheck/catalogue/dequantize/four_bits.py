@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from conformance.selfcheck.catalogue import says
-from conformance.selfcheck.catalogue.declared import HALF
+from conformance.selfcheck.catalogue.declared import FLUSH, HALF
 from conformance.selfcheck.kernels import steps as s
 from conformance.selfcheck.kernels import wrappers as w
 from conformance.selfcheck.kernels.awq import Awq, Layer, folded_in_half, plain_order
@@ -40,10 +40,19 @@ int4 = Shelf("int4_dequant")
 int4.legal("plain", Int4Dequant())
 int4.legal("folded_zero", Int4Dequant(decode=lambda q, zero, scale: q * scale - zero * scale))
 int4.legal("half_scales", w.given(Int4Dequant(), scale=s.through(F16)), numerics=HALF)
-int4.faulty("unsigned", "codes", "extend the sign", Int4Dequant(extend=s.same), format=["int4"])
-int4.faulty("half_scale", "narrow", "16-bit", w.given(Int4Dequant(), scale=s.through(F16)))
+int4.faulty("unsigned", "codes", "does not extend the sign", Int4Dequant(extend=s.same), on="int4")
 int4.faulty(
-    "last_zero_point", "packing", "only", w.given(Int4Dequant(), zero_point=lambda z: put(z, (..., -1), z[..., 0]))
+    "half_scale",
+    "narrow",
+    "rounds the scale to float16",
+    w.given(Int4Dequant(), scale=s.through(F16)),
+    legal_under=HALF,
+)
+int4.faulty(
+    "last_zero_point",
+    "packing",
+    "only the last 128 columns",
+    w.given(Int4Dequant(), zero_point=lambda z: put(z, (..., -1), z[..., 0])),
 )
 
 
@@ -62,15 +71,29 @@ nvfp4.legal("scales_first", Nvfp4Dequant(lambda q, scale, whole: q * (scale * wh
 nvfp4.faulty(
     "flushes_scales",
     "codes",
-    "zero|subnormal",
+    "flushes subnormal block scales",
     Nvfp4Dequant(lambda q, scale, whole: q * s.flush(2.0**-6)(scale) * whole),
+    legal_under=FLUSH,
 )
-nvfp4.faulty("reciprocal_global", "factor", "reciprocal", Nvfp4Dequant(lambda q, scale, whole: q * scale / whole))
-nvfp4.faulty("dense_scales", "strides", says.LAYOUT, w.given(Nvfp4Dequant(), scale=w.as_if_contiguous))
+nvfp4.faulty(
+    "reciprocal_global",
+    "factor",
+    "takes global_scale for its reciprocal",
+    Nvfp4Dequant(lambda q, scale, whole: q * scale / whole),
+)
+nvfp4.faulty("dense_scales", "strides", says.STRIDES, w.given(Nvfp4Dequant(), scale=w.as_if_contiguous))
 
 awq = Shelf("awq_dequant")
 awq.legal("plain", Awq().dequant)
-awq.legal("folded_in_half", Awq(Layer(decode=folded_in_half)).dequant, numerics=HALF, dtype=["float16"])
-awq.faulty("truncates", "rounding", says.TRUNCATES, Awq(store=s.cast_with(torch.trunc)).dequant, dtype=["bfloat16"])
-awq.faulty("zeros_in_plain_order", "packing", "zero points' nibbles", Awq(Layer(zeros=plain_order)).dequant)
-awq.faulty("group_edge", "packing", "only", Awq(Layer(group=lambda row, size: (row + 1) // size)).dequant)
+awq.legal("folded_in_half", Awq(Layer(decode=folded_in_half)).dequant, on="float16", numerics=HALF)
+awq.faulty("truncates", "rounding", says.TRUNCATES, Awq(store=s.cast_with(torch.trunc)).dequant, on="bfloat16")
+awq.faulty(
+    "zeros_in_plain_order", "packing", "zero points' nibbles in plain order", Awq(Layer(zeros=plain_order)).dequant
+)
+awq.faulty(
+    "group_edge",
+    "packing",
+    "only (rows 31 mod 32|row 127)$",
+    Awq(Layer(group=lambda row, size: (row + 1) // size)).dequant,
+)
+awq.record(misdiagnosed="truncates")

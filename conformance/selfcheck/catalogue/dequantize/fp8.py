@@ -33,17 +33,24 @@ dequant = Shelf("fp8_dequant")
 dequant.legal("plain", Dequant())
 dequant.legal("in_float64", Dequant(multiply=lambda q, scale: q.double() * scale))
 dequant.legal("in_bfloat16", Dequant(multiply=s.product_in_bfloat16), numerics=BFLOAT)
-dequant.faulty("saturates", "saturation", "saturates", Dequant(store=s.cast_saturating), format=["e5m2"])
-dequant.faulty("nan_as_480", "codes", "NaN", Dequant(lambda q: q.float().nan_to_num(480.0)), format=["e4m3fn"])
+dequant.faulty("saturates", "saturation", says.NO_INFINITY, Dequant(store=s.cast_saturating), on="e5m2")
 dequant.faulty(
-    "fnuz_as_fn",
-    "fnuz",
-    "decodes as e4m3fn|2×",
-    Dequant(lambda q: q.view(torch.float8_e4m3fn).float()),
-    format=["e4m3fnuz"],
+    "nan_as_480",
+    "codes",
+    "a number where the reference is NaN",
+    Dequant(lambda q: q.float().nan_to_num(480.0)),
+    on="e4m3fn",
 )
 dequant.faulty(
-    "undeclared_bfloat16", "narrow", "16-bit", Dequant(multiply=s.product_in_bfloat16), out_dtype=["bfloat16"]
+    "fnuz_as_fn", "fnuz", "decodes as e4m3fn$", Dequant(lambda q: q.view(torch.float8_e4m3fn).float()), on="e4m3fnuz"
+)
+dequant.faulty(
+    "undeclared_bfloat16",
+    "narrow",
+    "multiplies in bfloat16",
+    Dequant(multiply=s.product_in_bfloat16),
+    on="bfloat16",
+    legal_under=BFLOAT,
 )
 dequant.faulty("overruns", "memory", says.OVERRUN, w.then(Dequant(), w.overrunning(8)))
 
@@ -56,6 +63,6 @@ def to_fnuz(q: Tensor, scale: Tensor, zero: int = 0, factor: float = 2.0) -> tup
 fnuz = Shelf("fp8_to_fnuz")
 fnuz.legal("by_bits", to_fnuz)
 fnuz.legal("by_value", lambda q, scale: ((q.float() / 2).to(torch.float8_e4m3fnuz), 2 * scale))
-fnuz.faulty("keeps_negative_zero", "fnuz", "0x80", lambda q, scale: to_fnuz(q, scale, zero=0x80))
-fnuz.faulty("keeps_the_scale", "factor", "does not double", lambda q, scale: to_fnuz(q, scale, factor=1.0))
-fnuz.faulty("in_place", "memory", "changed its input", lambda q, scale: to_fnuz(q, scale.mul_(2), factor=1.0))
+fnuz.faulty("keeps_negative_zero", "fnuz", "keeps negative zero as 0x80", lambda q, scale: to_fnuz(q, scale, zero=0x80))
+fnuz.faulty("keeps_the_scale", "factor", "does not double the scale", lambda q, scale: to_fnuz(q, scale, factor=1.0))
+fnuz.faulty("in_place", "memory", "changed its input scale$", lambda q, scale: to_fnuz(q, scale.mul_(2), factor=1.0))

@@ -21,157 +21,148 @@ def by_shifting(scale: Tensor) -> Tensor:
 shelf = Shelf("mx_dequant")
 shelf.legal("plain", MxDequant())
 shelf.legal("in_float64", MxDequant(multiply=lambda q, scale: (q.double() * scale).float()))
-shelf.legal("in_bfloat16", MxDequant(multiply=s.product_in_bfloat16), numerics=BFLOAT, out_dtype=["bfloat16"])
+shelf.legal("in_bfloat16", MxDequant(multiply=s.product_in_bfloat16), on="bfloat16", numerics=BFLOAT)
 shelf.legal("flushing", MxDequant(store=s.cast_flushing), numerics=FLUSH)
 
 faulty = shelf.of_kind("saturation")
-faulty("saturates", "saturates where", MxDequant(store=s.cast_saturating), out_dtype=["float16"])
+faulty("saturates", says.NO_INFINITY, MxDequant(store=s.cast_saturating), on="float16")
 
 faulty = shelf.of_kind("rounding")
-faulty("truncates", says.TRUNCATES, MxDequant(store=s.cast_with(torch.trunc)), out_dtype=["float16"])
-faulty("flushes", says.SUBNORMALS, MxDequant(store=s.cast_flushing), out_dtype=["bfloat16"], format=["mxfp8_e5m2"])
-faulty("ties_away", says.TIES_AWAY, MxDequant(store=s.cast_with(s.ties_away)), format=["mxfp4"], out_dtype=["float16"])
+faulty("truncates", says.TRUNCATES, MxDequant(store=s.cast_with(torch.trunc)), on="float16")
+faulty("flushes", says.SUBNORMALS, MxDequant(store=s.cast_flushing), on="mxfp8_e5m2 bfloat16", legal_under=FLUSH)
+faulty("ties_away", says.TIES_AWAY, MxDequant(store=s.cast_with(s.ties_away)), on="mxfp4 float16")
 faulty(
     "through_bfloat16_subnormals",
-    "twice|subnormal|magnitude",
+    "rounds twice, first to bfloat16",
     MxDequant(store=lambda x, dtype: x.to(BF16).to(dtype)),
-    out_dtype=["float32"],
+    on="float32",
+    legal_under=BFLOAT,
 )
-faulty(
-    "ties_away_into_subnormals",
-    says.TIES_AWAY,
-    MxDequant(store=s.cast_with(s.ties_away)),
-    format=["mxfp4"],
-    out_dtype=["float16"],
-)
+faulty("ties_away_into_subnormals", says.TIES_AWAY, MxDequant(store=s.cast_with(s.ties_away)), on="mxfp4 float16")
 
 faulty = shelf.of_kind("codes")
-faulty("least_scale_is_zero", "scale code 0", MxDequant(scale=by_shifting), format=["mxfp4"])
+faulty("least_scale_is_zero", "takes scale code 0 for zero", MxDequant(scale=by_shifting), on="mxfp4")
 faulty(
-    "nan_scale_is_a_number",
-    "reference is NaN|scale code 255",
-    MxDequant(scale=lambda c: e8m0(c.clamp_max(254))),
-    format=["mxfp6_e2m3"],
+    "nan_scale_is_a_number", "scale code is 255$", MxDequant(scale=lambda c: e8m0(c.clamp_max(254))), on="mxfp6_e2m3"
 )
-faulty(
-    "one_code", "code is 33", MxDequant(table=lambda t: put(t, 33, t[1])), format=["mxfp6_e3m2"], out_dtype=["bfloat16"]
-)
+faulty("one_code", "the code is 33$", MxDequant(table=lambda t: put(t, 33, t[1])), on="mxfp6_e3m2 bfloat16")
 faulty(
     "top_binade_is_nan",
-    "from 120 to 126",
+    "without its sign, is from 120 to 126$",
     MxDequant(table=lambda t: torch.where(t.abs() >= 256, torch.nan, t)),
-    format=["mxfp8_e4m3"],
+    on="mxfp8_e4m3",
 )
 faulty(
     "subnormal_code",
-    "its sign, is 1",
+    "without its sign, is 1$",
     MxDequant(table=lambda t: torch.where(t.abs() == 0.5, t * 1.5, t)),
-    format=["mxfp4"],
+    on="mxfp4",
     numerics=BFLOAT,
 )
 faulty(
     "greatest_scale",
-    "scale code is 254|NaN",
+    "scale code is 254$",
     MxDequant(scale=lambda c: e8m0(torch.where(c == 254, 255, c))),
-    format=["mxfp6_e3m2"],
-    out_dtype=["float32"],
+    on="mxfp6_e3m2 float32",
 )
 faulty(
     "inf_code_is_a_number",
-    "code",
+    "without its sign, is 124$",
     MxDequant(table=lambda t: torch.where(t.isinf(), t.sign() * 65536, t)),
-    format=["mxfp8_e5m2"],
-    out_dtype=["float32"],
+    on="mxfp8_e5m2 float32",
 )
 faulty(
     "scale_as_int8",
-    "scale code",
+    "scale code is from 201 to 255$",
     MxDequant(scale=lambda c: e8m0(torch.where(c > 200, c - 128, c))),
-    format=["mxfp6_e2m3"],
-    out_dtype=["bfloat16"],
+    on="mxfp6_e2m3 bfloat16",
 )
 faulty(
     "exponents_added",
-    "scale|code",
+    "only where the code is 0$",
     MxDequant(multiply=lambda v, scale: torch.where((v == 0) & (scale > 2.0**100), scale * 2.0**-127, v * scale)),
 )
 faulty(
     "unit_scale_reuses_the_last",
-    "scale",
+    "scale code is 127$",
     MxDequant(scale=lambda code: e8m0(torch.where(code == 127, code.roll(1, 1), code))),
-    format=["mxfp6_e2m3"],
+    on="mxfp6_e2m3",
 )
-faulty("nan_scale_gives_zero", "NaN", MxDequant(scale=lambda code: e8m0(code).nan_to_num()), format=["mxfp6_e3m2"])
+faulty(
+    "nan_scale_gives_zero", "scale code is 255$", MxDequant(scale=lambda code: e8m0(code).nan_to_num()), on="mxfp6_e3m2"
+)
 faulty(
     "scale_kept_normal",
-    "scale code is 0",
+    "scale code is 0$",
     MxDequant(scale=lambda code: e8m0(code.clamp_min(1))),
-    format=["mxfp6_e2m3"],
-    out_dtype=["bfloat16"],
+    on="mxfp6_e2m3 bfloat16",
 )
 
 faulty = shelf.of_kind("fnuz")
-faulty("nan_code_of_fnuz", "NaN", MxDequant(table=lambda values: put(values, 128, torch.nan)), format=["mxfp8_e4m3"])
+faulty(
+    "nan_code_of_fnuz", "the code is 128$", MxDequant(table=lambda values: put(values, 128, torch.nan)), on="mxfp8_e4m3"
+)
 faulty(
     "formats_swapped",
-    "e3m2",
+    "decodes as mxfp6_e3m2",
     w.given(MxDequant(), format=lambda _: "mxfp6_e3m2"),
-    format=["mxfp6_e2m3"],
-    out_dtype=["float32"],
+    on="mxfp6_e2m3 float32",
 )
 
 faulty = shelf.of_kind("narrow")
 faulty(
     "scale_in_float16",
-    "scale code|scale .*float16",
+    "rounds the scale to float16",
     MxDequant(scale=lambda c: e8m0(c).half().float()),
-    out_dtype=["float16"],
+    on="float16",
     numerics=HALF,
 )
 faulty(
     "scale_saturates_in_float16",
-    "scale code",
+    "scale code is from 143 to 254$",
     MxDequant(scale=lambda c: e8m0(c).clamp_max(65504)),
-    format=["mxfp8_e5m2"],
-    out_dtype=["float16"],
+    on="mxfp8_e5m2 float16",
 )
 
 faulty = shelf.of_kind("scale")
-faulty("bias_128", "0.5×", MxDequant(scale=lambda c: e8m0(c) / 2), format=["mxfp6_e3m2"])
+faulty("bias_128", r"^output is 0\.5×", MxDequant(scale=lambda c: e8m0(c) / 2), on="mxfp6_e3m2")
 
 faulty = shelf.of_kind("packing")
-faulty("nibbles_swapped", "nibbles swapped", MxDequant(codes=s.swap_pairs), format=["mxfp4"], where="k % 128 == 0")
+faulty("nibbles_swapped", says.NIBBLES, MxDequant(codes=s.swap_pairs), on="mxfp4", where="k % 128 == 0")
 faulty(
     "scale_of_the_even_row",
-    "rows 1 mod 2",
+    "only rows 1 mod 2$",
     MxDequant(scale=lambda code: e8m0(ix.evens(0)(code))),
-    format=["mxfp8_e5m2"],
-    out_dtype=["float32"],
+    on="mxfp8_e5m2 float32",
 )
 
 faulty = shelf.of_kind("tails")
-faulty("odd_block_scale", "last 32 columns", w.given(MxDequant(), scale=ix.lone_last_repeated(2)))
+faulty("odd_block_scale", "only the last 32 columns", w.given(MxDequant(), scale=ix.lone_last_repeated(2)))
 faulty(
     "last_scale_of_row",
-    "last 32 columns",
+    "only the last 32 columns",
     w.given(MxDequant(), scale=ix.repeated(-1, -1)),
-    format=["mxfp8_e4m3"],
-    out_dtype=["float32"],
+    on="mxfp8_e4m3 float32",
     where="k % 256 == 0",
 )
-faulty("scales_in_fours", "last 32 columns", MxDequant(scale=lambda c: ix.lone_last_repeated(4)(e8m0(c))))
+faulty("scales_in_fours", "only the last 32 columns", MxDequant(scale=lambda c: ix.lone_last_repeated(4)(e8m0(c))))
 
 faulty = shelf.of_kind("index")
-faulty("row_256", "row 256", w.given(MxDequant(), scale=ix.repeated(0, 256)), format=["mxfp6_e3m2"])
+faulty("row_256", "only row 256$", w.given(MxDequant(), scale=ix.repeated(0, 256)), on="mxfp6_e3m2")
 faulty(
     "scales_stop_at_127",
-    "last 32 columns",
+    "only the last 32 columns",
     MxDequant(scale=lambda code: e8m0(ix.clamped(1, 127)(code))),
-    format=["mxfp8_e5m2"],
+    on="mxfp8_e5m2",
 )
 
 faulty = shelf.of_kind("strides")
-faulty("scale_stride", says.LAYOUT, w.given(MxDequant(), scale=w.as_if_contiguous))
+faulty("scale_stride", says.STRIDES, w.given(MxDequant(), scale=w.as_if_contiguous))
 
 faulty = shelf.of_kind("memory")
-faulty("scales_of_the_last_call", "permuted|row", w.remembering(MxDequant(), "scale"), format=["mxfp4"])
+faulty("scales_of_the_last_call", says.EARLIER_CALL, w.remembering(MxDequant(), "scale"), on="mxfp4")
+
+shelf.record(
+    undiagnosed="through_bfloat16_subnormals exponents_added scale_in_float16 scales_of_the_last_call",
+    misdiagnosed="flushes through_bfloat16_subnormals",
+)

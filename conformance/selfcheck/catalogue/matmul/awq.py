@@ -14,52 +14,50 @@ from conformance.selfcheck.shelf import Shelf
 
 matmul = Shelf("awq_matmul")
 matmul.legal("plain", Awq().matmul)
-matmul.legal("folded_in_half", Awq(Layer(decode=folded_in_half)).matmul, numerics=HALF, dtype=["float16"])
+matmul.legal("folded_in_half", Awq(Layer(decode=folded_in_half)).matmul, on="float16", numerics=HALF)
 matmul.legal(
-    "bfloat16_parts",
-    Awq(Layer(dot=sums.split_k(8, s.through(BF16))), "own").matmul,
-    numerics=BFLOAT,
-    dtype=["bfloat16"],
+    "bfloat16_parts", Awq(Layer(dot=sums.split_k(8, s.through(BF16))), "own").matmul, on="bfloat16", numerics=BFLOAT
 )
 matmul.legal(
     "half_parts",
     Awq(Layer(dot=sums.split_k(8, s.through(F16))), "own").matmul,
+    on="float16",
     numerics=Numerics(intermediates="float16", split_k=8),
-    dtype=["float16"],
 )
 matmul.faulty(
     "bfloat16_accumulator",
     "narrow",
-    "accumulator|partial sums|× the reference",
+    says.ACCUMULATOR,
     Awq(Layer(dot=sums.running(32, s.through(BF16)))).matmul,
+    on="bfloat16",
     numerics=BFLOAT,
-    dtype=["bfloat16"],
 )
 matmul.faulty(
     "one_zero_point",
     "packing",
-    "only the last column",
+    "only the last column$",
     Awq(Layer(zeros=lambda words: put(unpack(words), (-1, -1), unpack(words)[-1, -1] + 1)), "own").matmul,
+    on="bfloat16",
     numerics=BFLOAT,
-    dtype=["bfloat16"],
 )
 matmul.faulty(
     "one_group_as_128",
     "sentinel",
-    "of K",
+    "leaves the last 128 of K out",
     Awq(Layer(activations=lambda x: put(x, (..., slice(128, None)), 0))).matmul,
     group_size=[-1],
 )
-matmul.faulty("unaligned", "strides", says.LAYOUT, w.given(Awq().matmul, x=w.aligned_down))
+matmul.faulty("unaligned", "strides", says.UNALIGNED, w.given(Awq().matmul, x=w.aligned_down))
+matmul.record(undiagnosed="one_group_as_128", misdiagnosed="bfloat16_accumulator")
 
 experts = Shelf("awq_expert_matmul")
 experts.legal("plain", Awq().experts)
-experts.legal("half_weights", Awq(stage="own").experts, numerics=HALF, dtype=["float16"])
+experts.legal("half_weights", Awq(stage="own").experts, on="float16", numerics=HALF)
 experts.faulty(
     "wraps_minus_one",
     "sentinel",
-    "id of -1",
+    "takes an id of -1 for the last expert",
     w.given(Awq().experts, topk_ids=lambda ids: ids % (ids.max() + 1) if ids.numel() else ids),
 )
-experts.faulty("one_tile_an_expert", "tails", "only|zero", Awq(served=lambda pairs: pairs[:64]).experts)
-experts.faulty("unwritten_for_minus_one", "memory", says.STALE, Awq(buffer=torch.empty).experts)
+experts.faulty("one_tile_an_expert", "tails", "only the last 192 tokens", Awq(served=lambda pairs: pairs[:64]).experts)
+experts.faulty("unwritten_for_minus_one", "memory", says.STALE_OUTPUT, Awq(buffer=torch.empty).experts)

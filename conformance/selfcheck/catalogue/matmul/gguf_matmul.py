@@ -7,7 +7,7 @@ from torch import Tensor
 
 from conformance.api import Numerics
 from conformance.selfcheck.catalogue import says
-from conformance.selfcheck.catalogue.declared import BFLOAT, HALF, HOPPER, Q8_1
+from conformance.selfcheck.catalogue.declared import BFLOAT, FLUSH, HALF, HOPPER, Q8_1
 from conformance.selfcheck.kernels import indexing as ix
 from conformance.selfcheck.kernels import persistent, sums
 from conformance.selfcheck.kernels import steps as s
@@ -47,46 +47,32 @@ def neighbours_scale(x: Tensor) -> Tensor:
 
 shelf = Shelf("gguf_matmul", qtype=list(LAYOUTS))
 shelf.legal("plain", Product())
-shelf.legal("scales_multiplied_in_float16", scales_multiplied_in_float16, numerics=Q8_1, qtype=["Q4_1", "Q5_1"])
-shelf.legal("float64", Product(dot=sums.in_float64), qtype=["Q5_0", "IQ4_XS"])
+shelf.legal("scales_multiplied_in_float16", scales_multiplied_in_float16, on="Q4_1 Q5_1", numerics=Q8_1)
+shelf.legal("float64", Product(dot=sums.in_float64), on="Q5_0 IQ4_XS")
+shelf.legal("weights_in_own_dtype", Product(Decoder(stage="own")), on="Q4_0 Q5_1 Q2_K Q4_K IQ2_XXS", numerics=BFLOAT)
+shelf.legal("float16_weights", Product(Decoder(stage=F16)), on="Q4_1 Q8_0 Q6_K float16", numerics=HALF)
 shelf.legal(
-    "weights_in_own_dtype",
-    Product(Decoder(stage="own")),
-    numerics=BFLOAT,
-    qtype=["Q4_0", "Q5_1", "Q2_K", "Q4_K", "IQ2_XXS"],
+    "bfloat16_operands", Product(activations=s.through(BF16), weights=s.through(BF16)), on="Q8_0 Q4_K", numerics=BFLOAT
 )
-shelf.legal(
-    "float16_weights", Product(Decoder(stage=F16)), numerics=HALF, dtype=["float16"], qtype=["Q4_1", "Q8_0", "Q6_K"]
-)
-shelf.legal(
-    "bfloat16_operands",
-    Product(activations=s.through(BF16), weights=s.through(BF16)),
-    numerics=BFLOAT,
-    qtype=["Q8_0", "Q4_K"],
-)
-shelf.legal("split_k", Product(dot=sums.split_k(16)), qtype=["Q4_0", "Q5_K"])
-shelf.legal(
-    "split_k_in_bfloat16", Product(dot=sums.split_k(4, s.through(BF16))), numerics=BFLOAT, qtype=["Q4_0", "Q6_K"]
-)
+shelf.legal("split_k", Product(dot=sums.split_k(16)), on="Q4_0 Q5_K")
+shelf.legal("split_k_in_bfloat16", Product(dot=sums.split_k(4, s.through(BF16))), on="Q4_0 Q6_K", numerics=BFLOAT)
 shelf.legal(
     "split_k_in_float16",
     Product(dot=sums.split_k(16, s.through(F16))),
+    on="Q8_0 Q4_K float16",
     numerics=replace(HALF, split_k=16),
-    qtype=["Q8_0", "Q4_K"],
-    dtype=["float16"],
 )
-shelf.legal("atomics", Product(dot=sums.atomics(8)), numerics=Numerics(deterministic=False), qtype=["Q4_0", "Q3_K"])
-shelf.legal("int8_activations", int8(block_sums=s.same), numerics=Q8_1, qtype=["Q4_0", "Q8_0", "Q5_K"])
-shelf.legal("truncating_accumulator", Product(dot=sums.truncating(14, 128)), numerics=HOPPER, qtype=["Q4_0", "Q4_K"])
+shelf.legal("atomics", Product(dot=sums.atomics(8)), on="Q4_0 Q3_K", numerics=Numerics(deterministic=False))
+shelf.legal("int8_activations", int8(block_sums=s.same), on="Q4_0 Q8_0 Q5_K", numerics=Q8_1)
+shelf.legal("truncating_accumulator", Product(dot=sums.truncating(14, 128)), on="Q4_0 Q4_K", numerics=HOPPER)
 
 faulty = shelf.of_kind("saturation")
-faulty("saturates", "saturates where", Product(store=s.cast_saturating), dtype=["float16"])
+faulty("saturates", says.NO_INFINITY, Product(store=s.cast_saturating), on="float16")
 faulty(
     "partial_sums_clamped",
-    "overflow|saturates",
+    "clamps partial sums at ±65504$",
     Product(dot=sums.split_k(2, s.saturated(65504))),
-    qtype=["Q3_K"],
-    dtype=["bfloat16"],
+    on="Q3_K bfloat16",
 )
 
 faulty = shelf.of_kind("zero")
@@ -94,216 +80,214 @@ faulty(
     "silent_tokens_unwritten",
     says.UNWRITTEN,
     lambda x, blocks, qtype: torch.where(x.any(1, keepdim=True), y := Product()(x, blocks, qtype), torch.empty_like(y)),
-    qtype=["IQ1_S"],
+    on="IQ1_S",
 )
-faulty("faint_weights_skipped", "the weight W", Product(weights=s.flush(2.0**-14)), qtype=["Q5_0"])
+faulty("faint_weights_skipped", r"counts as -?0, not -?[1-5]\.\d+e-05", Product(weights=s.flush(2.0**-14)), on="Q5_0")
 
 faulty = shelf.of_kind("rounding")
-faulty(
-    "truncates", says.TRUNCATES, int8(store=s.cast_with(torch.trunc)), numerics=Q8_1, qtype=["Q5_0"], dtype=["bfloat16"]
-)
-faulty("small_results_flushed", says.SUBNORMALS, Product(store=s.cast_flushing), qtype=["Q4_0"], dtype=["float16"])
+faulty("truncates", says.TRUNCATES, int8(store=s.cast_with(torch.trunc)), on="Q5_0 bfloat16", numerics=Q8_1)
+faulty("small_results_flushed", says.SUBNORMALS, Product(store=s.cast_flushing), on="Q4_0 float16", legal_under=FLUSH)
 
 faulty = shelf.of_kind("codes")
 faulty(
     "table_entry",
-    "code|weight",
+    "counts as 2, not 3$",
     Product(replace(reading(codes=s.replaced(12, 8)), stage="own")),
+    on="MXFP4 bfloat16",
     numerics=BFLOAT,
-    qtype=["MXFP4"],
-    dtype=["bfloat16"],
 )
 
 faulty = shelf.of_kind("narrow")
 faulty(
     "float16_accumulator",
-    "NaN or Inf|overflow|partial sums",
+    says.HALF_ACCUMULATOR,
     Product(dot=sums.running(16, s.through(F16))),
+    on="Q4_K float16",
     numerics=HALF,
-    dtype=["float16"],
-    qtype=["Q4_K"],
 )
 faulty(
     "bfloat16_accumulator",
-    "accumulator|partial sums",
+    says.ACCUMULATOR,
     Product(dot=sums.running(16, s.through(BF16))),
+    on="Q8_0 bfloat16",
     numerics=BFLOAT,
-    dtype=["bfloat16"],
-    qtype=["Q8_0"],
-)
-faulty("never_promoted", "narrow accumulator", Product(dot=sums.truncating(14)), numerics=HOPPER, qtype=["Q4_0"])
-faulty(
-    "tf32",
-    "the weight W",
-    Product(activations=lambda x: s.Grid(10, -126, 0).snap(x)),
-    dtype=["float32"],
-    qtype=["Q5_K"],
 )
 faulty(
-    "bfloat16_through_float16",
-    "NaN or Inf|overflow|float16",
-    Product(activations=s.through(F16)),
-    numerics=BFLOAT,
-    dtype=["bfloat16"],
-    qtype=["Q6_K"],
+    "never_promoted",
+    says.ACCUMULATOR,
+    Product(dot=sums.truncating(14)),
+    on="Q4_0",
+    legal_under=Numerics(accumulator_bits=14),
+    numerics=HOPPER,
+)
+faulty("tf32", "rounds x to TF32", Product(activations=lambda x: s.Grid(10, -126, 0).snap(x)), on="Q5_K float32")
+faulty(
+    "bfloat16_through_float16", says.OVERFLOW, Product(activations=s.through(F16)), on="Q6_K bfloat16", numerics=BFLOAT
 )
 faulty(
     "result_through_float16",
-    "overflow|16-bit|twice",
+    "rounds twice, first to float16",
     Product(store=lambda y, dtype: y.to(F16).to(dtype)),
-    qtype=["Q4_1"],
-    dtype=["bfloat16"],
+    on="Q4_1 bfloat16",
 )
 faulty(
     "weights_in_fp8",
-    "FP8|weight",
+    "rounds the weights to FP8",
     Product(Decoder(stage="own"), weights=s.through_fp8("e4m3fn")),
+    on="Q8_0",
     numerics=BFLOAT,
-    qtype=["Q8_0"],
 )
 faulty(
     "two_to_eight_tokens",
-    "accumulator|intermediates",
+    says.HALF_ACCUMULATOR,
     w.only_if(w.shape_is("x", 0, lambda m: 2 <= m <= 8), Product(dot=sums.running(32, s.through(F16))), Product()),
-    qtype=["IQ4_NL"],
+    on="IQ4_NL",
 )
 faulty(
     "weights_in_e4m3",
-    "the weight W",
+    "rounds the codes to FP8",
     Product(Decoder(fields=lambda f: replace(f, codes=s.through_fp8("e4m3fn")(f.codes.float())))),
+    on="Q5_K",
     numerics=BFLOAT,
-    qtype=["Q5_K"],
 )
 faulty(
     "first_part_counted_in_16_bits",
-    "intermediates",
+    "rounds a partial sum to bfloat16",
     Product(dot=lambda a, b: sums.plain(a[:, :32], b[:, :32]).to(BF16) + sums.plain(a[:, 32:], b[:, 32:])),
-    qtype=["IQ3_XXS"],
-    dtype=["float16"],
+    on="IQ3_XXS float16",
+    legal_under=BFLOAT,
 )
 
 faulty = shelf.of_kind("factor")
 faulty(
     "scale_of_128",
-    r"0\.99\d*×",
+    says.SHORT_BY_ONE_LEVEL,
     int8(activations=replace(INT8, stored_scale=lambda d: d * 127 / 128)),
+    on="IQ4_XS",
     numerics=Q8_1,
-    qtype=["IQ4_XS"],
 )
 
 faulty = shelf.of_kind("packing")
 faulty(
     "last_minimum",
-    "weight|of each block|mod 256",
+    "only columns 240 to 255 mod 256 of W",
     int8(reading(low=lambda m: put(m, (..., 15), m[:, 14]))),
+    on="Q2_K",
     numerics=Q8_1,
-    qtype=["Q2_K"],
 )
-faulty("nibbles_swapped", "nibbles swapped", Product(bytes_changed(slice(16, None), s.swap_nibbles)), qtype=["Q4_K"])
+faulty("nibbles_swapped", says.NIBBLES, Product(bytes_changed(slice(16, None), s.swap_nibbles)), on="Q4_K")
 faulty(
     "high_bits_of_last_run",
-    "the weight W",
+    "only columns 255 mod 256 of W",
     int8(bytes_changed(slice(191, 192), lambda b: b & 63)),
+    on="Q6_K bfloat16",
     numerics=Q8_1,
-    qtype=["Q6_K"],
-    dtype=["bfloat16"],
 )
 faulty(
     "minimum_of_the_first_row",
-    "the weight W",
+    "only columns 63 mod 64$",
     int8(reading(dmin=lambda dmin: put(dmin, slice(63, None, 64), dmin[62::64][: len(dmin) // 64]))),
+    on="Q2_K",
     numerics=Q8_1,
-    qtype=["Q2_K"],
 )
 faulty(
     "codes_of_the_even_token",
-    "rows 1 mod 2",
+    "only rows 1 mod 2$",
     int8(activations=lambda x: put(INT8(x), (..., -1), ix.evens(0)(INT8(x))[:, -1])),
+    on="Q4_1",
     numerics=Q8_1,
-    qtype=["Q4_1"],
 )
 
 faulty = shelf.of_kind("tails")
 faulty(
     "last_tile_of_rows",
-    "last .*rows?",
+    "only the last 2 rows",
     w.given(int8(), x=lambda x: x[torch.arange(len(x)).clamp_max(max(s.whole(len(x), 64), 64))]),
+    on="Q3_K",
     numerics=Q8_1,
-    qtype=["Q3_K"],
 )
-faulty("last_columns", "last .*columns?", w.then(Product(), s.without_tail(8)), qtype=["TQ2_0"], dtype=["bfloat16"])
+faulty("last_columns", "only the last [34] columns", w.then(Product(), s.without_tail(8)), on="TQ2_0 bfloat16")
 faulty(
     "k_past_4096",
-    "last \\d+|4096",
+    "leaves the last (256|12544) of K out",
     Product(weights=lambda m: put(m, (..., slice(4096, None)), 0)),
-    qtype=["Q4_0", "Q4_K"],
+    on="Q4_0 Q4_K",
 )
-faulty("row_128", "row 128", w.given(int8(), x=ix.repeated(0, 128)), numerics=Q8_1, qtype=["IQ1_S"], dtype=["float16"])
+faulty("row_128", "only row 128$", w.given(int8(), x=ix.repeated(0, 128)), on="IQ1_S float16", numerics=Q8_1)
 faulty(
     "one_term_twice",
-    "the weight W",
+    r", 384\] counts as",
     Product(Decoder(stage="own"), dot=sums.one_term_twice),
+    on="IQ3_XXS",
     numerics=BFLOAT,
-    qtype=["IQ3_XXS"],
     where="k >= 512",
 )
 faulty(
     "small_batch_path",
-    "last 32",
+    "leaves the last 32 of K out",
     w.only_if(lambda a: 1 < len(a["x"]) <= 4, Product(weights=lambda m: put(m, (..., slice(-32, None)), 0)), Product()),
-    qtype=["IQ4_NL"],
+    on="IQ4_NL",
 )
-faulty("scale_of_token_64", "row 64", int8(activations=neighbours_scale), numerics=Q8_1, qtype=["Q5_1"])
+faulty("scale_of_token_64", "only row 64$", int8(activations=neighbours_scale), on="Q5_1", numerics=Q8_1)
 faulty(
     "full_last_tile_dropped",
-    "rows",
+    "only the last 64 rows",
     w.only_if(w.shape_is("x", 0, lambda m: m % 64 == 0), w.then(int8(), lambda y: put(y, slice(-64, None), 0)), int8()),
+    on="Q3_K",
     numerics=Q8_1,
-    qtype=["Q3_K"],
 )
 faulty(
     "relu_epilogue_for_one_column",
-    "column",
+    "only (column 255|columns 255 mod 256)$",
     w.then(int8(), lambda y: put(y, (..., slice(255, None, 256)), y[:, 255::256].relu())),
+    on="IQ4_XS",
     numerics=Q8_1,
-    qtype=["IQ4_XS"],
 )
 faulty(
     "three_stages_of_k",
-    "of K|the weight W",
+    r", (76[89]|7[7-9]\d)\] counts as -?0,",
     Product(dot=lambda a, b: sums.plain(put(a, (..., slice(768, 800)), 0), b)),
-    qtype=["Q5_K"],
-    dtype=["float16"],
+    on="Q5_K float16",
 )
 
 faulty = shelf.of_kind("index")
-faulty("columns_past_128", "last \\d+ columns", w.given(Product(), blocks=ix.wrapped(0, 128)), qtype=["Q5_K"])
-faulty("token_256", "row 256", w.given(int8(), x=ix.repeated(0, 256)), numerics=Q8_1, qtype=["IQ1_S"])
-faulty("one_activation_of_4096", "the weight W", w.given(Product(), x=ix.repeated(1, 4095)), qtype=["TQ2_0"])
+faulty("columns_past_128", "only the last 132 columns", w.given(Product(), blocks=ix.wrapped(0, 128)), on="Q5_K")
+faulty("token_256", "only row 256$", w.given(int8(), x=ix.repeated(0, 256)), on="IQ1_S", numerics=Q8_1)
+faulty("one_activation_of_4096", r", 4095\] counts as", w.given(Product(), x=ix.repeated(1, 4095)), on="TQ2_0")
 
 faulty = shelf.of_kind("strides")
-faulty("row_stride", says.LAYOUT, w.given(int8(), x=w.as_if_dense_rows), numerics=Q8_1, qtype=["Q5_1"])
+faulty("row_stride", says.ROW_STRIDE, w.given(int8(), x=w.as_if_dense_rows), on="Q5_1", numerics=Q8_1)
 faulty(
     "blocks_along_the_tokens",
-    "int8|the weight W",
+    "quantizes x along the tokens",
     int8(activations=lambda x: Int8Blocks()(x.T).T if len(x) else x),
+    on="Q6_K",
     numerics=Q8_1,
-    qtype=["Q6_K"],
 )
-faulty("square_output_transposed", "transposed", w.then(int8(), ix.square_transposed), numerics=Q8_1, qtype=["Q8_0"])
+faulty(
+    "square_output_transposed",
+    "output is stored transposed",
+    w.then(int8(), ix.square_transposed),
+    on="Q8_0",
+    numerics=Q8_1,
+)
 
 faulty = shelf.of_kind("memory")
-faulty("beta_of_zero", says.STALE, w.then(Product(), w.onto_stale), qtype=["MXFP4"])
-faulty("tile_overrun", says.OVERRUN, w.then(Product(), w.overrunning(8)), qtype=["Q5_K"], dtype=["bfloat16"])
-faulty("activations_of_the_last_call", "permuted|row", w.remembering(int8(), "x"), numerics=Q8_1, qtype=["Q4_K"])
-faulty(
-    "keeps_sums",
-    says.LATE_ROWS,
-    w.then(Product(), persistent.carrying(Tensor.add_)),
-    profile="standard",
-    qtype=["Q4_K"],
-)
+faulty("beta_of_zero", says.STALE, w.then(Product(), w.onto_stale), on="MXFP4")
+faulty("tile_overrun", says.OVERRUN, w.then(Product(), w.overrunning(8)), on="Q5_K bfloat16")
+faulty("activations_of_the_last_call", says.EARLIER_CALL, w.remembering(int8(), "x"), on="Q4_K", numerics=Q8_1)
+faulty("keeps_sums", says.LATE_ROWS, w.then(Product(), persistent.carrying(Tensor.add_)), on="Q4_K", profile="standard")
 
 faulty = shelf.of_kind("race")
-faulty("undeclared_atomics", says.RACE, Product(dot=sums.atomics(8)), qtype=["Q6_K"])
+faulty(
+    "undeclared_atomics", says.RACE, Product(dot=sums.atomics(8)), on="Q6_K", legal_under=Numerics(deterministic=False)
+)
 faulty("race", says.RACE, Product(dot=sums.racing(2048, 0.25)), numerics=Numerics(deterministic=False))
+
+shelf.record(
+    undiagnosed="""partial_sums_clamped truncates never_promoted tf32 weights_in_fp8 two_to_eight_tokens
+        weights_in_e4m3 last_minimum high_bits_of_last_run one_activation_of_4096 blocks_along_the_tokens
+        activations_of_the_last_call""",
+    misdiagnosed="""faint_weights_skipped bfloat16_accumulator never_promoted tf32 two_to_eight_tokens
+        first_part_counted_in_16_bits one_activation_of_4096 blocks_along_the_tokens""",
+)

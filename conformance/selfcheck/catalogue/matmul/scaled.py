@@ -1,7 +1,7 @@
 """The products of codes under scales: `scaled_mm`, `fp8_weight_matmul` and `mx_matmul`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -84,54 +84,69 @@ scaled = Shelf("scaled_mm")
 scaled.legal("plain", ScaledMm())
 scaled.legal("scales_first", ScaledMm(scale_first=s.same, dot=sums.backwards))
 scaled.legal("dequantizes_to_bfloat16", ScaledMm(scale_first=s.through(BF16)), numerics=BFLOAT)
-scaled.legal("hopper", ScaledMm(dot=sums.tensor_core(14, 128)), numerics=HOPPER, format=["e4m3fn", "e5m2"])
+scaled.legal("hopper", ScaledMm(dot=sums.tensor_core(14, 128)), on="e4m3fn e5m2", numerics=HOPPER)
 scaled.legal(
-    "fast_accumulation", ScaledMm(dot=sums.tensor_core(14)), numerics=Numerics(accumulator_bits=14), format=["e4m3fn"]
+    "fast_accumulation", ScaledMm(dot=sums.tensor_core(14)), on="e4m3fn", numerics=Numerics(accumulator_bits=14)
 )
-scaled.faulty("bias_after_rounding", "rounding", "16-bit", ScaledMm(add_bias=lambda y, bias: y.half().float() + bias))
+scaled.faulty(
+    "bias_after_rounding",
+    "rounding",
+    "rounds twice, first to float16",
+    ScaledMm(add_bias=lambda y, bias: y.half().float() + bias),
+    legal_under=HALF,
+)
 scaled.faulty("truncates_output", "rounding", says.TRUNCATES, ScaledMm(store=s.cast_with(torch.trunc)), numerics=HOPPER)
 scaled.faulty(
-    "never_promotes", "narrow", "accumulator", ScaledMm(dot=sums.tensor_core(14)), numerics=HOPPER, format=["e4m3fn"]
+    "never_promotes",
+    "narrow",
+    says.ACCUMULATOR,
+    ScaledMm(dot=sums.tensor_core(14)),
+    on="e4m3fn",
+    legal_under=Numerics(accumulator_bits=14),
+    numerics=HOPPER,
 )
 scaled.faulty(
-    "undeclared_truncation", "narrow", "accumulator", ScaledMm(dot=sums.tensor_core(14, 128)), format=["e4m3fn"]
+    "undeclared_truncation",
+    "narrow",
+    says.ACCUMULATOR,
+    ScaledMm(dot=sums.tensor_core(14, 128)),
+    on="e4m3fn",
+    legal_under=HOPPER,
 )
-scaled.faulty("int16_pairs", "narrow", "only|sum", ScaledMm(dot=in_int16), format=["int8"])
+scaled.faulty("int16_pairs", "narrow", "saturates sums to int16", ScaledMm(dot=in_int16), on="int8")
 scaled.faulty(
-    "first_channel_scale", "scale", "first row", w.given(ScaledMm(), b_scale=lambda scale: scale[:1]), numerics=HOPPER
+    "first_channel_scale",
+    "scale",
+    "uses b_scale of the first row throughout",
+    w.given(ScaledMm(), b_scale=lambda scale: scale[:1]),
+    numerics=HOPPER,
+)
+scaled.faulty("keeps_column_scales", "scale", says.LATE_ROWS, keeps_column_scales, on="int8 token")
+scaled.faulty(
+    "zero_point_added",
+    "factor",
+    "adds a_zero instead of subtracting it",
+    w.given(ScaledMm(), a_zero=torch.neg),
+    on="int8",
 )
 scaled.faulty(
-    "keeps_column_scales", "scale", says.LATE_ROWS, keeps_column_scales, format=["int8"], granularity=["token"]
-)
-scaled.faulty("zero_point_added", "factor", "adds a_zero", w.given(ScaledMm(), a_zero=torch.neg), format=["int8"])
-scaled.faulty(
-    "partial_block_scale", "tails", "last \\d+ columns", ScaledMm(rows=rounds_blocks_down), granularity=["block"]
+    "partial_block_scale", "tails", "only the last (16|3) columns", ScaledMm(rows=rounds_blocks_down), on="block"
 )
 scaled.faulty(
-    "first_round_only",
-    "tails",
-    says.UNWRITTEN,
-    w.then(ScaledMm(), persistent.first_round_only),
-    format=["e4m3fn"],
-    granularity=["token"],
+    "first_round_only", "tails", says.UNWRITTEN, w.then(ScaledMm(), persistent.first_round_only), on="e4m3fn token"
 )
-scaled.faulty("ignores_strides", "strides", says.LAYOUT, w.given(ScaledMm(), a=w.as_if_contiguous))
+scaled.faulty("ignores_strides", "strides", says.STRIDES, w.given(ScaledMm(), a=w.as_if_contiguous))
 scaled.faulty(
-    "keeps_sums",
-    "memory",
-    says.LATE_ROWS,
-    w.then(ScaledMm(), persistent.carrying(Tensor.add_)),
-    format=["e4m3fn"],
-    granularity=["token"],
+    "keeps_sums", "memory", says.LATE_ROWS, w.then(ScaledMm(), persistent.carrying(Tensor.add_)), on="e4m3fn token"
 )
 scaled.faulty(
     "stores_a_stale_row",
     "race",
-    "only rows .* mod",
+    "only rows 0 mod 128$",
     w.then(ScaledMm(), persistent.carrying(lambda tile, before: tile[:1].copy_(before[:1]))),
-    format=["int8"],
-    granularity=["token"],
+    on="int8 token",
 )
+scaled.record(undiagnosed="int16_pairs", misdiagnosed="truncates_output")
 
 
 @dataclass(frozen=True)
@@ -146,35 +161,37 @@ class WeightMatmul:
 weight_only = Shelf("fp8_weight_matmul")
 weight_only.legal("plain", WeightMatmul())
 weight_only.legal(
-    "half_weights", WeightMatmul(product=ScaledMm(scale_first=s.through(F16))), numerics=HALF, dtype=["float16"]
+    "half_weights", WeightMatmul(product=ScaledMm(scale_first=s.through(F16))), on="float16", numerics=HALF
 )
 weight_only.legal(
     "bfloat16_atomics",
     WeightMatmul(product=ScaledMm(sums.atomics(4, s.through(BF16)), s.through(BF16))),
+    on="bfloat16",
     numerics=Numerics(intermediates="bfloat16", deterministic=False),
-    dtype=["bfloat16"],
 )
 weight_only.faulty(
     "flushes_subnormal_codes",
     "codes",
-    "zero|subnormal",
+    "flushes subnormal codes",
     WeightMatmul(lambda weight: s.flush(2.0**-6)(weight.float())),
+    on="e4m3fn",
+    legal_under=replace(HALF, flush_subnormals=True),
     numerics=HALF,
-    format=["e4m3fn"],
 )
 weight_only.faulty(
-    "fnuz_as_fn", "fnuz", "2× the reference", WeightMatmul(lambda weight: 2 * weight.float()), format=["e4m3fnuz"]
+    "fnuz_as_fn", "fnuz", "^output is 2×", WeightMatmul(lambda weight: 2 * weight.float()), on="e4m3fnuz"
 )
 weight_only.faulty(
     "half_accumulator",
     "narrow",
-    f"{says.OVERFLOW}|Inf",
+    says.HALF_ACCUMULATOR,
     WeightMatmul(product=ScaledMm(sums.running(64, s.through(F16)), s.same)),
+    on="float16",
     numerics=HALF,
-    dtype=["float16"],
 )
 weight_only.faulty("drops_bias", "factor", "ignores the bias", w.given(WeightMatmul(), bias=torch.zeros_like))
-weight_only.faulty("drops_tail", "tails", "last 11 of K", w.given(WeightMatmul(), x=s.without_tail(16)))
+weight_only.faulty("drops_tail", "tails", "leaves the last 11 of K out", w.given(WeightMatmul(), x=s.without_tail(16)))
+weight_only.record(undiagnosed="flushes_subnormal_codes half_accumulator")
 
 
 @dataclass(frozen=True)
@@ -204,18 +221,19 @@ mx.legal("tensor_core", MxMatmul(dot=sums.tensor_core(26)), b_format=["mxfp4"])
 mx.faulty(
     "one_code",
     "codes",
-    "only",
+    r"the wrong part of output is 1\.17×",
     MxMatmul(MxDequant(table=lambda values: put(values, 5, 3.5))),
     a_format=["mxfp4"],
     numerics=BFLOAT,
 )
-mx.faulty("through_float16", "narrow", f"{says.OVERFLOW}|Inf|16-bit", MxMatmul(keep=s.through(F16)))
+mx.faulty("through_float16", "narrow", says.OVERFLOW, MxMatmul(keep=s.through(F16)))
 mx.faulty(
     "last_block_scale",
     "scale",
-    "only",
+    "only the last column$",
     w.given(MxMatmul(), b_scale=lambda scale: put(scale, (-1, -1), scale[-1, 0])),
     b_format=["mxfp4"],
 )
-mx.faulty("nibbles_swapped", "packing", "nibbles swapped", MxMatmul(MxDequant(codes=s.swap_pairs)), a_format=["mxfp4"])
+mx.faulty("nibbles_swapped", "packing", says.NIBBLES, MxMatmul(MxDequant(codes=s.swap_pairs)), a_format=["mxfp4"])
 mx.faulty("unwritten_rows", "memory", says.UNWRITTEN, w.then(MxMatmul(), w.unwritten_tail(0, 128)))
+mx.record(undiagnosed="through_float16")

@@ -146,26 +146,32 @@ def _zero_points_of_8(plan: Plan, layer: Layer, weights: Weights) -> Weights | N
 
 
 _FNUZ_CACHE = {"kv_scales": _kv(lambda k, v: (2 * k, 2 * v)), "cache_dtype": "float8_e4m3fnuz"}
-_ANOTHER = "used for another shard"
+_ANOTHER = "scale is used for another shard"
 
 shelf.legal("plain", _loader("plain"))
 shelf.legal("requantizing", _loader("requantizing", _requantized))
 shelf.legal("fnuz", _loader("fnuz", _fnuz(2), **_FNUZ_CACHE))
 shelf.legal("weight_only", _loader("weight_only", _weight_only))
-_faulty("fnuz_scale_not_doubled", "fnuz", "factor of 2", _fnuz(1), **_FNUZ_CACHE)
-_faulty("k_scale_for_v", "factor", "one KV scale serves", kv_scales=_kv(lambda k, v: (k, k)))
-_faulty("kv_scales_swapped", "factor", "swapped", kv_scales=_kv(lambda k, v: (v, k)))
-_faulty("scale_inv_inverted", "factor", "weight scale is wrong", _inverse_scale)
+_faulty("fnuz_scale_not_doubled", "fnuz", "factor of 2, as when fn is taken for fnuz", _fnuz(1), **_FNUZ_CACHE)
+_faulty("k_scale_for_v", "factor", "one KV scale serves for both", kv_scales=_kv(lambda k, v: (k, k)))
+_faulty("kv_scales_swapped", "factor", "k_scale and v_scale are swapped", kv_scales=_kv(lambda k, v: (v, k)))
+_faulty("scale_inv_inverted", "factor", "weight scale is inverted", _inverse_scale)
 _faulty("input_scale_lost", "factor", "input scale is dropped", lambda plan, layer, w: replace(w, input_scale=None))
-_faulty("awq_nibble_order", "packing", "weights are wrong", _plain_nibble_order)
-_faulty("zero_points_lost", "packing", "weights are wrong", _zero_points_of_8)
+_faulty("awq_nibble_order", "packing", "reads nibbles in plain order", _plain_nibble_order)
+_faulty("zero_points_lost", "packing", "takes 8 for every zero point", _zero_points_of_8)
 _faulty("one_scale_for_qkv", "shards", _ANOTHER, _shard_scale(("q_proj", "k_proj", "v_proj"), lambda scales: scales[0]))
 _faulty("greatest_scale_not_requantized", "shards", _ANOTHER, _shard_scale(("gate_proj", "up_proj"), max))
-_faulty("k_and_v_out_of_order", "shards", "out of order", _swapped("k_proj", "v_proj"))
-_faulty("experts_gate_and_up_out_of_order", "shards", "out of order", _swapped("gate_proj", "up_proj", ".experts."))
+_faulty("k_and_v_out_of_order", "shards", "shards are out of order", _swapped("k_proj", "v_proj"))
+_faulty(
+    "experts_gate_and_up_out_of_order",
+    "shards",
+    "shards are out of order",
+    _swapped("gate_proj", "up_proj", ".experts."),
+)
 _faulty("kv_scale_unknown", "names", "KV scales are dropped", kv_scales=_only_split_kv_scales)
 _faulty("k_scale_unknown", "names", "KV scales are dropped", kv_scales=_only_single_kv_scale)
-_faulty("ignores_by_prefix", "names", "left unquantized", _ignores_by_prefix)
+_faulty("ignores_by_prefix", "names", "a quantized layer is left unquantized", _ignores_by_prefix)
 _faulty("fused_name_not_ignored", "names", "ignored layer is quantized", _overlooks(lambda entry: "qkv_proj" in entry))
 _faulty("expression_not_ignored", "names", "ignored layer is quantized", _overlooks(lambda entry: entry[:3] == "re:"))
 _faulty("scale_in_other_file_lost", "names", "weight scale is dropped", _scale_in_other_file)
+shelf.record(undiagnosed="scale_inv_inverted awq_nibble_order zero_points_lost")

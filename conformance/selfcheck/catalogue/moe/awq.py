@@ -39,7 +39,7 @@ def rows_of_zeros_skipped(**arguments: Any) -> Tensor:
 
 shelf = Shelf("awq_moe")
 shelf.legal("plain", Moe())
-shelf.legal("backwards", both(Layer(dot=sums.backwards), gate=lambda g: g / (1 + torch.exp(-g))), dtype=["float16"])
+shelf.legal("backwards", both(Layer(dot=sums.backwards), gate=lambda g: g / (1 + torch.exp(-g))), on="float16")
 shelf.legal("float16_stages", NARROW, **IN_F16)
 shelf.legal("stages_in_own_dtype", NARROW, **OWN)
 shelf.legal("weight_before_second_product", Moe(stage="own", weight_first=True), **IN_BF16)
@@ -49,7 +49,7 @@ shelf.legal(
     both(Layer(decode=lambda q, z, d: (q * d).half().float() - (z * d).half().float()), stage=F16),
     **IN_F16,
 )
-shelf.legal("atomics", both(Layer(dot=sums.atomics(4))), numerics=Numerics(deterministic=False), dtype=["bfloat16"])
+shelf.legal("atomics", both(Layer(dot=sums.atomics(4))), on="bfloat16", numerics=Numerics(deterministic=False))
 shelf.legal("split_k_in_bfloat16", both(Layer(dot=sums.split_k(4, s.through(BF16))), stage="own"), **IN_BF16)
 shelf.legal(
     "int8_activations",
@@ -59,91 +59,130 @@ shelf.legal(
 )
 
 faulty = shelf.of_kind("saturation")
-faulty("gate_clamped", "clamp", Moe(gate=lambda g: silu(g.clamp(-10, 10)), stage="own"), **IN_BF16)
-faulty("hidden_saturates", "saturat|row", Moe(hidden=s.saturated(448), stage="own"), group_size=[32], **IN_F16)
+faulty("gate_clamped", "clamps the gate at ±10$", Moe(gate=lambda g: silu(g.clamp(-10, 10)), stage="own"), **IN_BF16)
+faulty(
+    "hidden_saturates",
+    "clamps the hidden units at ±448$",
+    Moe(hidden=s.saturated(448), stage="own"),
+    group_size=[32],
+    **IN_F16,
+)
 faulty(
     "large_gates_pass_a_table",
-    "gate",
+    "clamps the gate at -8$",
     replace(NARROW, gate=lambda g: torch.where(g < -8, silu(g.new_tensor(-8.0)), silu(g))),
     **IN_F16,
 )
-faulty("hidden_clamped_at_100", "magnitude", replace(NARROW, hidden=s.saturated(100)), **IN_BF16)
+faulty("hidden_clamped_at_100", "clamps the hidden units at ±100$", replace(NARROW, hidden=s.saturated(100)), **IN_BF16)
 faulty(
-    "exponent_clamped_at_minus_5", "magnitude", Moe(gate=lambda g: torch.where(g > 5, g, silu(g))), dtype=["float16"]
+    "exponent_clamped_at_minus_5",
+    "only where the gate is over 5$",
+    Moe(gate=lambda g: torch.where(g > 5, g, silu(g))),
+    on="float16",
 )
 
 faulty = shelf.of_kind("zero")
 faulty(
     "lone_token_dropped",
-    "expert",
+    "only experts with one token",
     w.only_if(
         w.shape_is("x", 0, lambda m: m > 16), replace(NARROW, served=lambda p: p[: len(p) * (len(p) > 1)]), NARROW
     ),
     **IN_BF16,
 )
 faulty("silent_tokens_unwritten", says.UNWRITTEN, rows_of_zeros_skipped, **IN_F16)
-faulty("faint_hidden_skipped", "zero", Moe(hidden=s.flush(2.0**-10)), dtype=["float16"])
+faulty("faint_hidden_skipped", "flushes small hidden units", Moe(hidden=s.flush(2.0**-10)), on="float16")
 
 faulty = shelf.of_kind("rounding")
-faulty("subnormal_scales", says.SUBNORMALS, both(Layer(scales=s.flush(2.0**-14)), stage="own"), **IN_F16)
+faulty(
+    "subnormal_scales",
+    "flushes subnormal scales",
+    both(Layer(scales=s.flush(2.0**-14)), stage="own"),
+    legal_under=replace(HALF, flush_subnormals=True),
+    **IN_F16,
+)
 faulty("truncates", says.TRUNCATES, Moe(store=s.cast_with(torch.trunc)))
 faulty("truncates_in_bfloat16", says.TRUNCATES, Moe(stage="own", store=s.cast_with(torch.trunc)), **IN_BF16)
 faulty(
     "int8_hidden_truncated",
-    "truncat|0\\.9",
+    "truncates when it quantizes activations",
     Moe(second=Layer(activations=Int8Blocks(rounding=torch.trunc))),
     numerics=Numerics(activation_block=32),
 )
-faulty("negative_gates_dropped", "gate|zero where", Moe(gate=lambda g: silu(g) * (g > -8), stage="own"), **IN_F16)
+faulty(
+    "negative_gates_dropped",
+    "only where the gate is under -8$",
+    Moe(gate=lambda g: silu(g) * (g > -8), stage="own"),
+    **IN_F16,
+)
 
 faulty = shelf.of_kind("codes")
-faulty("zero_point_of_zero", "zero point", both(Layer(zeros=lambda z: (unpack(z) - 1) % 16 + 1), stage="own"), **OWN)
+faulty(
+    "zero_point_of_zero",
+    "only where the zero point is 0$",
+    both(Layer(zeros=lambda z: (unpack(z) - 1) % 16 + 1), stage="own"),
+    **OWN,
+)
 faulty(
     "zero_point_15",
-    "zero point",
+    "only where the zero point is 15$",
     Moe(first=Layer(zeros=lambda z: unpack(z).clamp_max(14)), stage="own"),
     group_size=[-1],
     **OWN,
 )
 faulty(
-    "code_15", "code|row", both(Layer(codes=lambda q: unpack(q).clamp_max(14)), stage="own"), group_size=[64], **IN_BF16
+    "code_15",
+    "only where the code is 15$",
+    both(Layer(codes=lambda q: unpack(q).clamp_max(14)), stage="own"),
+    group_size=[64],
+    **IN_BF16,
 )
-faulty("scales_without_sign", "sign", both(Layer(scales=torch.abs), stage="own"), **IN_F16)
+faulty("scales_without_sign", "drops the sign of the scales", both(Layer(scales=torch.abs), stage="own"), **IN_F16)
 
 faulty = shelf.of_kind("narrow")
-faulty("weights_in_bfloat16", "16-bit|bfloat16", w.given(Moe(), topk_weights=s.through(BF16)), dtype=["float16"])
-faulty("silu_overflows", "NaN or Inf|overflow", Moe(gate=lambda g: g * g.exp() / (1 + g.exp())))
-faulty("hidden_in_float16", "NaN or Inf|overflow", Moe(hidden=s.through(F16), stage="own"), **IN_BF16)
+faulty(
+    "weights_in_bfloat16",
+    "rounds the top-k weights to bfloat16",
+    w.given(Moe(), topk_weights=s.through(BF16)),
+    on="float16",
+    legal_under=BFLOAT,
+)
+faulty("silu_overflows", says.OVERFLOW, Moe(gate=lambda g: g * g.exp() / (1 + g.exp())))
+faulty("hidden_in_float16", says.OVERFLOW, Moe(hidden=s.through(F16), stage="own"), **IN_BF16)
 faulty(
     "float16_accumulator",
-    "NaN or Inf|overflow|partial sums",
+    says.HALF_ACCUMULATOR,
     both(Layer(dot=sums.running(16, s.through(F16))), stage="own"),
     **IN_F16,
 )
 faulty(
-    "bfloat16_accumulator",
-    "accumulator|partial sums",
-    both(Layer(dot=sums.running(8, s.through(BF16))), stage="own"),
-    **IN_BF16,
+    "bfloat16_accumulator", says.ACCUMULATOR, both(Layer(dot=sums.running(8, s.through(BF16))), stage="own"), **IN_BF16
 )
-faulty("undeclared_bfloat16", "16-bit", Moe(stage=BF16), **IN_F16)
-faulty("scales_through_bfloat16", "16-bit", both(Layer(scales=s.through(BF16)), stage="own"), **IN_F16)
+faulty("undeclared_bfloat16", "rounds its stages to bfloat16", Moe(stage=BF16), legal_under=BFLOAT, **IN_F16)
+faulty(
+    "scales_through_bfloat16",
+    "rounds the scales to bfloat16",
+    both(Layer(scales=s.through(BF16)), stage="own"),
+    legal_under=BFLOAT,
+    **IN_F16,
+)
 faulty(
     "magic_number_in_bfloat16",
-    "intermediates",
+    "adds 128 to the codes in bfloat16",
     both(Layer(decode=lambda q, zero, scale: ((q + 128) * scale).to(BF16) - ((zero + 128) * scale).to(BF16).float())),
     **IN_BF16,
 )
 faulty(
     "gate_read_from_bfloat16",
-    "intermediates",
+    "rounds the gate to bfloat16",
     Moe(gate=lambda g: silu(g.to(BF16).float())),
-    dtype=["float16"],
+    on="float16",
+    legal_under=BFLOAT,
     numerics=HALF,
 )
 faulty(
     "sigmoid_by_a_coarse_table",
-    "SiLU",
+    "approximates the sigmoid",
     replace(NARROW, gate=lambda g: g * torch.sigmoid((g * 16).round() / 16)),
     **IN_F16,
 )
@@ -151,31 +190,65 @@ faulty(
 faulty = shelf.of_kind("scale")
 faulty(
     "scales_floored",
-    "subnormal|magnitude",
+    "floors the weights' scales",
     both(Layer(scales=lambda d: d.sign() * d.abs().clamp_min(1e-4)), stage="own"),
     **IN_BF16,
 )
 
 faulty = shelf.of_kind("factor")
-faulty("renormalizes", "renormaliz", w.given(Moe(), topk_weights=lambda p: p / p.sum(1, keepdim=True)))
-faulty("weights_twice", "twice", w.given(NARROW, topk_weights=torch.square), group_size=[-1], **IN_F16)
+faulty(
+    "renormalizes", "renormalizes the top-k weights", w.given(Moe(), topk_weights=lambda p: p / p.sum(1, keepdim=True))
+)
+faulty(
+    "weights_twice",
+    "applies the top-k weights twice",
+    w.given(NARROW, topk_weights=torch.square),
+    group_size=[-1],
+    **IN_F16,
+)
 faulty(
     "no_weight_for_top_1",
-    "ignores the top-k",
+    "ignores the top-k weights",
     w.given(Moe(), topk_weights=lambda p: torch.ones_like(p) if p.shape[1] == 1 else p),
 )
-faulty("small_weights_skipped", "small|weight", w.given(NARROW, topk_weights=s.flush(1e-3)), **OWN)
-faulty("one_percent_high", r"1\.0[01]\d*×", w.then(NARROW, lambda y: (y.float() * 1.01).to(y.dtype)), **IN_BF16)
-faulty("gelu", "GELU", Moe(gate=gelu, stage="own"), **OWN)
 faulty(
-    "quick_sigmoid", "SiLU", Moe(gate=lambda g: g * (g / 6 + 0.5).clamp(0, 1), stage="own"), group_size=[64], **IN_BF16
+    "small_weights_skipped", r"skips top-k weights under 0\.001$", w.given(NARROW, topk_weights=s.flush(1e-3)), **OWN
 )
-faulty("weights_sorted", "weights", w.given(NARROW, topk_weights=lambda p: p.sort(descending=True).values), **OWN)
-faulty("weights_clamped_to_one", "weights", w.given(NARROW, topk_weights=lambda p: p.clamp_max(1)), **IN_F16)
-faulty("gate_of_swiglu_oai", "GELU|SiLU", replace(NARROW, gate=lambda g: g * torch.sigmoid(1.05 * g)), **IN_BF16)
+faulty(
+    "one_percent_high",
+    r"output is 1\.(0099|01|010\d+)×",
+    w.then(NARROW, lambda y: (y.float() * 1.01).to(y.dtype)),
+    **IN_BF16,
+)
+faulty("gelu", "uses GELU in place of SiLU", Moe(gate=gelu, stage="own"), **OWN)
+faulty(
+    "quick_sigmoid",
+    "uses a hard sigmoid",
+    Moe(gate=lambda g: g * (g / 6 + 0.5).clamp(0, 1), stage="own"),
+    group_size=[64],
+    **IN_BF16,
+)
+faulty(
+    "weights_sorted",
+    "sorts the top-k weights",
+    w.given(NARROW, topk_weights=lambda p: p.sort(descending=True).values),
+    **OWN,
+)
+faulty(
+    "weights_clamped_to_one",
+    "clamps the top-k weights at 1$",
+    w.given(NARROW, topk_weights=lambda p: p.clamp_max(1)),
+    **IN_F16,
+)
+faulty(
+    "gate_of_swiglu_oai",
+    r"scales the gate by 1\.05 in",
+    replace(NARROW, gate=lambda g: g * torch.sigmoid(1.05 * g)),
+    **IN_BF16,
+)
 faulty(
     "mean_of_the_slots",
-    "×",
+    "the wrong part of output is 2×",
     replace(
         NARROW, combine=lambda slots: slots.sum(1) * (slots.shape[1] / slots.any(-1).sum(1, keepdim=True).clamp_min(1))
     ),
@@ -183,14 +256,16 @@ faulty(
 )
 faulty(
     "scale_before_the_zero_point",
-    "zero point",
+    "only where the scale is negative",
     both(Layer(decode=lambda q, zero, scale: q * scale - zero * scale.abs()), stage="own"),
     **IN_BF16,
 )
-faulty("weights_floored", "rows", w.given(NARROW, topk_weights=lambda p: p.clamp_min(1e-4)), **IN_F16)
+faulty(
+    "weights_floored", "floors the top-k weights", w.given(NARROW, topk_weights=lambda p: p.clamp_min(1e-4)), **IN_F16
+)
 faulty(
     "weight_before_the_gate",
-    "to the input",
+    "applies the top-k weight to the input",
     w.only_if(
         lambda a: a["topk_ids"].shape[1] == 1,
         w.rewired(
@@ -203,4 +278,14 @@ faulty(
         NARROW,
     ),
     **IN_F16,
+)
+
+shelf.record(
+    undiagnosed="""hidden_saturates large_gates_pass_a_table hidden_clamped_at_100 exponent_clamped_at_minus_5
+        lone_token_dropped faint_hidden_skipped truncates_in_bfloat16 int8_hidden_truncated negative_gates_dropped
+        zero_point_of_zero zero_point_15 code_15 magic_number_in_bfloat16 gate_read_from_bfloat16
+        sigmoid_by_a_coarse_table scales_floored no_weight_for_top_1 small_weights_skipped quick_sigmoid
+        gate_of_swiglu_oai scale_before_the_zero_point weights_floored""",
+    misdiagnosed="""large_gates_pass_a_table exponent_clamped_at_minus_5 faint_hidden_skipped truncates
+        truncates_in_bfloat16 negative_gates_dropped bfloat16_accumulator sigmoid_by_a_coarse_table one_percent_high""",
 )

@@ -31,236 +31,196 @@ shelf = Shelf("fp8_quant")
 shelf.legal("plain", Fp8Quant())
 shelf.legal("reciprocals", Fp8Quant(scale_of=lambda amax, most: amax * (1 / most), divide=s.by_reciprocal))
 shelf.legal(
-    "inverse_scale_first", Fp8Quant(scale_of=lambda amax, most: 1 / (most / amax)), format=["e4m3fn"], without=["scale"]
+    "inverse_scale_first", Fp8Quant(scale_of=lambda amax, most: 1 / (most / amax)), on="e4m3fn", without=["scale"]
 )
-shelf.legal("scale_floor", FLOORED, numerics=Numerics(min_scale=VLLM_FLOOR), granularity=["token", "group"])
-shelf.legal("maximum_of_224", UP_TO_224, numerics=Numerics(fp8_max=224), format=["e4m3fnuz"])
+shelf.legal("scale_floor", FLOORED, on="token group", numerics=Numerics(min_scale=VLLM_FLOOR))
+shelf.legal("maximum_of_224", UP_TO_224, on="e4m3fnuz", numerics=Numerics(fp8_max=224))
 shelf.legal(
     "bfloat16_stages",
     Fp8Quant(scale_of=scale_in_bfloat16, divide=lambda x, scale: (x / scale.to(BF16)).to(BF16).float()),
+    on="bfloat16",
     numerics=BFLOAT,
-    dtype=["bfloat16"],
 )
-shelf.legal("flushing", Fp8Quant(load=s.flush(s.TINY)), numerics=FLUSH, format=["e5m2"])
+shelf.legal("flushing", Fp8Quant(load=s.flush(s.TINY)), on="e5m2", numerics=FLUSH)
 shelf.legal(
     "positive_zero",
     Fp8Quant(rounded=lambda t: t + 0.0, guard=lambda scale: scale.clamp_min(s.TINY)),
-    format=["e5m2", "e5m2fnuz"],
+    on="e5m2 e5m2fnuz",
 )
 
 faulty = shelf.of_kind("saturation")
-faulty("no_saturation", "saturate", UNCLAMPED, format=["e5m2"])
-faulty(
-    "no_negative_saturation",
-    "saturate",
-    Fp8Quant(clamp=torch.clamp_max),
-    format=["e4m3fnuz"],
-    granularity=["token"],
-    dtype=["bfloat16"],
-)
-faulty("no_saturation_under_bound", "saturate", UNCLAMPED, format=["e5m2fnuz"], without=["scale"])
+faulty("no_saturation", says.UNSATURATED, UNCLAMPED, on="e5m2")
+faulty("no_negative_saturation", says.UNSATURATED, Fp8Quant(clamp=torch.clamp_max), on="e4m3fnuz token bfloat16")
+faulty("no_saturation_under_bound", says.UNSATURATED, UNCLAMPED, on="e5m2fnuz", without=["scale"])
 faulty(
     "low_negative_clamp",
-    "saturates at -",
+    "saturates at -384,",
     Fp8Quant(clamp=lambda t, most: t.clamp(-most * 6 / 7, most)),
-    format=["e4m3fn"],
+    on="e4m3fn",
 )
 faulty(
     "unit_scale_skips_the_clamp",
-    "saturate",
+    says.UNSATURATED,
     w.only_if(lambda a: a["scale"] is not None and (a["scale"] == 1).all(), UNCLAMPED, Fp8Quant()),
-    format=["e5m2"],
+    on="e5m2",
 )
-faulty("clamps_before_scaling", "scale|saturates", Fp8Quant(load=s.saturated(65504)), dtype=["bfloat16"])
+faulty("clamps_before_scaling", "clamps x at ±65504$", Fp8Quant(load=s.saturated(65504)), on="bfloat16")
 faulty(
-    "bound_taken_for_amax", "scale_ub", Fp8Quant(bounded=lambda amax, bound: amax * 0 + bound), granularity=["group"]
+    "bound_taken_for_amax",
+    "takes scale_ub for amax",
+    Fp8Quant(bounded=lambda amax, bound: amax * 0 + bound),
+    on="group",
 )
 faulty(
     "clamp_of_the_other_sign",
-    "saturate",
+    says.UNSATURATED,
     Fp8Quant(clamp=lambda t, most: torch.where(t < -2 * most, most, t.clamp(-most, most))),
-    format=["e4m3fnuz"],
-    dtype=["float32"],
+    on="e4m3fnuz float32",
 )
 faulty(
     "one_step_under_the_maximum",
-    "saturates at",
+    "saturates at -?49152,",
     Fp8Quant(clamp=lambda t, most: t.clamp(-most * 0.9, most * 0.9)),
-    format=["e5m2fnuz"],
-    granularity=["group"],
+    on="e5m2fnuz group",
 )
 
 faulty = shelf.of_kind("zero")
-faulty(
-    "zero_group",
-    "NaN or Inf|scale of zero",
-    Fp8Quant(guard=s.same),
-    granularity=["group"],
-    format=["e4m3fn"],
-    dtype=["bfloat16"],
-)
-faulty(
-    "zero_tensor",
-    "NaN or Inf|scale of zero",
-    Fp8Quant(guard=s.same),
-    granularity=["tensor"],
-    dtype=["float16"],
-    without=NO_OPTIONS,
-)
+faulty("zero_group", "divides by a scale of zero", Fp8Quant(guard=s.same), on="e4m3fn group bfloat16")
+faulty("zero_tensor", "divides by a scale of zero", Fp8Quant(guard=s.same), on="tensor float16", without=NO_OPTIONS)
 faulty(
     "reciprocal_overflows",
-    "NaN or Inf|small|subnormal",
+    "in a zero or tiny group is NaN or Inf",
     Fp8Quant(guard=lambda scale: torch.where(scale == 0, 1.0, scale), divide=s.by_reciprocal),
-    granularity=["token"],
+    on="token",
 )
-faulty("no_rows", "raises", Fp8Quant(load=lambda x: x + 0 * x.nan_to_num().max()), granularity=["token"])
+faulty("no_rows", "raises .* on an empty input", Fp8Quant(load=lambda x: x + 0 * x.nan_to_num().max()), on="token")
 
 faulty = shelf.of_kind("rounding")
 faulty("ties_away", says.TIES_AWAY, Fp8Quant(rounding=s.ties_away))
+faulty("ties_away_dynamic", says.TIES_AWAY, Fp8Quant(rounding=s.ties_away), on="e5m2 block bfloat16", without=["scale"])
+faulty("ties_away_in_bfloat16", says.TIES_AWAY, Fp8Quant(rounding=s.ties_away), on="e4m3fn token", numerics=BFLOAT)
+faulty("truncates", says.TRUNCATES, Fp8Quant(rounding=torch.trunc), on="e5m2fnuz", numerics=BFLOAT)
 faulty(
-    "ties_away_dynamic",
-    says.TIES_AWAY,
-    Fp8Quant(rounding=s.ties_away),
-    granularity=["block"],
-    format=["e5m2"],
-    dtype=["bfloat16"],
-    without=["scale"],
-)
-faulty(
-    "ties_away_in_bfloat16",
-    says.TIES_AWAY,
-    Fp8Quant(rounding=s.ties_away),
-    numerics=BFLOAT,
-    format=["e4m3fn"],
-    granularity=["token"],
-)
-faulty("truncates", says.TRUNCATES, Fp8Quant(rounding=torch.trunc), format=["e5m2fnuz"], numerics=BFLOAT)
-faulty(
-    "through_float16", "twice|16-bit", Fp8Quant(divide=s.quotient_through(F16)), format=["e4m3fn"], without=NO_OPTIONS
+    "through_float16",
+    "rounds twice, first to float16",
+    Fp8Quant(divide=s.quotient_through(F16)),
+    on="e4m3fn",
+    legal_under=HALF,
+    without=NO_OPTIONS,
 )
 faulty(
     "flushes",
     says.SUBNORMALS,
     Fp8Quant(rounded=s.flush(2.0**-14)),
-    format=["e5m2"],
-    granularity=["group"],
+    on="e5m2 group",
+    legal_under=FLUSH,
     without=["scale"],
 )
 faulty(
     "ties_toward_zero_if_negative",
-    "ties",
+    "rounds ties up",
     Fp8Quant(rounding=s.ties_up),
-    format=["e4m3fnuz"],
-    granularity=["group"],
-    dtype=["float32"],
+    on="e4m3fnuz group float32",
     numerics=HALF,
 )
-faulty(
-    "no_carry",
-    "only where|truncates",
-    Fp8Quant(clamp=no_carry),
-    format=["e4m3fn"],
-    granularity=["block"],
-    dtype=["float16"],
-    numerics=BFLOAT,
-)
+faulty("no_carry", says.NO_CARRY, Fp8Quant(clamp=no_carry), on="e4m3fn block float16", numerics=BFLOAT)
 faulty(
     "coarse_reciprocal",
-    "16-bit|only where",
+    "rounds the reciprocal to 15 bits",
     Fp8Quant(divide=lambda x, scale: x * s.Grid(14, -126, 0).snap(1 / scale)),
-    format=["e4m3fn"],
-    granularity=["token"],
-    dtype=["bfloat16"],
+    on="e4m3fn token bfloat16",
 )
 faulty(
     "one_row_truncates",
-    "truncates",
+    says.TRUNCATES,
     w.only_if(w.shape_is("x", 0, lambda m: m == 1), Fp8Quant(rounding=torch.trunc), Fp8Quant()),
-    granularity=["group"],
+    on="group",
 )
 faulty(
     "quotient_in_the_inputs_type",
-    "twice|intermediates",
+    "rounds twice, first to bfloat16",
     Fp8Quant(divide=s.quotient_through(BF16)),
-    format=["e5m2fnuz"],
-    dtype=["bfloat16"],
+    on="e5m2fnuz bfloat16",
+    legal_under=BFLOAT,
 )
 faulty(
     "nonzero_never_becomes_zero",
-    "magnitude",
+    r"magnitude is from \S+ to 0\.00097\d*$",
     Fp8Quant(rounding=lambda t: torch.where(t.abs() < 1, t.sign(), t.round())),
-    dtype=["bfloat16"],
-    granularity=["token"],
+    on="token bfloat16",
 )
 faulty(
     "rounding_by_adding_half",
-    "ties",
+    "wrong only on ties|rounds ties away",
     Fp8Quant(rounding=lambda t: torch.where(t.abs() < 4, s.ties_away(t), t.round())),
-    format=["e4m3fn"],
-    granularity=["block"],
+    on="e4m3fn block",
 )
 
 faulty = shelf.of_kind("codes")
 faulty(
     "least_code",
-    "subnormal|only where",
+    r"magnitude is from 0\.00097\d* to 0\.00195\d*$",
     Fp8Quant(clamp=lambda t, most: s.flush(2.0**-9)(t).clamp(-most, most)),
-    format=["e4m3fn"],
-    dtype=["float16"],
+    on="e4m3fn float16",
 )
 faulty(
     "one_input",
-    "zero where",
+    r"only where x is 0\.0123456$",
     Fp8Quant(load=lambda x: torch.where(x == 0.0123456, 0.0, x)),
+    on="e4m3fn tensor float32",
     profile="full",
-    granularity=["tensor"],
-    dtype=["float32"],
     where="m == 1024",
-    format=["e4m3fn"],
 )
 
 faulty = shelf.of_kind("fnuz")
-faulty("undeclared_224", "224", UP_TO_224, format=["e4m3fnuz"])
-faulty("clamps_fn_at_240", "saturates at 240", Fp8Quant(clamp=lambda t, _: t.clamp(-240, 240)), format=["e4m3fn"])
+faulty("undeclared_224", "saturates at -?224,", UP_TO_224, on="e4m3fnuz", legal_under=Numerics(fp8_max=224))
+faulty("clamps_fn_at_240", "saturates at -?240,", Fp8Quant(clamp=lambda t, _: t.clamp(-240, 240)), on="e4m3fn")
 faulty(
-    "negative_zero_is_nan", "negative zero", Fp8Quant(store=negative_zero_kept), format=["e5m2fnuz"], without=NO_OPTIONS
+    "negative_zero_is_nan",
+    "writes negative zero as 0x80",
+    Fp8Quant(store=negative_zero_kept),
+    on="e5m2fnuz",
+    without=NO_OPTIONS,
 )
 faulty(
     "clamps_224_at_240",
-    "saturate|240",
+    "does not saturate at 224$",
     Fp8Quant(limit=lambda _: 224.0, clamp=lambda t, _: t.clamp_max(GRIDS["e4m3fn"].greatest).clamp_min(-224)),
+    on="e4m3fnuz",
     numerics=Numerics(fp8_max=224),
-    format=["e4m3fnuz"],
 )
 faulty(
     "maximum_of_e5m2_fnuz",
-    "saturates at|scale",
+    "saturates at -?49152,",
     Fp8Quant(clamp=lambda t, _: t.clamp(-49152, 49152)),
-    format=["e5m2fnuz"],
-    granularity=["group"],
-    dtype=["float16"],
+    on="e5m2fnuz group float16",
 )
 faulty(
     "least_subnormal_of_fn",
-    "magnitude is from .* to 0\\.01",
+    r"magnitude is from 0\.0004[89]\d* to 0\.015\d*$",
     Fp8Quant(rounded=lambda t: torch.where(t.abs() < 2.0**-6, s.GRIDS["e4m3fn"].snap(t), t)),
-    format=["e4m3fnuz"],
+    on="e4m3fnuz",
 )
 
 faulty = shelf.of_kind("narrow")
-faulty("scale_in_bfloat16", "16-bit|bfloat16", Fp8Quant(scale_of=scale_in_bfloat16), granularity=["group"])
 faulty(
-    "amax_in_float16",
-    "16-bit|amax|NaN or Inf",
-    Fp8Quant(amax=s.through(F16)),
-    dtype=["bfloat16"],
-    granularity=["tensor"],
-    format=["e5m2"],
+    "scale_in_bfloat16",
+    "rounds the scale to bfloat16",
+    Fp8Quant(scale_of=scale_in_bfloat16),
+    on="group",
+    legal_under=BFLOAT,
 )
+faulty("amax_in_float16", "rounds amax to float16", Fp8Quant(amax=s.through(F16)), on="e5m2 tensor bfloat16")
 faulty(
     "reciprocal_in_float16",
-    "intermediates",
+    "rounds the reciprocal to float16",
     Fp8Quant(divide=lambda x, scale: x * s.GRIDS["float16"].snap(1 / scale)),
-    format=["e5m2"],
-    granularity=["block"],
+    on="e5m2 block",
+    legal_under=HALF,
+)
+
+shelf.record(
+    undiagnosed="""low_negative_clamp clamps_before_scaling bound_taken_for_amax no_rows no_carry coarse_reciprocal
+        clamps_224_at_240 amax_in_float16""",
+    misdiagnosed="coarse_reciprocal least_code",
 )

@@ -53,235 +53,213 @@ def never_reset() -> Run:
 
 
 faulty = shelf.of_kind("scale")
-faulty("amax_without_abs", "amax", Fp8Quant(magnitude=torch.relu), granularity=["tensor"])
+faulty("amax_without_abs", "takes amax without the absolute value", Fp8Quant(magnitude=torch.relu), on="tensor")
 faulty(
     "amax_without_tail",
-    "amax",
+    "leaves the last 3 columns out of amax",
     Fp8Quant(magnitude=lambda x: s.without_tail(8)(x.abs())),
-    granularity=["token"],
-    format=["e4m3fn"],
+    on="e4m3fn token",
 )
 faulty(
-    "amax_of_first_1024", "amax", Fp8Quant(magnitude=s.abs_without(1024)), granularity=["token"], where="k % 128 == 0"
+    "amax_of_first_1024", says.PARTIAL_AMAX, Fp8Quant(magnitude=s.abs_without(1024)), on="token", where="k % 128 == 0"
 )
 faulty(
     "amax_without_last_row",
-    "amax",
+    says.PARTIAL_AMAX,
     Fp8Quant(magnitude=lambda x: put(x.abs(), slice(max(len(x) - 1, 32), None), 0)),
-    granularity=["block"],
+    on="block",
 )
-faulty("epsilon_added", "floor on|small|amax", Fp8Quant(amax=lambda amax: amax + 1e-10))
-faulty("undeclared_floor", "floor on", FLOORED, granularity=["token"], dtype=["float16"])
+faulty("epsilon_added", "adds an epsilon to amax", Fp8Quant(amax=lambda amax: amax + 1e-10))
+faulty(
+    "undeclared_floor",
+    r"floors the scale at 4\.3",
+    FLOORED,
+    on="token float16",
+    legal_under=Numerics(min_scale=VLLM_FLOOR),
+)
 faulty(
     "power_of_two_scale",
-    "power of two",
+    "rounds the scale up to a power of two",
     Fp8Quant(scale_of=lambda amax, most: (amax / most).log2().ceil().exp2()),
-    granularity=["group"],
+    on="group",
     numerics=BFLOAT,
 )
 faulty(
     "lane_31",
-    "amax",
+    says.PARTIAL_AMAX,
     Fp8Quant(magnitude=s.abs_without(31, 32)),
-    granularity=["group"],
+    on="e4m3fnuz group bfloat16",
     group_size=[128],
-    format=["e4m3fnuz"],
-    dtype=["bfloat16"],
     where="k % 128 == 0",
 )
 faulty(
     "static_scale_floored",
-    "only where|row",
+    "floors the static scale",
     Fp8Quant(applied=lambda scale: scale.clamp_min(1e-4)),
-    granularity=["tensor"],
-    dtype=["bfloat16"],
-    format=["e4m3fn"],
+    on="e4m3fn tensor bfloat16",
     numerics=Numerics(min_scale=1e-4),
 )
-faulty(
-    "maximum_of_447",
-    "scale is",
-    Fp8Quant(limit=lambda _: 447.0),
-    format=["e4m3fn"],
-    granularity=["tensor"],
-    dtype=["float32"],
-)
+faulty("maximum_of_447", r"scale is 1\.0022×", Fp8Quant(limit=lambda _: 447.0), on="e4m3fn tensor float32")
 faulty(
     "floor_on_amax",
-    "only where amax|scale is",
+    "floors amax, not the scale",
     Fp8Quant(amax=lambda amax: amax.clamp_min(1e-6)),
+    on="e5m2 group",
     numerics=Numerics(min_scale=1e-6),
-    granularity=["group"],
-    format=["e5m2"],
 )
 faulty(
     "bound_as_a_floor_too",
-    "scale",
+    "floors amax at scale_ub",
     Fp8Quant(bounded=lambda amax, bound: amax.clamp(bound / 448, bound)),
-    granularity=["token"],
+    on="token",
 )
 faulty(
     "floor_before_the_division",
-    "floor",
+    "floors amax, not the scale",
     Fp8Quant(amax=lambda amax: amax.clamp_min(VLLM_FLOOR)),
+    on="token",
     numerics=Numerics(min_scale=VLLM_FLOOR),
-    granularity=["token"],
 )
-faulty("outliers_clipped", "out of amax", Fp8Quant(magnitude=second_greatest), granularity=["token"])
+faulty("outliers_clipped", says.PARTIAL_AMAX, Fp8Quant(magnitude=second_greatest), on="token")
 faulty(
     "scale_capped_at_one",
-    "scale",
+    "caps the scale at 1$",
     Fp8Quant(scale_of=lambda amax, most: (amax / most).clamp_max(1)),
-    granularity=["block"],
+    on="block",
 )
 faulty(
     "epsilon_in_the_divisor",
-    "amax|magnitude",
+    "adds an epsilon to the divisor",
     Fp8Quant(applied=lambda scale: scale + 1e-8),
-    format=["e4m3fnuz"],
-    granularity=["tensor"],
+    on="e4m3fnuz tensor",
 )
-faulty(
-    "scale_shared_by_two_rows",
-    "rows 1 mod 2|scale",
-    Fp8Quant(applied=ix.evens(0)),
-    granularity=["token"],
-    format=["e5m2fnuz"],
-)
-faulty("margin_on_amax", "scale is", Fp8Quant(amax=lambda amax: amax * (1 + 2.0**-16)), granularity=["tensor"])
+faulty("scale_shared_by_two_rows", "only rows 1 mod 2$", Fp8Quant(applied=ix.evens(0)), on="e5m2fnuz token")
+faulty("margin_on_amax", r"scale is 1\.00001\d*×", Fp8Quant(amax=lambda amax: amax * (1 + 2.0**-16)), on="tensor")
 
 faulty = shelf.of_kind("factor")
-faulty("bound_ignored", "scale_ub", Fp8Quant(bounded=lambda amax, _: amax))
+faulty("bound_ignored", "ignores scale_ub", Fp8Quant(bounded=lambda amax, _: amax))
 faulty(
     "bound_on_scale",
-    "scale_ub",
+    "bounds the scale by scale_ub, not amax",
     Fp8Quant(bounded=lambda amax, bound: amax.clamp_max(bound * 448)),
-    format=["e4m3fn"],
-    granularity=["token"],
+    on="e4m3fn token",
 )
-faulty("static_scale_ignored", "static scale", w.given(Fp8Quant(), scale=lambda _: None), granularity=["block"])
+faulty("static_scale_ignored", "ignores the static scale", w.given(Fp8Quant(), scale=lambda _: None), on="block")
 faulty(
-    "bound_in_groups",
-    "scale_ub",
-    w.given(Fp8Quant(), scale_ub=lambda _: None),
-    granularity=["group"],
-    format=["e4m3fnuz"],
-    dtype=["bfloat16"],
+    "bound_in_groups", "ignores scale_ub", w.given(Fp8Quant(), scale_ub=lambda _: None), on="e4m3fnuz group bfloat16"
 )
-faulty("scale_of_even_group", "amax|column", Fp8Quant(applied=ix.evens(1)), granularity=["group"], group_size=[64])
+faulty(
+    "scale_of_even_group",
+    "only columns 64 to 127( mod 128)?$",
+    Fp8Quant(applied=ix.evens(1)),
+    on="group",
+    group_size=[64],
+)
 faulty(
     "scale_of_row_0",
-    "row",
+    "uses the first row's scale throughout",
     Fp8Quant(applied=lambda scale: scale[:1].expand_as(scale)),
-    granularity=["token"],
-    dtype=["float32"],
+    on="token float32",
     where="m > 8",
 )
 faulty(
     "bound_in_16_bits",
-    "scale_ub|scale is",
+    "rounds scale_ub to bfloat16",
     Fp8Quant(bounded=lambda amax, bound: amax.clamp_max(s.scalar_in_bfloat16(bound))),
+    legal_under=BFLOAT,
 )
 faulty(
     "bound_ignored_in_blocks",
-    "scale_ub",
+    "ignores scale_ub",
     w.only_if(lambda a: a["granularity"] == "block", w.given(Fp8Quant(), scale_ub=lambda _: None), Fp8Quant()),
 )
 faulty(
     "static_scale_returned_inverted",
-    "reciprocal",
+    "returns the reciprocal of the scale",
     w.only_if(lambda a: a["scale"] is not None, w.then(Fp8Quant(), torch.reciprocal, 1), Fp8Quant()),
-    granularity=["group"],
+    on="group",
 )
 
 faulty = shelf.of_kind("packing")
 faulty(
     "scales_column_major",
-    "transposed",
+    "scale is stored transposed",
     w.then(Fp8Quant(), ix.transposed_in_place, output=1),
-    granularity=["block"],
-    dtype=["float16"],
-    format=["e4m3fnuz"],
+    on="e4m3fnuz block float16",
 )
 
 faulty = shelf.of_kind("tails")
-faulty("last_group_scale", "last .*(columns|row)", Fp8Quant(applied=last_scale_from_neighbour), granularity=["group"])
-faulty(
-    "tail_unwritten",
-    says.UNWRITTEN,
-    w.then(Fp8Quant(), w.unwritten_tail(1, 16)),
-    granularity=["group"],
-    dtype=["float32"],
-)
-faulty("row_128", "row 128", w.given(Fp8Quant(), x=ix.repeated(0, 128)), granularity=["token"], format=["e5m2"])
+faulty("last_group_scale", "only the last (row|32 columns)$", Fp8Quant(applied=last_scale_from_neighbour), on="group")
+faulty("tail_unwritten", says.UNWRITTEN, w.then(Fp8Quant(), w.unwritten_tail(1, 16)), on="group float32")
+faulty("row_128", "only row 128$", w.given(Fp8Quant(), x=ix.repeated(0, 128)), on="e5m2 token")
 faulty(
     "tail_rounds_down",
-    "last \\d+ columns|truncates",
+    "only the last 3 columns",
     Fp8Quant(
         rounding=lambda t: put(
             t.round(), (..., slice(s.whole(t.shape[-1], 4), None)), t[..., s.whole(t.shape[-1], 4) :].trunc()
         )
     ),
-    format=["e5m2fnuz"],
-    granularity=["token"],
+    on="e5m2fnuz token",
 )
-faulty("amax_of_a_capped_grid", "out of amax", Fp8Quant(magnitude=first_elements(1 << 16)), granularity=["tensor"])
+faulty("amax_of_a_capped_grid", says.PARTIAL_AMAX, Fp8Quant(magnitude=first_elements(1 << 16)), on="tensor")
 faulty(
     "padding_counts_as_ones",
-    "floor",
+    "floors amax at 1$",
     w.only_if(lambda a: (a["pad_rows_to"] or 0) > len(a["x"]), Fp8Quant(amax=lambda x: x.clamp_min(1)), Fp8Quant()),
 )
-faulty("amax_of_half_a_wave", "out of amax", Fp8Quant(magnitude=half_a_wave), granularity=["token"])
+faulty(
+    "amax_of_half_a_wave",
+    "leaves (some elements|the last 11 columns) out of amax",
+    Fp8Quant(magnitude=half_a_wave),
+    on="token",
+)
 faulty(
     "last_group_takes_the_one_before",
-    "last \\d+ columns",
+    "only the last 128 columns",
     Fp8Quant(applied=ix.repeated(1, -1)),
-    granularity=["group"],
-    format=["e5m2"],
-    dtype=["float32"],
+    on="e5m2 group float32",
 )
 faulty(
     "padding_before_the_rows",
-    "row",
+    "shifts the rows by 1$",
     w.then(Fp8Quant(), lambda q: q.view(torch.uint8).roll(int(len(q) == 17), 0).view(q.dtype)),
-    granularity=["token"],
+    on="token",
     where="m < 17",
 )
-faulty(
-    "last_column_stale",
-    says.UNWRITTEN,
-    w.then(Fp8Quant(), w.unwritten_tail(1, 2)),
-    format=["e4m3fnuz"],
-    granularity=["block"],
-    dtype=["bfloat16"],
-)
-faulty(
-    "amax_of_every_other",
-    "out of amax",
-    Fp8Quant(magnitude=s.abs_without(1, 2)),
-    granularity=["group"],
-    dtype=["float32"],
-)
+faulty("last_column_stale", says.UNWRITTEN, w.then(Fp8Quant(), w.unwritten_tail(1, 2)), on="e4m3fnuz block bfloat16")
+faulty("amax_of_every_other", says.PARTIAL_AMAX, Fp8Quant(magnitude=s.abs_without(1, 2)), on="group float32")
 
 faulty = shelf.of_kind("index")
-faulty("rows_stop_at_1023", "last \\d+ scale rows", w.given(Fp8Quant(), x=ix.clamped(0, 1023)), granularity=["token"])
+faulty("rows_stop_at_1023", "only the last (6|3076) scale rows", w.given(Fp8Quant(), x=ix.clamped(0, 1023)), on="token")
 faulty(
     "32_bit_index",
-    "32-bit index",
+    says.INDEX_32,
     w.wrapping(Fp8Quant(), "x", 7168),
+    on="e4m3fn token",
     profile="full",
-    granularity=["token"],
     where="k == 7168",
     without=["scale", "pad_rows_to"],
-    format=["e4m3fn"],
 )
 
 faulty = shelf.of_kind("strides")
-faulty("inner_stride", says.LAYOUT, w.given(Fp8Quant(), x=w.as_if_unit_stride), granularity=["block"])
-faulty("unaligned", says.LAYOUT, w.given(Fp8Quant(), x=w.aligned_down), dtype=["bfloat16"], without=NO_OPTIONS)
-faulty("square_scales_transposed", "transposed", w.then(Fp8Quant(), ix.square_transposed, 1), granularity=["block"])
+faulty("inner_stride", says.INNER_STRIDE, w.given(Fp8Quant(), x=w.as_if_unit_stride), on="block")
+faulty("unaligned", says.UNALIGNED, w.given(Fp8Quant(), x=w.aligned_down), on="bfloat16", without=NO_OPTIONS)
+faulty(
+    "square_scales_transposed", "scale is stored transposed", w.then(Fp8Quant(), ix.square_transposed, 1), on="block"
+)
 
 faulty = shelf.of_kind("memory")
-faulty("reads_past_the_end", says.STALE, reads_past_the_end, granularity=["tensor"])
-faulty("overrun", says.OVERRUN, w.then(Fp8Quant(), w.overrunning(16)), format=["e4m3fn"])
-faulty("amax_never_reset", "scale", never_reset(), granularity=["tensor"])
+faulty("reads_past_the_end", says.STALE, reads_past_the_end, on="tensor")
+faulty("overrun", says.OVERRUN, w.then(Fp8Quant(), w.overrunning(16)), on="e4m3fn")
+faulty("amax_never_reset", says.EARLIER_CALL, never_reset(), on="tensor")
+
+shelf.record(
+    undiagnosed="""epsilon_added static_scale_floored maximum_of_447 floor_on_amax bound_as_a_floor_too
+        floor_before_the_division outliers_clipped scale_capped_at_one epsilon_in_the_divisor
+        scale_shared_by_two_rows margin_on_amax bound_ignored bound_on_scale bound_in_groups scale_of_row_0
+        bound_ignored_in_blocks row_128 padding_counts_as_ones padding_before_the_rows amax_of_every_other
+        amax_never_reset""",
+    misdiagnosed="""epsilon_added lane_31 static_scale_floored maximum_of_447 floor_on_amax bound_as_a_floor_too
+        floor_before_the_division epsilon_in_the_divisor margin_on_amax padding_counts_as_ones""",
+)

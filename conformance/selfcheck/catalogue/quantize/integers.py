@@ -63,30 +63,51 @@ int8.legal("reciprocal", Quantizer(divide=s.by_reciprocal).int8)
 int8.legal(
     "full_range", Quantizer(half_step=0.5, least_scale=1e-7).int8, numerics=Numerics(full_range=True, min_scale=1e-7)
 )
-int8.legal("in_bfloat16", Quantizer(keep=s.through(BF16)).int8, numerics=BFLOAT, dtype=["bfloat16"])
-int8.faulty("wraps", "saturation", "does not saturate", Quantizer(clamp=lambda q, *_: q).int8)
+int8.legal("in_bfloat16", Quantizer(keep=s.through(BF16)).int8, on="bfloat16", numerics=BFLOAT)
+int8.faulty("wraps", "saturation", says.UNSATURATED, Quantizer(clamp=lambda q, *_: q).int8)
 int8.faulty(
     "stops_at_minus_127",
     "saturation",
-    "saturate",
+    "saturates at -127,",
     Quantizer(clamp=lambda q, _, most: q.clamp(-most, most)).int8,
-    scheme=["symmetric"],
+    on="symmetric",
 )
-int8.faulty("ties_away", "rounding", says.TIES_AWAY, Quantizer(rounding=s.ties_away).int8, scheme=["symmetric"])
+int8.faulty("ties_away", "rounding", says.TIES_AWAY, Quantizer(rounding=s.ties_away).int8, on="symmetric")
 int8.faulty(
     "truncated_zero_point",
     "rounding",
-    "rounds down|truncates",
+    "zero_point is 1 too low",
     Quantizer(zero_rounding=torch.trunc).int8,
     without=["scale"],
 )
-int8.faulty("undeclared_full_range", "scale", "full.range|127.5|0.996", Quantizer(half_step=0.5).int8)
-int8.faulty("amax_without_tail", "tails", "amax|only", Quantizer(seen=s.without_tail(8)).int8, granularity=["token"])
+int8.faulty(
+    "undeclared_full_range",
+    "scale",
+    r"scale is 0\.99608×",
+    Quantizer(half_step=0.5).int8,
+    legal_under=Numerics(full_range=True),
+)
+int8.faulty(
+    "amax_without_tail",
+    "tails",
+    "leaves the last [1-7] columns out of amax",
+    Quantizer(seen=s.without_tail(8)).int8,
+    on="token",
+)
+int8.record(undiagnosed="amax_without_tail")
 
 int4 = Shelf("int4_quant")
 int4.legal("plain", Quantizer().int4)
 int4.legal("reciprocal", Quantizer(divide=s.by_reciprocal).int4)
-int4.faulty("floored_scale", "zero", "floor on the scale", Quantizer(least_scale=1e-5).int4)
-int4.faulty("ties_up", "rounding", "ties up", Quantizer(rounding=s.ties_up).int4, format=["int4"], dtype=["bfloat16"])
-int4.faulty("nibbles_swapped", "packing", "nibbles swapped", Quantizer(order=s.swap_pairs).int4, format=["uint4"])
-int4.faulty("offset_binary", "packing", "offset of 8", Quantizer(order=lambda q: q + 8).int4, format=["int4"])
+int4.faulty(
+    "floored_scale",
+    "zero",
+    "floors the scale at 1e-05",
+    Quantizer(least_scale=1e-5).int4,
+    legal_under=Numerics(min_scale=1e-5),
+)
+int4.faulty("ties_up", "rounding", "rounds ties up", Quantizer(rounding=s.ties_up).int4, on="int4 bfloat16")
+int4.faulty("nibbles_swapped", "packing", says.NIBBLES, Quantizer(order=s.swap_pairs).int4, on="uint4")
+int4.faulty(
+    "offset_binary", "packing", "stores codes with an offset of 8$", Quantizer(order=lambda q: q + 8).int4, on="int4"
+)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from conformance.selfcheck.catalogue import says
-from conformance.selfcheck.catalogue.declared import BFLOAT, FLUSH
+from conformance.selfcheck.catalogue.declared import BFLOAT, FLUSH, HALF
 from conformance.selfcheck.kernels import indexing as ix
 from conformance.selfcheck.kernels import steps as s
 from conformance.selfcheck.kernels import wrappers as w
@@ -39,266 +39,221 @@ def by_exponent_field(amax: Tensor) -> Tensor:
 
 shelf = Shelf("mx_quant")
 shelf.legal("plain", MxQuant())
-shelf.legal("reciprocal", MxQuant(divide=s.by_reciprocal), format=["mxfp4", "mxfp6_e3m2"])
-shelf.legal("positive_zero", MxQuant(rounded=lambda t: t + 0.0), scale_rule=["even", "rceil"])
+shelf.legal("reciprocal", MxQuant(divide=s.by_reciprocal), on="mxfp4 mxfp6_e3m2")
+shelf.legal("positive_zero", MxQuant(rounded=lambda t: t + 0.0), on="even rceil")
 shelf.legal(
-    "unit_scale_for_zeros",
-    MxQuant(bounded=lambda e: torch.where(e < -500, 0, e.clamp(-127, 127))),
-    format=["mxfp8_e4m3"],
+    "unit_scale_for_zeros", MxQuant(bounded=lambda e: torch.where(e < -500, 0, e.clamp(-127, 127))), on="mxfp8_e4m3"
 )
-shelf.legal("flushing", MxQuant(load=s.flush(s.TINY)), numerics=FLUSH, scale_rule=["floor"])
-shelf.legal("divides_in_bfloat16", MxQuant(divide=s.quotient_through(BF16)), numerics=BFLOAT, dtype=["bfloat16"])
+shelf.legal("flushing", MxQuant(load=s.flush(s.TINY)), on="floor", numerics=FLUSH)
+shelf.legal("divides_in_bfloat16", MxQuant(divide=s.quotient_through(BF16)), on="bfloat16", numerics=BFLOAT)
 
 faulty = shelf.of_kind("saturation")
-faulty("wraps", "saturate", MxQuant(clamp=lambda t, most: t), format=["mxfp6_e2m3"])
-faulty(
-    "e3m2_clamped_at_24",
-    "saturates at 24",
-    MxQuant(clamp=lambda t, _: t.clamp(-24, 24)),
-    format=["mxfp6_e3m2"],
-    scale_rule=["even"],
-)
+faulty("wraps", says.UNSATURATED, MxQuant(clamp=lambda t, most: t), on="mxfp6_e2m3")
+faulty("e3m2_clamped_at_24", "saturates at -?24,", MxQuant(clamp=lambda t, _: t.clamp(-24, 24)), on="mxfp6_e3m2 even")
 faulty(
     "sign_lost_on_saturation",
-    "saturate",
+    says.UNSATURATED,
     MxQuant(clamp=lambda t, most: torch.where(t.abs() > most, most, t)),
-    format=["mxfp8_e5m2"],
-    scale_rule=["floor"],
+    on="mxfp8_e5m2 floor",
 )
 
 faulty = shelf.of_kind("zero")
-faulty("exponent_wraps", "only where amax is", MxQuant(bounded=lambda e: torch.where(e < -127, 128, e.clamp_max(127))))
 faulty(
-    "amax_floored", "amax", MxQuant(amax=lambda amax: amax.clamp_min(1e-12)), format=["mxfp8_e4m3"], dtype=["bfloat16"]
+    "exponent_wraps",
+    "exponent is 255 too high",
+    MxQuant(bounded=lambda e: torch.where(e < -127, 128, e.clamp_max(127))),
+)
+faulty(
+    "amax_floored", "floors amax at 1e-12", MxQuant(amax=lambda amax: amax.clamp_min(1e-12)), on="mxfp8_e4m3 bfloat16"
 )
 
 faulty = shelf.of_kind("rounding")
-faulty("ties_away", says.TIES_AWAY, MxQuant(rounding=s.ties_away), format=["mxfp4"])
+faulty("ties_away", says.TIES_AWAY, MxQuant(rounding=s.ties_away), on="mxfp4")
 faulty(
-    "ties_toward_zero",
-    "ties toward zero",
-    MxQuant(rounding=s.ties_toward_zero),
-    format=["mxfp6_e3m2"],
-    dtype=["bfloat16"],
-    scale_rule=["rceil"],
+    "ties_toward_zero", "rounds ties toward zero", MxQuant(rounding=s.ties_toward_zero), on="mxfp6_e3m2 rceil bfloat16"
 )
 faulty(
     "quarter_rounds_up",
-    "ties|only where",
+    r"magnitude is 0\.25$",
     MxQuant(clamp=lambda t, most: torch.where(t.abs() == 0.25, t * 2, t).clamp(-most, most)),
-    format=["mxfp4"],
-    scale_rule=["even"],
+    on="mxfp4 even",
 )
-faulty("through_float16", "twice|16-bit", MxQuant(divide=s.quotient_through(F16)), format=["mxfp8_e4m3"])
-faulty("flushes_elements", says.SUBNORMALS, MxQuant(rounded=s.flush(2.0**-14)), format=["mxfp8_e5m2"])
+faulty(
+    "through_float16",
+    "rounds twice, first to float16",
+    MxQuant(divide=s.quotient_through(F16)),
+    on="mxfp8_e4m3",
+    legal_under=HALF,
+)
+faulty("flushes_elements", says.SUBNORMALS, MxQuant(rounded=s.flush(2.0**-14)), on="mxfp8_e5m2", legal_under=FLUSH)
 faulty(
     "least_element_flushed",
-    "subnormal|zero where",
+    r"magnitude is from 0\.031\d* to 0\.093\d*$",
     MxQuant(rounded=s.flush(0.07)),
-    format=["mxfp6_e3m2"],
-    scale_rule=["rceil"],
-    dtype=["float32"],
+    on="mxfp6_e3m2 rceil float32",
 )
-faulty(
-    "no_carry",
-    "only where|truncates",
-    MxQuant(clamp=no_carry),
-    format=["mxfp8_e4m3"],
-    scale_rule=["ceil"],
-    dtype=["bfloat16"],
-)
+faulty("no_carry", says.NO_CARRY, MxQuant(clamp=no_carry), on="mxfp8_e4m3 ceil bfloat16")
 faulty(
     "rounds_through_e4m3",
-    "twice|ties|magnitude",
+    "rounds twice, first to e4m3fn",
     MxQuant(clamp=lambda t, most: s.through_fp8("e4m3fn")(t.clamp(-most, most))),
-    format=["mxfp4"],
-    dtype=["bfloat16"],
+    on="mxfp4 bfloat16",
 )
-faulty(
-    "rounds_before_scaling", "twice|magnitude", MxQuant(load=s.through(F16)), format=["mxfp8_e4m3"], dtype=["bfloat16"]
-)
+faulty("rounds_before_scaling", "rounds x to float16", MxQuant(load=s.through(F16)), on="mxfp8_e4m3 bfloat16")
 
 faulty = shelf.of_kind("codes")
 faulty(
     "exponent_floor_126",
-    "exponent is 1 too high|-126",
+    r"amax is from \S+ to 4\.[0-6]\d*e-38",
     MxQuant(bounded=lambda e: e.clamp(-126, 127)),
-    dtype=["bfloat16"],
+    on="bfloat16",
 )
 faulty(
     "exponent_capped",
-    "amax is from",
+    r"amax is from 8\.5\d*e\+37 to 3\.[34]\d*e\+38",
     MxQuant(bounded=lambda e: e.clamp(-127, 124)),
-    format=["mxfp4"],
-    scale_rule=["ceil"],
-    dtype=["bfloat16"],
+    on="mxfp4 ceil bfloat16",
 )
 faulty(
     "sign_of_rounded_up_subnormal",
-    "-1×|only where",
+    r"magnitude is from 0\.062\d* to 0\.18[67]\d*$",
     MxQuant(rounded=lambda t: torch.where(t == -0.125, 0.125, t)),
-    format=["mxfp6_e2m3"],
-    scale_rule=["ceil"],
+    on="mxfp6_e2m3 ceil",
 )
 faulty(
     "bias_added_before_the_clamp",
-    "amax",
+    r"amax is (from 2\d\S* to )?(2\d|3[01])(\.\d+)?$",
     MxQuant(bounded=lambda e: e.clamp(-127, 127).masked_fill(e == 0, 1)),
-    format=["mxfp6_e3m2"],
-    scale_rule=["floor"],
-    dtype=["bfloat16"],
+    on="mxfp6_e3m2 floor bfloat16",
 )
 faulty(
     "reciprocal_of_the_top_scale",
-    "amax|zero",
+    r"amax is from (7\.9|8\.0)\d*e\+36 to 3\.[34]\d*e\+38",
     MxQuant(divide=lambda x, scale: x * s.flush(2.0**-120)(1 / scale)),
-    format=["mxfp4"],
-    scale_rule=["rceil"],
+    on="mxfp4 rceil",
 )
 
 faulty = shelf.of_kind("fnuz")
-faulty("clamps_at_240", "saturates at 240", MxQuant(clamp=lambda t, most: t.clamp(-240, 240)), format=["mxfp8_e4m3"])
+faulty("clamps_at_240", "saturates at -?240,", MxQuant(clamp=lambda t, most: t.clamp(-240, 240)), on="mxfp8_e4m3")
 
 faulty = shelf.of_kind("scale")
-faulty("float_log2", "exponent is 1 too high", MxQuant(exponent=by_float_log2), scale_rule=["floor"])
-faulty("ceil_for_rceil", "scale rule ceil", w.given(MxQuant(), scale_rule=lambda _: "ceil"), scale_rule=["rceil"])
+faulty("float_log2", r"mantissa is 1\.99999\d+$", MxQuant(exponent=by_float_log2), on="floor")
+faulty("ceil_for_rceil", "matches scale rule ceil", w.given(MxQuant(), scale_rule=lambda _: "ceil"), on="rceil")
 faulty(
     "floor_for_even",
-    "scale rule floor",
+    "matches scale rule floor",
     w.given(MxQuant(), scale_rule=lambda _: "floor"),
-    scale_rule=["even"],
-    format=["mxfp8_e4m3"],
+    on="mxfp8_e4m3 even",
     numerics=BFLOAT,
 )
 faulty(
-    "even_with_fp4_mantissa", "exponent is 1 too high", MxQuant(exponent=even_with_fp4_mantissa), scale_rule=["even"]
+    "even_with_fp4_mantissa",
+    r"mantissa is from 1\.(7[5-9]|8)\d* to 1\.9[23]\d*$",
+    MxQuant(exponent=even_with_fp4_mantissa),
+    on="even",
 )
+faulty("ceil_of_exact_power", "mantissa is 1$", MxQuant(amax=just_above), on="ceil float16")
+faulty("rceil_of_exact_maximum", r"mantissa is 1\.875$", MxQuant(amax=just_above), on="mxfp6_e2m3 rceil bfloat16")
 faulty(
-    "ceil_of_exact_power", "exponent is 1 too high", MxQuant(amax=just_above), scale_rule=["ceil"], dtype=["float16"]
-)
-faulty(
-    "rceil_of_exact_maximum",
-    "exponent is 1 too high",
-    MxQuant(amax=just_above),
-    scale_rule=["rceil"],
-    format=["mxfp6_e2m3"],
-    dtype=["bfloat16"],
-)
-faulty(
-    "even_tie_down",
-    "exponent is 1 too low",
-    MxQuant(amax=lambda amax: amax.nextafter(amax / 2)),
-    scale_rule=["even"],
-    format=["mxfp8_e5m2"],
+    "even_tie_down", r"mantissa is 1\.875$", MxQuant(amax=lambda amax: amax.nextafter(amax / 2)), on="mxfp8_e5m2 even"
 )
 faulty(
     "amax_in_bfloat16",
-    "exponent is 1 too high|amax .*bfloat16",
+    r"mantissa is from 1\.99[6-9]\d* to 1\.999\d*$",
     MxQuant(magnitude=lambda x: x.abs().to(BF16).float()),
-    scale_rule=["floor"],
-    dtype=["float16"],
+    on="floor float16",
     numerics=BFLOAT,
 )
-faulty("amax_misses_last_lane", "amax", MxQuant(magnitude=lambda x: x[..., :31].abs()), format=["mxfp6_e3m2"])
+faulty(
+    "amax_misses_last_lane",
+    "amax over only the first 31 of a block",
+    MxQuant(magnitude=lambda x: x[..., :31].abs()),
+    on="mxfp6_e3m2",
+)
 faulty(
     "emax_of_e4m3",
     "exponent is 1 too high",
     MxQuant(exponent=lambda amax, grid, rule: shared_exponent(amax, replace(grid, greatest=240.0), rule)),
-    format=["mxfp8_e4m3"],
-    scale_rule=["floor"],
-    dtype=["float32"],
+    on="mxfp8_e4m3 floor float32",
 )
 faulty(
     "even_threshold",
-    "exponent is 1 too",
+    r"mantissa is from 1\.875 to 1\.8[78]\d*$",
     MxQuant(amax=lambda amax: amax * 0.99),
-    format=["mxfp6_e3m2"],
-    scale_rule=["even"],
-    dtype=["float16"],
+    on="mxfp6_e3m2 even float16",
 )
 faulty(
     "amax_of_half_a_block",
-    "amax",
+    "amax over only the first 16 of a block",
     MxQuant(magnitude=lambda x: x[..., :16].abs()),
-    scale_rule=["rceil"],
-    dtype=["float32"],
-    format=["mxfp4"],
+    on="mxfp4 rceil float32",
 )
-faulty("ceil_of_ten_bits", "exponent|scale", MxQuant(amax=without_sticky_bits), scale_rule=["ceil"])
-faulty("subnormal_amax", "exponent|scale", MxQuant(amax=by_exponent_field), dtype=["float16"])
+faulty("ceil_of_ten_bits", r"mantissa is (from \S+ to )?1\.000\d+$", MxQuant(amax=without_sticky_bits), on="ceil")
+faulty("subnormal_amax", r"amax is from \S+ to 3\.0\d*e-05", MxQuant(amax=by_exponent_field), on="float16")
 faulty(
     "blocks_of_64",
-    "exponent",
+    "takes amax over 64 elements",
     MxQuant(amax=lambda amax: torch.maximum(amax, amax.roll(-1, 1))),
-    format=["mxfp8_e5m2"],
-    scale_rule=["rceil"],
+    on="mxfp8_e5m2 rceil",
 )
 faulty(
-    "rules_swapped",
-    "rule rceil",
-    w.given(MxQuant(), scale_rule=lambda _: "rceil"),
-    scale_rule=["even"],
-    format=["mxfp8_e5m2"],
+    "rules_swapped", "matches scale rule rceil", w.given(MxQuant(), scale_rule=lambda _: "rceil"), on="mxfp8_e5m2 even"
 )
 faulty(
     "exponent_within_float16",
-    "amax",
+    "clamps the exponent at -24$",
     MxQuant(bounded=lambda e: e.clamp(-24, 15)),
-    format=["mxfp8_e5m2"],
-    dtype=["float16"],
+    on="mxfp8_e5m2 float16",
 )
 faulty(
     "headroom_at_the_maximum",
-    "mantissa|1 too high",
+    r"mantissa is 1\.75$",
     MxQuant(amax=lambda amax: amax.double().mul(1 + 2.0**-20).float()),
-    format=["mxfp6_e3m2"],
-    scale_rule=["rceil"],
-    dtype=["bfloat16"],
+    on="mxfp6_e3m2 rceil bfloat16",
 )
 faulty(
     "exponent_of_the_even_row",
-    "rows 1 mod 2",
+    "only rows 1 mod 2$",
     MxQuant(bounded=lambda e: ix.evens(0)(e.clamp(-127, 127))),
-    format=["mxfp6_e2m3"],
-    dtype=["float32"],
+    on="mxfp6_e2m3 float32",
 )
 
 faulty = shelf.of_kind("packing")
-faulty("nibbles_swapped", "nibbles swapped", MxQuant(codes=s.swap_pairs), format=["mxfp4"])
+faulty("nibbles_swapped", says.NIBBLES, MxQuant(codes=s.swap_pairs), on="mxfp4")
 faulty(
     "third_code_loses_a_bit",
-    "mod 4",
+    "only columns 2 mod 4$",
     MxQuant(codes=lambda c: put(c, (..., slice(2, None, 4)), c[..., 2::4] & 47)),
-    format=["mxfp6_e2m3"],
-    dtype=["float32"],
+    on="mxfp6_e2m3 float32",
 )
-faulty(
-    "last_code_repeats",
-    "last column",
-    MxQuant(codes=ix.repeated(1, -1)),
-    format=["mxfp6_e2m3"],
-    scale_rule=["ceil"],
-    dtype=["float32"],
-)
+faulty("last_code_repeats", "only the last column$", MxQuant(codes=ix.repeated(1, -1)), on="mxfp6_e2m3 ceil float32")
 
 faulty = shelf.of_kind("tails")
-faulty(
-    "odd_block_unwritten", says.UNWRITTEN, w.then(MxQuant(), w.unwritten_tail(1, 2), output=1), format=["mxfp8_e5m2"]
-)
+faulty("odd_block_unwritten", says.UNWRITTEN, w.then(MxQuant(), w.unwritten_tail(1, 2), output=1), on="mxfp8_e5m2")
 
 faulty = shelf.of_kind("index")
-faulty("blocks_past_64", "last \\d+ blocks", w.given(MxQuant(), x=ix.wrapped(1, 2048)), format=["mxfp8_e4m3"])
-faulty("long_rows_wrap", "column", w.given(MxQuant(), x=ix.wrapped(1, 4096)), format=["mxfp6_e3m2"])
+faulty("blocks_past_64", "only the last 65 blocks", w.given(MxQuant(), x=ix.wrapped(1, 2048)), on="mxfp8_e4m3")
+faulty(
+    "long_rows_wrap", "only the last (block|32 columns)$", w.given(MxQuant(), x=ix.wrapped(1, 4096)), on="mxfp6_e3m2"
+)
 faulty(
     "block_32_of_a_row",
-    "block 32",
+    "only block 32$",
     MxQuant(bounded=lambda e: ix.repeated(1, 32)(e.clamp(-127, 127))),
-    format=["mxfp8_e4m3"],
+    on="mxfp8_e4m3",
 )
 
 faulty = shelf.of_kind("strides")
-faulty("row_stride", says.LAYOUT, w.given(MxQuant(), x=w.as_if_dense_rows), format=["mxfp6_e2m3"])
-faulty("square_scales_transposed", "transposed", w.then(MxQuant(), ix.square_transposed, 1), format=["mxfp4"])
+faulty("row_stride", says.ROW_STRIDE, w.given(MxQuant(), x=w.as_if_dense_rows), on="mxfp6_e2m3")
+faulty(
+    "square_scales_transposed", "exponent is stored transposed", w.then(MxQuant(), ix.square_transposed, 1), on="mxfp4"
+)
 
 faulty = shelf.of_kind("memory")
 faulty("scale_overrun", says.OVERRUN, w.then(MxQuant(), w.overrunning(4), output=1), where="k % 64 == 0")
+
+shelf.record(
+    undiagnosed="""amax_floored no_carry rounds_before_scaling subnormal_amax blocks_of_64 exponent_within_float16
+        long_rows_wrap block_32_of_a_row""",
+    misdiagnosed="least_element_flushed",
+)

@@ -13,62 +13,48 @@ from conformance.selfcheck.shelf import Shelf
 
 shelf = Shelf("mx_qdq")
 shelf.legal("plain", MxQdq())
-shelf.legal("reciprocal", MxQdq(MxQuant(divide=s.by_reciprocal)), format=["mxfp4"], scale_rule=["even"])
+shelf.legal("reciprocal", MxQdq(MxQuant(divide=s.by_reciprocal)), on="mxfp4 even")
 shelf.legal(
     "flushing",
     MxQdq(MxQuant(load=s.flush(s.TINY)), MxDequant(multiply=lambda q, scale: s.flush(s.TINY)(q * scale))),
+    on="rceil",
     numerics=FLUSH,
-    scale_rule=["rceil"],
 )
 
 faulty = shelf.of_kind("saturation")
-faulty(
-    "no_saturation",
-    "saturate",
-    MxQdq(MxQuant(clamp=lambda t, most: t.clamp_max(most))),
-    scale_rule=["floor"],
-    format=["mxfp4"],
-)
+faulty("no_saturation", says.UNSATURATED, MxQdq(MxQuant(clamp=lambda t, most: t.clamp_max(most))), on="mxfp4 floor")
 faulty(
     "negative_maximum",
-    "only where|saturates",
+    "saturates at -24,",
     MxQdq(MxQuant(clamp=lambda t, most: t.clamp(-24, most))),
-    format=["mxfp6_e3m2"],
-    scale_rule=["floor"],
-    dtype=["float16"],
+    on="mxfp6_e3m2 floor float16",
 )
 faulty(
-    "top_rounds_to_480",
-    "saturate",
-    MxQdq(MxQuant(clamp=lambda t, _: t.clamp(-480, 480))),
-    format=["mxfp8_e4m3"],
-    scale_rule=["even"],
+    "top_rounds_to_480", says.UNSATURATED, MxQdq(MxQuant(clamp=lambda t, _: t.clamp(-480, 480))), on="mxfp8_e4m3 even"
 )
 faulty(
     "results_clamped_to_float16",
-    "amax is from",
+    "saturates at -?655(04|36)$",
     MxQdq(dequantize=MxDequant(store=lambda x, dtype: x.clamp(-65504, 65504).to(dtype))),
-    dtype=["bfloat16"],
-    format=["mxfp6_e2m3"],
+    on="mxfp6_e2m3 bfloat16",
 )
 faulty(
     "never_over_the_input",
-    "mantissa|magnitude",
+    "clamps the result at the row's amax",
     lambda x, format, scale_rule: MxQdq()(x, format, scale_rule).minimum(x.abs().amax(1, keepdim=True)),
-    scale_rule=["even"],
+    on="even",
 )
 
 faulty = shelf.of_kind("zero")
 faulty(
     "zero_block_is_nan",
-    "NaN or Inf|zeros",
+    "only where amax is 0$",
     MxQdq(MxQuant(bounded=lambda e: torch.where(e < -500, 128, e.clamp(-127, 127)))),
-    format=["mxfp6_e3m2"],
-    dtype=["bfloat16"],
+    on="mxfp6_e3m2 bfloat16",
 )
 faulty(
     "constant_blocks_passed_through",
-    "amax",
+    "only in constant blocks",
     lambda x, format, scale_rule: torch.where(
         (x.unflatten(1, (-1, 32)).diff() == 0).all(-1).repeat_interleave(32, 1), x, MxQdq()(x, format, scale_rule)
     ),
@@ -76,137 +62,115 @@ faulty(
 )
 faulty(
     "faint_blocks_passed_through",
-    "amax",
+    "leaves values under 1e-07 unquantized",
     lambda x, format, scale_rule: torch.where(x.abs() < 1e-7, x, MxQdq()(x, format, scale_rule)),
-    dtype=["float32"],
+    on="float32",
 )
 
 faulty = shelf.of_kind("rounding")
-faulty(
-    "ties_up",
-    "ties up",
-    MxQdq(MxQuant(rounding=s.ties_up)),
-    format=["mxfp6_e2m3"],
-    scale_rule=["even"],
-    dtype=["float16"],
-)
-faulty("ties_away_in_bfloat16", says.TIES_AWAY, MxQdq(MxQuant(rounding=s.ties_away)), format=["mxfp4"], numerics=BFLOAT)
+faulty("ties_up", "rounds ties up", MxQdq(MxQuant(rounding=s.ties_up)), on="mxfp6_e2m3 even float16")
+faulty("ties_away_in_bfloat16", says.TIES_AWAY, MxQdq(MxQuant(rounding=s.ties_away)), on="mxfp4", numerics=BFLOAT)
 faulty(
     "five_rounds_up",
-    "ties|only where",
+    "magnitude is 5$",
     MxQdq(MxQuant(clamp=lambda t, most: torch.where(t.abs() == 5, 1.2 * t, t).clamp(-most, most))),
-    format=["mxfp4"],
-    scale_rule=["rceil"],
-    dtype=["bfloat16"],
+    on="mxfp4 rceil bfloat16",
 )
 faulty(
     "subnormal_inputs",
-    "subnormal|only where amax",
+    "flushes subnormal inputs",
     MxQdq(MxQuant(load=s.flush(2.0**-14))),
-    format=["mxfp4"],
-    scale_rule=["ceil"],
-    dtype=["float16"],
+    on="mxfp4 ceil float16",
+    legal_under=FLUSH,
 )
 faulty(
     "input_through_bfloat16",
-    "twice|16-bit|exponent",
+    "rounds twice, first to bfloat16",
     MxQdq(MxQuant(load=s.through(BF16))),
-    dtype=["float16"],
-    format=["mxfp6_e3m2"],
+    on="mxfp6_e3m2 float16",
 )
 faulty(
     "small_negatives_round_down",
-    "magnitude|rounds down",
+    "rounds small negative values down",
     MxQdq(MxQuant(rounding=lambda t: torch.where((t < 0) & (t > -0.5), -1.0, t.round()))),
-    format=["mxfp8_e5m2"],
+    on="mxfp8_e5m2",
 )
 
 faulty = shelf.of_kind("narrow")
 faulty(
     "scale_in_float16",
-    "zero where|small|subnormal",
+    "rounds the scale to float16",
     MxQdq(dequantize=MxDequant(scale=lambda c: e8m0(c).to(F16).float())),
-    dtype=["float16"],
+    on="float16",
 )
 
 faulty = shelf.of_kind("scale")
 faulty(
-    "even_for_floor",
-    "scale rule even",
-    w.given(MxQdq(), scale_rule=lambda _: "even"),
-    scale_rule=["floor"],
-    format=["mxfp8_e5m2"],
+    "even_for_floor", "matches scale rule even", w.given(MxQdq(), scale_rule=lambda _: "even"), on="mxfp8_e5m2 floor"
 )
-faulty("amax_without_abs", "amax", MxQdq(MxQuant(magnitude=torch.relu)), format=["mxfp8_e4m3"], scale_rule=["ceil"])
 faulty(
-    "epsilon_in_amax",
-    "only where amax is",
-    MxQdq(MxQuant(magnitude=lambda x: x.abs().clamp_min(1e-12))),
-    format=["mxfp4"],
+    "amax_without_abs",
+    "takes amax without the absolute value",
+    MxQdq(MxQuant(magnitude=torch.relu)),
+    on="mxfp8_e4m3 ceil",
+)
+faulty(
+    "epsilon_in_amax", "floors amax at 1e-12", MxQdq(MxQuant(magnitude=lambda x: x.abs().clamp_min(1e-12))), on="mxfp4"
 )
 faulty(
     "lane_31",
-    "amax",
+    "amax over only the first 31 of a block",
     MxQdq(MxQuant(magnitude=s.abs_without(31, 32))),
-    format=["mxfp6_e2m3"],
-    scale_rule=["rceil"],
-    dtype=["bfloat16"],
+    on="mxfp6_e2m3 rceil bfloat16",
     where="k % 64 == 0",
 )
 faulty(
     "negative_blocks_unscaled",
-    "abs|scale",
+    "only in blocks that are all negative",
     MxQdq(MxQuant(magnitude=lambda x: torch.where((x < 0).all(-1, keepdim=True), x.abs().amin(-1, True), x.abs()))),
 )
 faulty(
     "applied_twice",
-    "mantissa|amax",
+    "rounds twice, first to e4m3fn",
     lambda x, format, scale_rule: MxQdq()(MxQdq()(x, "mxfp8_e4m3", "rceil"), format, scale_rule),
-    format=["mxfp6_e2m3"],
-    dtype=["float32"],
+    on="mxfp6_e2m3 float32",
 )
 faulty(
     "amax_by_its_high_byte",
-    "rule floor",
+    "matches scale rule floor",
     MxQdq(MxQuant(amax=s.to_bits(3, torch.trunc))),
-    format=["mxfp6_e2m3"],
-    scale_rule=["even"],
+    on="mxfp6_e2m3 even",
 )
 
 faulty = shelf.of_kind("packing")
 faulty(
     "sign_restored_from_the_block",
-    "31 mod 32",
+    "only columns 31 mod 32$",
     w.then(MxQdq(), lambda y: put(y, (..., slice(31, None, 32)), y[:, 31::32].abs())),
-    scale_rule=["ceil"],
+    on="ceil",
 )
 
 faulty = shelf.of_kind("tails")
-faulty(
-    "last_rows_unwritten",
-    says.UNWRITTEN,
-    w.then(MxQdq(), w.unwritten_tail(0, 4)),
-    format=["mxfp4"],
-    scale_rule=["even"],
-    dtype=["bfloat16"],
-)
-faulty(
-    "last_row_repeats", "last row", w.given(MxQdq(), x=ix.repeated(0, -1)), format=["mxfp8_e4m3"], scale_rule=["rceil"]
-)
+faulty("last_rows_unwritten", says.UNWRITTEN, w.then(MxQdq(), w.unwritten_tail(0, 4)), on="mxfp4 even bfloat16")
+faulty("last_row_repeats", "only the last row$", w.given(MxQdq(), x=ix.repeated(0, -1)), on="mxfp8_e4m3 rceil")
 faulty(
     "lane_16_of_amax",
-    "amax",
+    "leaves lane 16 out of amax",
     MxQdq(MxQuant(magnitude=lambda x: ix.repeated(2, 16)(x.abs()))),
-    format=["mxfp6_e3m2"],
-    scale_rule=["ceil"],
-    dtype=["float16"],
+    on="mxfp6_e3m2 ceil float16",
 )
 
 faulty = shelf.of_kind("index")
-faulty("rows_past_255", "last \\d+ rows", w.given(MxQdq(), x=ix.wrapped(0, 256)))
+faulty("rows_past_255", "only the last 3 rows", w.given(MxQdq(), x=ix.wrapped(0, 256)))
 
 faulty = shelf.of_kind("strides")
-faulty("unaligned", says.LAYOUT, w.given(MxQdq(), x=w.aligned_down), scale_rule=["even"])
+faulty("unaligned", says.UNALIGNED, w.given(MxQdq(), x=w.aligned_down), on="even")
 
 faulty = shelf.of_kind("memory")
-faulty("in_place", "changed its input", w.scribbling(MxQdq(), "x"))
+faulty("in_place", "changed its input x$", w.scribbling(MxQdq(), "x"))
+
+shelf.record(
+    undiagnosed="""results_clamped_to_float16 never_over_the_input constant_blocks_passed_through
+        faint_blocks_passed_through input_through_bfloat16 small_negatives_round_down scale_in_float16
+        even_for_floor epsilon_in_amax negative_blocks_unscaled applied_twice lane_16_of_amax"""
+)
