@@ -22,7 +22,7 @@ def selfcheck(
     seeds: Annotated[int, typer.Option(min=1, help="How many seeds.")] = 1,
     jobs: Annotated[int | None, typer.Option("--jobs", "-j", "-n", min=1, help="Processes; one a core.")] = None,
     verbose: Annotated[
-        int, typer.Option("--verbose", "-v", count=True, help="Also list undiagnosed faults; twice, every kernel.")
+        int, typer.Option("--verbose", "-v", count=True, help="Also list poor diagnoses; twice, every kernel.")
     ] = 0,
 ) -> None:
     """Test the harness itself, on kernels that are known to be faulty or legal."""

@@ -28,7 +28,7 @@ def table(outcomes: Sequence[Outcome]) -> Table:
 
 
 def remarks(outcome: Outcome, verbosity: int) -> Iterator[str]:
-    """Wrong verdicts and wrong causes; then also faults that were not diagnosed; then every kernel."""
+    """Wrong verdicts and new wrong causes; then also every diagnosis that falls short; then every kernel."""
     who = f"{outcome.name} (seed {outcome.seed})"
     evidence = [f"    {case}: {said}" for case, said in outcome.failures]
     if not outcome.cases:
@@ -37,7 +37,7 @@ def remarks(outcome: Outcome, verbosity: int) -> Iterator[str]:
         yield f"MISSED {who}: passed all {outcome.cases} cases that it claims"
     elif not outcome.right:
         yield from (f"FALSELY REFUSED {who}", *evidence)
-    elif outcome.misnamed:
+    elif outcome.misnamed and (verbosity or outcome.against_record < 0):
         yield f"wrong cause for {who}: {outcome.misnamed[0]}"
         yield from evidence if verbosity else ()
     elif outcome.kind and verbosity > outcome.named:

@@ -77,6 +77,36 @@ def test_the_command_prints_the_score():
 
 
 @pytest.mark.parametrize(
+    ("flags", "change", "status"),
+    [([], -1, 1), ([], 0, 0), ([], 1, 0), (["--seed", "1"], -1, 0), (["--profile", "standard"], -1, 0)],
+)
+def test_the_default_run_fails_on_a_diagnosis_that_is_worse_than_recorded(monkeypatch, flags, change, status):
+    def trials(selection, seeds, processes):
+        yield [Outcome("a", "op", "zero", seeds[0], 1, [("id", "said")], against_record=change)]
+
+    monkeypatch.setattr("conformance.selfcheck.jobs.run_trials", trials)
+    result = invoke(*flags)
+    assert result.exit_code == status
+    assert ("WORSE THAN RECORDED a: not diagnosed" in result.output) == bool(status)
+
+
+def test_upstream_counts_only_for_a_kernel_that_claims_one_of_its_cases():
+    outcomes = trial.try_op(Selection(names="dequant_(one_code|nibbles_swapped)"), "mx_dequant", 0, with_upstream=True)
+    assert {outcome.name: outcome.upstream for outcome in outcomes} == {
+        "mx_dequant_one_code": None,
+        "mx_dequant_nibbles_swapped": True,
+    }
+
+
+def test_a_choice_claims_its_own_parameter():
+    shelf = Shelf("fp8_quant")
+    shelf.legal("k", print, on="e5m2 token group")
+    assert shelf.kernels["fp8_quant_k"].declaration == {"format": ["e5m2"], "granularity": ["token", "group"]}
+    with pytest.raises(ValueError, match="'tokn' is a choice of 0 parameters"):
+        shelf.legal("typo", print, on="tokn")
+
+
+@pytest.mark.parametrize(
     ("flags", "said"),
     [(["--op", "mx_quand"], "mx_quant"), (["--only", "lgeal"], "legal"), (["-k", "("], "no regular expression")],
 )

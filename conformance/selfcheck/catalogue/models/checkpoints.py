@@ -173,5 +173,5 @@ _faulty("k_scale_unknown", "names", "KV scales are dropped", kv_scales=_only_sin
 _faulty("ignores_by_prefix", "names", "a quantized layer is left unquantized", _ignores_by_prefix)
 _faulty("fused_name_not_ignored", "names", "ignored layer is quantized", _overlooks(lambda entry: "qkv_proj" in entry))
 _faulty("expression_not_ignored", "names", "ignored layer is quantized", _overlooks(lambda entry: entry[:3] == "re:"))
-_faulty("scale_in_other_file_lost", "names", "weight scale is dropped", _scale_in_other_file)
+_faulty("scale_in_other_file_lost", "names", "^a weight scale is dropped", _scale_in_other_file)
 shelf.record(undiagnosed="scale_inv_inverted awq_nibble_order zero_points_lost")
