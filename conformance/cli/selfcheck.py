@@ -18,7 +18,7 @@ def selfcheck(
     seeds: Annotated[int, typer.Option(min=1, help="How many seeds.")] = 1,
     jobs: Annotated[int | None, typer.Option("--jobs", "-j", "-n", min=1, help="Processes; one a core.")] = None,
     verbose: Annotated[
-        int, typer.Option("--verbose", "-v", count=True, help="Also list undiagnosed faults; twice, every kernel.")
+        int, typer.Option("--verbose", "-v", count=True, help="Also list poor diagnoses; twice, every kernel.")
     ] = 0,
 ) -> None:
     """Test the harness itself, on kernels that are known to be faulty or legal."""
@@ -46,6 +46,12 @@ def selfcheck(
             for line in report.remarks(outcome, verbose):
                 typer.echo(line)
         outcomes += finished
+    recorded = [outcome for outcome in outcomes if outcome.held_to_record(profile)]
+    worse = [outcome for outcome in recorded if outcome.against_record < 0]
+    for outcome in worse:
+        typer.echo("\n".join(report.regression(outcome)))
+    if verbose and (better := [outcome.name for outcome in recorded if outcome.against_record > 0]):
+        typer.echo(f"better than recorded: {', '.join(better)}")
     Console(width=100).print(report.table(outcomes))
     typer.echo(report.summary(outcomes, all_seeds))
-    raise typer.Exit(0 if all(outcome.right for outcome in outcomes) else 1)
+    raise typer.Exit(0 if all(outcome.right for outcome in outcomes) and not worse else 1)

@@ -33,10 +33,16 @@ def test_the_catalogue_has_every_kind_of_fault_and_both_sides_of_every_kernel_op
 
 def test_kernels_share_no_code_with_the_judge():
     """The loaders are no kernels: their faults are planted in what the reference reader gives."""
-    judge = ("conformance.references", "conformance.formats", "conformance.checks", "conformance.ops")
+    judge = (
+        "conformance.references",
+        "conformance.formats",
+        "conformance.bounds",
+        "conformance.judging",
+        "conformance.op",
+    )
     for folder in ("kernels", "catalogue"):
-        for file in (Path(selfcheck.__file__).parent / folder).glob("*.py"):
-            if f"{folder}/{file.name}" in ("kernels/loaders.py", "catalogue/models.py"):
+        for file in (Path(selfcheck.__file__).parent / folder).rglob("*.py"):
+            if file.parent.name == "models":
                 continue
             imports = [node for node in ast.walk(ast.parse(file.read_text())) if isinstance(node, ast.ImportFrom)]
             assert not [node.module for node in imports if node.module.startswith(judge)], file
@@ -68,6 +74,36 @@ def test_the_command_prints_the_score():
     assert result.exit_code == 0
     assert "only where the code is 33" in result.output
     assert "Caught 1 of 1 faulty kernels, 100% with the right cause or place; refused 0 of 1" in result.output
+
+
+@pytest.mark.parametrize(
+    ("flags", "change", "status"),
+    [([], -1, 1), ([], 0, 0), ([], 1, 0), (["--seed", "1"], -1, 0), (["--profile", "standard"], -1, 0)],
+)
+def test_the_default_run_fails_on_a_diagnosis_that_is_worse_than_recorded(monkeypatch, flags, change, status):
+    def trials(selection, seeds, processes):
+        yield [Outcome("a", "op", "zero", seeds[0], 1, [("id", "said")], against_record=change)]
+
+    monkeypatch.setattr("conformance.selfcheck.jobs.run_trials", trials)
+    result = invoke(*flags)
+    assert result.exit_code == status
+    assert ("WORSE THAN RECORDED a: not diagnosed" in result.output) == bool(status)
+
+
+def test_upstream_counts_only_for_a_kernel_that_claims_one_of_its_cases():
+    outcomes = trial.try_op(Selection(names="dequant_(one_code|nibbles_swapped)"), "mx_dequant", 0, with_upstream=True)
+    assert {outcome.name: outcome.upstream for outcome in outcomes} == {
+        "mx_dequant_one_code": None,
+        "mx_dequant_nibbles_swapped": True,
+    }
+
+
+def test_a_choice_claims_its_own_parameter():
+    shelf = Shelf("fp8_quant")
+    shelf.legal("k", print, on="e5m2 token group")
+    assert shelf.kernels["fp8_quant_k"].declaration == {"format": ["e5m2"], "granularity": ["token", "group"]}
+    with pytest.raises(ValueError, match="'tokn' is a choice of 0 parameters"):
+        shelf.legal("typo", print, on="tokn")
 
 
 @pytest.mark.parametrize(

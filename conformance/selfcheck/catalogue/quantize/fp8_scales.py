@@ -1,0 +1,265 @@
+"""The FP8 quantizer: the faults of its scales, indices and memory."""
+
+import torch
+from torch import Tensor
+
+from conformance.api import Numerics
+from conformance.selfcheck.catalogue import says
+from conformance.selfcheck.catalogue.declared import BFLOAT
+from conformance.selfcheck.catalogue.quantize.fp8 import FLOORED, NO_OPTIONS, VLLM_FLOOR, shelf
+from conformance.selfcheck.kernels import indexing as ix
+from conformance.selfcheck.kernels import steps as s
+from conformance.selfcheck.kernels import wrappers as w
+from conformance.selfcheck.kernels.fp8 import Fp8Quant
+from conformance.selfcheck.kernels.steps import put
+from conformance.selfcheck.shelf import Run
+
+
+def second_greatest(x: Tensor) -> Tensor:
+    """Takes a value that stands eight times over all the others in its row for an outlier."""
+    size = x.abs()
+    return size if x.shape[-1] < 2 else size.minimum(8 * size.topk(2).values[..., 1:])
+
+
+def last_scale_from_neighbour(scale: Tensor) -> Tensor:
+    return put(scale, (-1, -1), scale[-1, -2]) if len(scale) and scale.shape[1] > 2 else scale
+
+
+def first_elements(count: int) -> s.Step:
+    """A reduction with a capped grid and no loop."""
+    return lambda x: put(x.abs().flatten(), slice(count, None), 0).view(x.shape)
+
+
+def half_a_wave(x: Tensor) -> Tensor:
+    """A reduction written for 32 lanes, on a wave of 64 that each hold eight elements."""
+    return x.abs() * (torch.arange(x.shape[-1]) % 512 < 256)
+
+
+def amax_of_rows_and_slack(x: Tensor) -> Tensor:
+    """A last vector load that runs past the tensor, reduced by `fmax`."""
+    excess = w.beyond(x, -x.numel() % 8).abs().nan_to_num(0.0)
+    return excess.max() if len(excess) else torch.tensor(0.0)
+
+
+def reads_past_the_end(x: Tensor, format: str, granularity: str) -> tuple[Tensor, Tensor]:
+    kernel = Fp8Quant(amax=lambda amax: torch.fmax(amax, amax_of_rows_and_slack(x)))
+    return kernel(x, format, granularity, None, None, None, None)
+
+
+def never_reset() -> Run:
+    """The tensor's amax is gathered by an atomic maximum into a buffer that is cleared only once."""
+    greatest = torch.zeros(1, 1)
+    return Fp8Quant(amax=lambda amax: greatest.copy_(greatest.fmax(amax)).clone())
+
+
+faulty = shelf.of_kind("scale")
+faulty("amax_without_abs", "takes amax without the absolute value", Fp8Quant(magnitude=torch.relu), on="tensor")
+faulty(
+    "amax_without_tail",
+    "leaves the last 3 columns out of amax",
+    Fp8Quant(magnitude=lambda x: s.without_tail(8)(x.abs())),
+    on="e4m3fn token",
+)
+faulty(
+    "amax_of_first_1024", says.PARTIAL_AMAX, Fp8Quant(magnitude=s.abs_without(1024)), on="token", where="k % 128 == 0"
+)
+faulty(
+    "amax_without_last_row",
+    says.PARTIAL_AMAX,
+    Fp8Quant(magnitude=lambda x: put(x.abs(), slice(max(len(x) - 1, 32), None), 0)),
+    on="block",
+)
+faulty("epsilon_added", "adds an epsilon to amax", Fp8Quant(amax=lambda amax: amax + 1e-10))
+faulty(
+    "undeclared_floor",
+    r"floors the scale at 4\.3",
+    FLOORED,
+    on="token float16",
+    legal_under=Numerics(min_scale=VLLM_FLOOR),
+)
+faulty(
+    "power_of_two_scale",
+    "rounds the scale up to a power of two",
+    Fp8Quant(scale_of=lambda amax, most: (amax / most).log2().ceil().exp2()),
+    on="group",
+    numerics=BFLOAT,
+)
+faulty(
+    "lane_31",
+    says.PARTIAL_AMAX,
+    Fp8Quant(magnitude=s.abs_without(31, 32)),
+    on="e4m3fnuz group bfloat16",
+    group_size=[128],
+    where="k % 128 == 0",
+)
+faulty(
+    "static_scale_floored",
+    "floors the static scale",
+    Fp8Quant(applied=lambda scale: scale.clamp_min(1e-4)),
+    on="e4m3fn tensor bfloat16",
+    numerics=Numerics(min_scale=1e-4),
+)
+faulty("maximum_of_447", r"scale is 1\.0022×", Fp8Quant(limit=lambda _: 447.0), on="e4m3fn tensor float32")
+faulty(
+    "floor_on_amax",
+    "floors amax, not the scale",
+    Fp8Quant(amax=lambda amax: amax.clamp_min(1e-6)),
+    on="e5m2 group",
+    numerics=Numerics(min_scale=1e-6),
+)
+faulty(
+    "bound_as_a_floor_too",
+    "floors amax at scale_ub",
+    Fp8Quant(bounded=lambda amax, bound: amax.clamp(bound / 448, bound)),
+    on="token",
+)
+faulty(
+    "floor_before_the_division",
+    "floors amax, not the scale",
+    Fp8Quant(amax=lambda amax: amax.clamp_min(VLLM_FLOOR)),
+    on="token",
+    numerics=Numerics(min_scale=VLLM_FLOOR),
+)
+faulty("outliers_clipped", says.PARTIAL_AMAX, Fp8Quant(magnitude=second_greatest), on="token")
+faulty(
+    "scale_capped_at_one",
+    "caps the scale at 1$",
+    Fp8Quant(scale_of=lambda amax, most: (amax / most).clamp_max(1)),
+    on="block",
+)
+faulty(
+    "epsilon_in_the_divisor",
+    "adds an epsilon to the divisor",
+    Fp8Quant(applied=lambda scale: scale + 1e-8),
+    on="e4m3fnuz tensor",
+)
+faulty("scale_shared_by_two_rows", "only rows 1 mod 2$", Fp8Quant(applied=ix.evens(0)), on="e5m2fnuz token")
+faulty("margin_on_amax", r"scale is 1\.00001\d*×", Fp8Quant(amax=lambda amax: amax * (1 + 2.0**-16)), on="tensor")
+
+faulty = shelf.of_kind("factor")
+faulty("bound_ignored", "ignores scale_ub", Fp8Quant(bounded=lambda amax, _: amax))
+faulty(
+    "bound_on_scale",
+    "bounds the scale by scale_ub, not amax",
+    Fp8Quant(bounded=lambda amax, bound: amax.clamp_max(bound * 448)),
+    on="e4m3fn token",
+)
+faulty("static_scale_ignored", "ignores the static scale", w.given(Fp8Quant(), scale=lambda _: None), on="block")
+faulty(
+    "bound_in_groups", "ignores scale_ub", w.given(Fp8Quant(), scale_ub=lambda _: None), on="e4m3fnuz group bfloat16"
+)
+faulty(
+    "scale_of_even_group",
+    "only columns 64 to 127( mod 128)?$",
+    Fp8Quant(applied=ix.evens(1)),
+    on="group",
+    group_size=[64],
+)
+faulty(
+    "scale_of_row_0",
+    "uses the first row's scale throughout",
+    Fp8Quant(applied=lambda scale: scale[:1].expand_as(scale)),
+    on="token float32",
+    where="m > 8",
+)
+faulty(
+    "bound_in_16_bits",
+    "rounds scale_ub to bfloat16",
+    Fp8Quant(bounded=lambda amax, bound: amax.clamp_max(s.scalar_in_bfloat16(bound))),
+    legal_under=BFLOAT,
+)
+faulty(
+    "bound_ignored_in_blocks",
+    "ignores scale_ub",
+    w.only_if(lambda a: a["granularity"] == "block", w.given(Fp8Quant(), scale_ub=lambda _: None), Fp8Quant()),
+)
+faulty(
+    "static_scale_returned_inverted",
+    "returns the reciprocal of the scale",
+    w.only_if(lambda a: a["scale"] is not None, w.then(Fp8Quant(), torch.reciprocal, 1), Fp8Quant()),
+    on="group",
+)
+
+faulty = shelf.of_kind("packing")
+faulty(
+    "scales_column_major",
+    "scale is stored transposed",
+    w.then(Fp8Quant(), ix.transposed_in_place, output=1),
+    on="e4m3fnuz block float16",
+)
+
+faulty = shelf.of_kind("tails")
+faulty("last_group_scale", "only the last (row|32 columns)$", Fp8Quant(applied=last_scale_from_neighbour), on="group")
+faulty("tail_unwritten", says.UNWRITTEN, w.then(Fp8Quant(), w.unwritten_tail(1, 16)), on="group float32")
+faulty("row_128", "only row 128$", w.given(Fp8Quant(), x=ix.repeated(0, 128)), on="e5m2 token")
+faulty(
+    "tail_rounds_down",
+    "only the last 3 columns",
+    Fp8Quant(
+        rounding=lambda t: put(
+            t.round(), (..., slice(s.whole(t.shape[-1], 4), None)), t[..., s.whole(t.shape[-1], 4) :].trunc()
+        )
+    ),
+    on="e5m2fnuz token",
+)
+faulty("amax_of_a_capped_grid", says.PARTIAL_AMAX, Fp8Quant(magnitude=first_elements(1 << 16)), on="tensor")
+faulty(
+    "padding_counts_as_ones",
+    "floors amax at 1$",
+    w.only_if(lambda a: (a["pad_rows_to"] or 0) > len(a["x"]), Fp8Quant(amax=lambda x: x.clamp_min(1)), Fp8Quant()),
+)
+faulty(
+    "amax_of_half_a_wave",
+    "leaves (some elements|the last 11 columns) out of amax",
+    Fp8Quant(magnitude=half_a_wave),
+    on="token",
+)
+faulty(
+    "last_group_takes_the_one_before",
+    "only the last 128 columns",
+    Fp8Quant(applied=ix.repeated(1, -1)),
+    on="e5m2 group float32",
+)
+faulty(
+    "padding_before_the_rows",
+    "shifts the rows by 1$",
+    w.then(Fp8Quant(), lambda q: q.view(torch.uint8).roll(int(len(q) == 17), 0).view(q.dtype)),
+    on="token",
+    where="m < 17",
+)
+faulty("last_column_stale", says.UNWRITTEN, w.then(Fp8Quant(), w.unwritten_tail(1, 2)), on="e4m3fnuz block bfloat16")
+faulty("amax_of_every_other", says.PARTIAL_AMAX, Fp8Quant(magnitude=s.abs_without(1, 2)), on="group float32")
+
+faulty = shelf.of_kind("index")
+faulty("rows_stop_at_1023", "only the last (6|3076) scale rows", w.given(Fp8Quant(), x=ix.clamped(0, 1023)), on="token")
+faulty(
+    "32_bit_index",
+    says.INDEX_32,
+    w.wrapping(Fp8Quant(), "x", 7168),
+    on="e4m3fn token",
+    profile="full",
+    where="k == 7168",
+    without=["scale", "pad_rows_to"],
+)
+
+faulty = shelf.of_kind("strides")
+faulty("inner_stride", says.INNER_STRIDE, w.given(Fp8Quant(), x=w.as_if_unit_stride), on="block")
+faulty("unaligned", says.UNALIGNED, w.given(Fp8Quant(), x=w.aligned_down), on="bfloat16", without=NO_OPTIONS)
+faulty(
+    "square_scales_transposed", "scale is stored transposed", w.then(Fp8Quant(), ix.square_transposed, 1), on="block"
+)
+
+faulty = shelf.of_kind("memory")
+faulty("reads_past_the_end", says.STALE, reads_past_the_end, on="tensor")
+faulty("overrun", says.OVERRUN, w.then(Fp8Quant(), w.overrunning(16)), on="e4m3fn")
+faulty("amax_never_reset", says.EARLIER_CALL, never_reset(), on="tensor")
+
+shelf.record(
+    undiagnosed="""epsilon_added static_scale_floored maximum_of_447 floor_on_amax bound_as_a_floor_too
+        floor_before_the_division outliers_clipped scale_capped_at_one epsilon_in_the_divisor
+        scale_shared_by_two_rows margin_on_amax bound_ignored bound_on_scale bound_in_groups scale_of_row_0
+        bound_ignored_in_blocks row_128 padding_counts_as_ones padding_before_the_rows amax_of_every_other
+        amax_never_reset""",
+    misdiagnosed="""epsilon_added lane_31 static_scale_floored maximum_of_447 floor_on_amax bound_as_a_floor_too
+        floor_before_the_division epsilon_in_the_divisor margin_on_amax padding_counts_as_ones""",
+)
