@@ -1,5 +1,7 @@
 """For each module of an earlier release, the modules that now hold its names."""
 
+_BATCHES = """attention_merge awq corners dispatch fp8 fp8_codes fusions gguf guards huge indexing moe_parts mx
+    persistent ports refactors scaled_products slips small_integers widths"""
 HOMES = {
     "bench.work": "_released.functions",
     "checks": "",
@@ -65,6 +67,8 @@ HOMES = {
     "running": "engine",
     "running.gate": "executors.gate",
     "running.plan": "engine.scheduler cases.tasks executors.discovery",
+    **dict.fromkeys((f"selfcheck.catalogue.{batch}" for batch in _BATCHES.split()), "selfcheck.catalogue"),
+    "selfcheck.kernels.loaders": "selfcheck.catalogue.models.engine",
     "sources": "",
     "sources.files": "files.tensors.reading",
     "sources.headers": "files.tensors.headers",
