@@ -57,7 +57,7 @@ def command_flags():
     }
 
 
-def run_kernels(project, pins, *flags, **env):
+def run_kernels(project, pins, **env):
     """The result of each kernel on each of its cases, by (kernel, id), from one `conformance run`."""
     pairs = [(name, case) for name, kernel in pins["kernels"].items() for case in kernel["cases"]]
     cases = [pins["entries"][case] for case in dict.fromkeys(case for _, case in pairs)]
@@ -67,6 +67,6 @@ def run_kernels(project, pins, *flags, **env):
     alone = [f"conformance.selfcheck.catalogue:{name}" for name, kernel in pins["kernels"].items() if kernel["alone"]]
     backends = [f"--backend={spec}" for spec in ("catalogued:Together", *alone)]
     env["OMP_NUM_THREADS"] = "1"  # so that no sum's order depends on the number of cores
-    run = project.run("-pcatalogued", "-q", "--tb=no", *flags, *backends, backends=(), suite="pinned.yaml", env=env)
+    run = project.run("-pcatalogued", "-q", "--tb=no", *backends, backends=(), suite="pinned.yaml", env=env)
     assert run.results and run.results["complete"], run.output[-3000:]
     return {(case["method" if case["backend"] == "Together" else "backend"], case["id"]): case for case in run.cases()}

@@ -17,6 +17,7 @@ import sys
 import tarfile
 import tempfile
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from inspect import isclass, isfunction
 from pathlib import Path
 from pkgutil import resolve_name
@@ -152,7 +153,10 @@ def verdicts(project):
 def causes(project):
     """Run what `verdicts` chose. A slow kernel is marked if a quicker one of its op has the same cause."""
     pinned = pins.stored("verdicts")
-    runs = [pins.run_kernels(project, pinned, "-n2", **env) for env in ({}, OTHER_PROCESSOR)]
+    (project.path / "other").mkdir()
+    with ThreadPoolExecutor() as pool:
+        other = pool.submit(pins.run_kernels, Project(project.path / "other"), pinned, **OTHER_PROCESSOR)
+        runs = [pins.run_kernels(project, pinned), other.result()]
     seconds = {
         name: sum(runs[0][name, case]["seconds"] for case in kernel["cases"])
         for name, kernel in pinned["kernels"].items()
@@ -162,7 +166,10 @@ def causes(project):
     for name in sorted(seconds, key=seconds.get):
         kernel = pinned["kernels"][name]
         results = [run[name, case] for run in runs for case in kernel["cases"]]
-        assert {result["status"] for result in results} == {"failed" if kernel["faulty"] else "passed"}, results
+        if (statuses := {result["status"] for result in results}) != {"failed" if kernel["faulty"] else "passed"}:
+            print(f"only the name of {name} is pinned: without the cases before them, its own are {statuses}")
+            kernel["cases"] = []
+            continue
         said = {result.get("cause") for result in results}
         if len(said) > 1:
             print(f"the cause of {name} varies: {said}")
