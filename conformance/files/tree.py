@@ -3,7 +3,7 @@
 It is built from the parser's events, so that the limits hold before anything is expanded and no tag runs code.
 """
 
-import codecs
+import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -15,10 +15,6 @@ MOST_DEPTH = 32
 MOST_VALUES = 1_000_000
 
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"), (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16"),
-)  # fmt: skip
 _WORDS = {
     **dict.fromkeys(("", "~", "null")),
     **dict.fromkeys(("true", "yes", "on"), True),
@@ -67,15 +63,9 @@ class Node:
 
 def decode(content: bytes) -> str:
     """The text of a file in UTF-8, UTF-16, UTF-32 or Windows' own encoding, without what editors add unseen."""
-    encoding = next((name for mark, name in _MARKS if content.startswith(mark)), None)
-    if encoding is None and len(content) > 1 and content[:2].count(0) == 1:
-        encoding = "utf-16-be" if content[0] == 0 else "utf-16-le"
-    try:
-        text = content.decode(encoding or "utf-8")
-    except UnicodeDecodeError:
-        if encoding:
-            raise Unreadable((1, f"it starts as {encoding.upper()} but is damaged or truncated")) from None
-        text = content.decode("cp1252", errors="replace")
+    from bs4.dammit import UnicodeDammit  # workers read no file, and need not load it
+
+    text = UnicodeDammit(content, user_encodings=[json.detect_encoding(content), "cp1252"]).unicode_markup or ""
     text = re.sub("\r\n?", "\n", text.rstrip("\0\x1a")).replace("\xa0", " ")
     return text.replace("\ufeff", "").replace("\u200b", "")
 
@@ -84,7 +74,8 @@ def parse(text: str) -> tuple[Node, list[tuple[int, str]]]:
     """The root, and the mistakes that did not stop the reading. Raises `Unreadable`."""
     if control := _CONTROL.search(text):
         line = text.count("\n", 0, control.start()) + 1
-        raise Unreadable((line, f"this is no YAML text: it holds the control character {control.group()!r}"))
+        found = f"it holds the control character {control.group()!r}"
+        raise Unreadable((line, f"this is no YAML text, or it is damaged or truncated: {found}"))
     builder = _Builder(yaml.parse(text, _Loader))
     try:
         return builder.root(), builder.mistakes

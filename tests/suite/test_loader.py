@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from conformance.cases.shipped import data_root, load_cases, shipped_files, suite_files
 from conformance.cases.suites import load_suite, make_case
 from conformance.errors import InputError
+from conformance.files.tree import decode
 from conformance.ops import all_ops
 
 CLEAN = """\
@@ -133,6 +134,14 @@ cases:
     assert len(found) == len(expected), found
     for got, (line, text) in zip(found, expected, strict=True):
         assert got.startswith(f"{line}: ") and text in got
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be", "cp1252"])
+def test_no_character_is_misread_in_the_shortest_file(encoding):
+    marks = [""] if encoding == "cp1252" else ["", "\ufeff"]
+    for character in bytes(range(0x80, 0x100)).decode("cp1252", "ignore").replace("\xa0", ""):
+        for text in (f"a: {character}", f"# 4 {character} 8\n"):
+            assert [decode((mark + text).encode(encoding)) for mark in marks] == [text] * len(marks)
 
 
 BOMB = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(f"a{i}: &a{i} [{f'*a{i - 1}, ' * 9}]\n" for i in range(1, 12))
