@@ -37,6 +37,9 @@ def build_app() -> typer.Typer:
 
 
 def main() -> None:
+    if sys.platform == "win32":
+        typer.echo("error: conformance needs Linux, as it runs kernels in forked processes. Use WSL 2.", err=True)
+        sys.exit(USAGE_ERROR)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal that lacks a character must not end the command
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -30,7 +30,7 @@ def _load(name: str, remedy: str) -> tvm_ffi.Module:
 
 @functools.cache
 def _cpu_library(name: str) -> tvm_ffi.Module:
-    return _load(name, "install quant-conformance with pip, which compiles it")
+    return _load(name, "install a C++20 compiler such as g++, then quant-conformance again with CONFORMANCE_CPU=ON")
 
 
 @functools.cache
