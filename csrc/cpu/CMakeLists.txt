@@ -1,7 +1,7 @@
 # The same sources make a portable library and, on x86-64, one for AVX2. Python loads the one that the CPU can run.
 set(sources
-  attention.cpp awq.cpp awq_layer.cpp fp8.cpp gguf.cpp gguf_int8.cpp integers.cpp mx.cpp product.cpp router.cpp
-  runtime.cpp tile.cpp)
+  attention.cpp awq.cpp awq_layer.cpp fp8.cpp gemm.cpp gguf.cpp gguf_int8.cpp integers.cpp microkernel.cpp mx.cpp
+  router.cpp runtime.cpp)
 find_package(OpenMP COMPONENTS CXX)
 if(NOT OpenMP_CXX_FOUND)
   message(WARNING "No OpenMP, so the CPU kernels will use one thread.")

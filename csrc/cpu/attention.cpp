@@ -1,10 +1,10 @@
-// Causal attention with a running softmax. Queries lie along the lanes, so that the softmax needs no reduction across
+// Causal attention with an online softmax. Queries lie along the lanes, so that the softmax needs no reduction across
 // them, and keys and values are used as the rows that they are stored in.
 #include <vector>
 
 #include "cpu/codes.h"
+#include "cpu/microkernel.h"
 #include "cpu/runtime.h"
-#include "cpu/tile.h"
 
 namespace qc {
 namespace {
@@ -24,7 +24,7 @@ struct Task {
 struct alignas(64) Workspace {
   struct Panel {
     float q[kQk][kPanel], out[kV][kPanel];
-    Floats peak[kVectors], mass[kVectors];
+    Floats row_max[kVectors], row_sum[kVectors];
   } panels[kPanels];
   float k[kKeys][kQk], v[kKeys][kVStride], scores[kKeys][kPanel];
 };
@@ -38,26 +38,26 @@ void read_row(const Tensor& from, int64_t row, int width, float* to) {
   read_floats(from, row * width, width, to);
 }
 
-// Turns `keys` rows of scores into weights, of which lane j sees `visible + j`, and rescales what came before.
+// Turns `keys` rows of scores into probabilities, of which lane j sees `visible + j`, and rescales what came before.
 void softmax_step(float (*scores)[kPanel], int keys, int visible, float scale, Workspace::Panel& panel) {
   for (int i = 0; i < kVectors; ++i) {
     Ints seen;
     for (int lane = 0; lane < kLanes; ++lane) seen[lane] = visible + i * kLanes + lane;
-    Floats peak = panel.peak[i], mass = {};
+    Floats row_max = panel.row_max[i], row_sum = {};
     for (int key = 0; key < keys; ++key) {
       const Floats logit = key < seen ? load(scores[key] + i * kLanes) * scale : splat(-INFINITY);
       store(scores[key] + i * kLanes, logit);
-      peak = greater(logit, peak);
+      row_max = greater(logit, row_max);
     }
     for (int key = 0; key < keys; ++key) {
-      const Floats weight = exp2_negative(load(scores[key] + i * kLanes) - peak);
+      const Floats weight = exp2_negative(load(scores[key] + i * kLanes) - row_max);
       store(scores[key] + i * kLanes, weight);
-      mass += weight;
+      row_sum += weight;
     }
-    const Floats decay = exp2_negative(panel.peak[i] - peak);
-    panel.peak[i] = peak;
-    panel.mass[i] = panel.mass[i] * decay + mass;
-    for (float* row : panel.out) store(row + i * kLanes, load(row + i * kLanes) * decay);
+    const Floats correction = exp2_negative(panel.row_max[i] - row_max);
+    panel.row_max[i] = row_max;
+    panel.row_sum[i] = panel.row_sum[i] * correction + row_sum;
+    for (float* row : panel.out) store(row + i * kLanes, load(row + i * kLanes) * correction);
   }
 }
 
@@ -71,7 +71,7 @@ struct Attention {
     for (int p = 0; p * kPanel < task.queries; ++p) {
       Workspace::Panel& panel = work.panels[p];
       memset(panel.out, 0, sizeof panel.out);
-      for (int i = 0; i < kVectors; ++i) panel.peak[i] = splat(-FLT_MAX), panel.mass[i] = Floats{};
+      for (int i = 0; i < kVectors; ++i) panel.row_max[i] = splat(-FLT_MAX), panel.row_sum[i] = Floats{};
       for (int lane = 0; lane < kPanel; ++lane) {
         float values[kQk] = {};
         if (p * kPanel + lane < task.queries) read_row(q, row(task.query + p * kPanel + lane, head), kQk, values);
@@ -93,23 +93,24 @@ struct Attention {
         const int visible = std::clamp<int64_t>(task.visible + p * kPanel - first, -kPanel, kKeys);
         const int keys = std::min(count, visible + kPanel - 1);
         if (keys <= 0) continue;
-        multiply({work.k[0], kQk, 1, panel.q[0], work.scores[0], kPanel, keys, kQk, false});
+        microkernel({work.k[0], kQk, 1, panel.q[0], work.scores[0], kPanel, keys, kQk, false});
         softmax_step(work.scores, keys, visible, logit_scale, panel);
-        multiply({work.v[0], 1, kVStride, work.scores[0], panel.out[0], kPanel, kV, keys, true});
+        microkernel({work.v[0], 1, kVStride, work.scores[0], panel.out[0], kPanel, kV, keys, true});
       }
     }
   }
 
-  void finish(const Task& task, int64_t head, const Workspace& work) const {
+  void epilogue(const Task& task, int64_t head, const Workspace& work) const {
     for (int query = 0; query < task.queries; ++query) {
       const Workspace::Panel& panel = work.panels[query / kPanel];
       const int lane = query % kPanel;
-      const float mass = panel.mass[lane / kLanes][lane % kLanes], peak = panel.peak[lane / kLanes][lane % kLanes];
-      const double factor = double(v_scale) / mass;
+      const float row_sum = panel.row_sum[lane / kLanes][lane % kLanes],
+                  row_max = panel.row_max[lane / kLanes][lane % kLanes];
+      const double factor = double(v_scale) / row_sum;
       float values[kV];
       for (int d = 0; d < kV; ++d) values[d] = float(panel.out[d][lane] * factor);
       write_floats(values, kV, out, row(task.query + query, head) * kV);
-      if (lse) lse.as<float>()[row(task.query + query, head)] = float(peak / kLog2E + log(double(mass)));
+      if (lse) lse.as<float>()[row(task.query + query, head)] = float(row_max / kLog2E + log(double(row_sum)));
     }
   }
 };
@@ -138,7 +139,7 @@ void mla_prefill(const Context& context, Tensor q, Tensor k, Tensor v, Tensor cu
     Workspace& work = workspaces[thread_index()];
     attention.start(task, index / count, work);
     attention.attend(task, index / count, work);
-    attention.finish(task, index / count, work);
+    attention.epilogue(task, index / count, work);
   });
 }
 
@@ -156,8 +157,8 @@ void attention_merge(const Context& context, Tensor out_a, Tensor lse_a, Tensor 
           if (lse) lse.as<float>()[row] = float(a == -INFINITY ? b : a);
           continue;
         }
-        const double less = exp(-fabs(a - b)), mass = 1 + less;
-        const float of_x = float((a < b ? less : 1) / mass), of_y = float((a < b ? 1 : less) / mass);
+        const double less = exp(-fabs(a - b)), row_sum = 1 + less;
+        const float of_x = float((a < b ? less : 1) / row_sum), of_y = float((a < b ? 1 : less) / row_sum);
         int64_t i = 0;
         for (; i + kLanes <= width; i += kLanes) store(to + i, load(x + i) * of_x + load(y + i) * of_y);
         for (; i < width; ++i) to[i] = from_float<T>(to_float(x[i]) * of_x + to_float(y[i]) * of_y);

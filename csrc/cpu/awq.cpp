@@ -59,15 +59,15 @@ void activate(const float* gate, const float* up, int64_t count, float* out) {
 }  // namespace
 
 void awq_dequant(const Context& context, Tensor weight, Tensor scales, Tensor zeros, Tensor out) {
-  constexpr int kRows = 32, kStrip = AwqLayer::kStrip;
+  constexpr int kRows = 32, kTileN = AwqLayer::kTileN;
   const AwqLayer layer(weight, scales, zeros);
   const int64_t n = layer.outputs();
   parallel_for(context, layer.inputs(), kRows, [&](int64_t begin, int64_t end) {
-    alignas(64) float values[kRows * kStrip];
-    for (int64_t column = 0; column < n; column += kStrip) {
-      layer.decode(begin, end - begin, column / kStrip, values, kStrip, 32);
+    alignas(64) float values[kRows * kTileN];
+    for (int64_t column = 0; column < n; column += kTileN) {
+      layer.decode(begin, end - begin, column / kTileN, values, kTileN, 32);
       for (int64_t row = begin; row < end; ++row) {
-        write_floats(values + (row - begin) * kStrip, std::min<int64_t>(kStrip, n - column), out, row * n + column);
+        write_floats(values + (row - begin) * kTileN, std::min<int64_t>(kTileN, n - column), out, row * n + column);
       }
     }
   });

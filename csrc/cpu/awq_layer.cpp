@@ -1,17 +1,17 @@
 #include "cpu/awq_layer.h"
 
+#include "cpu/microkernel.h"
 #include "cpu/runtime.h"
 #include "cpu/simd.h"
-#include "cpu/tile.h"
 
 namespace qc {
 namespace {
 
-constexpr int kStrip = AwqLayer::kStrip, kStripWords = kStrip / 8;
+constexpr int kTileN = AwqLayer::kTileN, kTileWords = kTileN / 8;
 // Up to this many rows, multiplying by the packed weights beats decoding them first.
-constexpr int kFewRows = 24;
-// The packed product takes this many rows of W at a time, across up to this many strips.
-constexpr int kDepth = 32, kSlab = 8;
+constexpr int kSmallM = 24;
+// The packed GEMM takes this many rows of W at a time, across up to this many N tiles.
+constexpr int kDepth = 32, kTilesPerTask = 8;
 // The bits of 2^23, whose mantissa holds an integer as it is.
 constexpr uint32_t kInteger = 0x4b000000;
 
@@ -28,10 +28,10 @@ QC_INLINE void unpack_word(uint32_t word, Floats* out) {
   }
 }
 
-// A strip's values by nibble, then by word, which is the order that masking a vector of words gives.
-using Planes = float[8][kStripWords];
+// An N tile's values by nibble, then by word, which is the order that masking a vector of words gives.
+using Planes = float[8][kTileWords];
 
-// Up to kDepth rows of W in one group, by one strip, against some rows of x.
+// Up to kDepth rows of W in one group, by one N tile, against some rows of x.
 struct Packed {
   const uint32_t* weight;
   int64_t words, depth, ahead;
@@ -46,7 +46,7 @@ template <int Lanes, int Rows>
 QC_INLINE void add_rows(const Packed& p, int row) {
   using V = Vector<float, Lanes>;
   using Words = Vector<uint32_t, Lanes>;
-  for (int word = 0; word < kStripWords; word += Lanes) {
+  for (int word = 0; word < kTileWords; word += Lanes) {
     for (int half = 0; half < 2; ++half) {
       V sums[Rows][4] = {};
       const uint32_t* weight = p.weight + word;
@@ -95,12 +95,12 @@ void add_packed(const Packed& p, int rows) {
   add_all<kLanes, 3, 2, 1>(p, rows);
 }
 
-// A strip of one group's zeros and scales, as `Packed` holds them.
+// An N tile of one group's zeros and scales, as `Packed` holds them.
 void to_planes(const uint32_t* zeros, const float* scales, Planes& zero_planes, Planes& scale_planes) {
   QC_UNROLL
   for (int i = 0; i < 8; ++i) {
     QC_UNROLL
-    for (int word = 0; word < kStripWords; word += kLanes) {
+    for (int word = 0; word < kTileWords; word += kLanes) {
       write(zero_planes[i] + word,
             (read<Vector<uint32_t, kLanes>>(zeros + word) >> i / 4 * 16 & 15u << i % 4 * 4) | kInteger);
       Floats plane;
@@ -122,14 +122,14 @@ AwqLayer::AwqLayer(Tensor weight, Tensor scales, Tensor zeros, int64_t expert)
   first_scale_ = expert * groups * outputs();
 }
 
-void AwqLayer::decode(int64_t first, int64_t count, int64_t strip, float* out, int64_t row_stride,
+void AwqLayer::decode(int64_t first, int64_t count, int64_t n_tile, float* out, int64_t row_stride,
                       int64_t panel_stride) const {
   constexpr int kParts = 8 / kLanes;
-  const int64_t start = strip * kStripWords, words = std::min<int64_t>(kStripWords, words_ - start);
+  const int64_t start = n_tile * kTileWords, words = std::min<int64_t>(kTileWords, words_ - start);
   for (int64_t row = first, last = first + count; row < last;) {
     const int64_t group = row / group_size_, stop = std::min(last, (group + 1) * group_size_);
-    float scales[kStrip];
-    Floats zeros[kStripWords][kParts];
+    float scales[kTileN];
+    Floats zeros[kTileWords][kParts];
     read_floats(scales_, first_scale_ + 8 * (group * words_ + start), 8 * words, scales);
     for (int word = 0; word < words; ++word) unpack_word(zeros_[group * words_ + start + word], zeros[word]);
     for (; row < stop; ++row, out += row_stride) {
@@ -148,56 +148,56 @@ void AwqLayer::decode(int64_t first, int64_t count, int64_t strip, float* out, i
   }
 }
 
-void AwqLayer::multiply_decoded(const float* x, int64_t rows, float* y, int64_t strip) const {
-  constexpr int kPanels = kStrip / kPanel, kRowsOfW = 128;
+void AwqLayer::multiply_decoded(const float* x, int64_t rows, float* y, int64_t n_tile) const {
+  constexpr int kPanels = kTileN / kPanel, kRowsOfW = 128;
   alignas(64) float panels[kPanels][kRowsOfW][kPanel];
-  if ((strip + 1) * kStrip > outputs()) memset(panels, 0, sizeof panels);
+  if ((n_tile + 1) * kTileN > outputs()) memset(panels, 0, sizeof panels);
   for (int64_t first = 0; first < k_; first += kRowsOfW) {
     const int64_t depth = std::min<int64_t>(kRowsOfW, k_ - first);
-    decode(first, depth, strip, &panels[0][0][0], kPanel, kRowsOfW * kPanel);
+    decode(first, depth, n_tile, &panels[0][0][0], kPanel, kRowsOfW * kPanel);
     for (int p = 0; p < kPanels; ++p) {
-      float* c = y + strip * kStrip + p * kPanel;
-      qc::multiply({x + first, k_, 1, panels[p][0], c, padded_outputs(), rows, depth, first > 0});
+      float* c = y + n_tile * kTileN + p * kPanel;
+      microkernel({x + first, k_, 1, panels[p][0], c, padded_outputs(), rows, depth, first > 0});
     }
   }
 }
 
 void AwqLayer::multiply_packed(const float* x, int64_t rows, float* y, int64_t begin, int64_t end) const {
-  alignas(64) Planes sums[kSlab][kFewRows], zeros[kSlab], scales[kSlab];
-  float inputs[kFewRows][kDepth];
-  const int64_t strips = end - begin, ahead = kDepth * words_ * sizeof(uint32_t);
-  for (int s = 0; s < strips; ++s) memset(sums[s], 0, rows * sizeof(Planes));
+  alignas(64) Planes sums[kTilesPerTask][kSmallM], zeros[kTilesPerTask], scales[kTilesPerTask];
+  float inputs[kSmallM][kDepth];
+  const int64_t n_tiles = end - begin, ahead = kDepth * words_ * sizeof(uint32_t);
+  for (int s = 0; s < n_tiles; ++s) memset(sums[s], 0, rows * sizeof(Planes));
   for (int64_t group = 0; group < k_ / group_size_; ++group) {
-    for (int s = 0; s < strips; ++s) {
-      const int64_t word = group * words_ + (begin + s) * kStripWords;
-      float values[kStrip];
-      read_floats(scales_, first_scale_ + 8 * word, kStrip, values);
+    for (int s = 0; s < n_tiles; ++s) {
+      const int64_t word = group * words_ + (begin + s) * kTileWords;
+      float values[kTileN];
+      read_floats(scales_, first_scale_ + 8 * word, kTileN, values);
       to_planes(zeros_ + word, values, zeros[s], scales[s]);
     }
     for (int64_t first = group * group_size_, last = first + group_size_; first < last; first += kDepth) {
       const int64_t depth = std::min<int64_t>(kDepth, last - first);
       for (int row = 0; row < rows; ++row) std::copy_n(x + row * k_ + first, depth, inputs[row]);
-      for (int s = 0; s < strips; ++s) {
-        const uint32_t* weight = weight_ + first * words_ + (begin + s) * kStripWords;
+      for (int s = 0; s < n_tiles; ++s) {
+        const uint32_t* weight = weight_ + first * words_ + (begin + s) * kTileWords;
         add_packed({weight, words_, depth, ahead, zeros + s, scales + s, inputs, sums[s]}, rows);
       }
     }
   }
   for (int row = 0; row < rows; ++row) {
-    float* out = y + row * outputs() + begin * kStrip;
-    for (int word = 0; word < strips * kStripWords; ++word) {
+    float* out = y + row * outputs() + begin * kTileN;
+    for (int word = 0; word < n_tiles * kTileWords; ++word) {
       QC_UNROLL
-      for (int i = 0; i < 8; ++i) out[8 * word + column_of(i)] = sums[word / kStripWords][row][i][word % kStripWords];
+      for (int i = 0; i < 8; ++i) out[8 * word + column_of(i)] = sums[word / kTileWords][row][i][word % kTileWords];
     }
   }
 }
 
 void AwqLayer::multiply(const Context& context, const float* x, int64_t rows, float* y) const {
-  const int64_t strips = padded_outputs() / kStrip;
-  if (rows > kFewRows || outputs() % kStrip) {
-    return parallel_for(context, strips, 1, [&](int64_t strip, int64_t) { multiply_decoded(x, rows, y, strip); });
+  const int64_t n_tiles = padded_outputs() / kTileN;
+  if (rows > kSmallM || outputs() % kTileN) {
+    return parallel_for(context, n_tiles, 1, [&](int64_t n_tile, int64_t) { multiply_decoded(x, rows, y, n_tile); });
   }
-  parallel_for(context, strips, std::min<int64_t>(kSlab, ceil_div(strips, context.threads)),
+  parallel_for(context, n_tiles, std::min<int64_t>(kTilesPerTask, ceil_div(n_tiles, context.threads)),
                [&](int64_t begin, int64_t end) { multiply_packed(x, rows, y, begin, end); });
 }
 

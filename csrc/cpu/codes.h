@@ -1,15 +1,15 @@
-// Runs of floats to and from codes, a byte each, and codes to and from packed bits.
+// Chunks of floats to and from codes, a byte each, and codes to and from packed bits.
 #pragma once
 
 #include "cpu/simd.h"
 
 namespace qc {
 
-using Codes = Vector<uint8_t, kRun>;
+using Codes = Vector<uint8_t, kChunk>;
 
 template <class Format>
-__attribute__((noinline)) void decode_singly(const Codes& codes, Run& run) {
-  for (int i = 0; i < kRun; ++i) run.part[i / kLanes][i % kLanes] = Format::decode(codes[i]);
+__attribute__((noinline)) void decode_singly(const Codes& codes, Chunk& chunk) {
+  for (int i = 0; i < kChunk; ++i) chunk.part[i / kLanes][i % kLanes] = Format::decode(codes[i]);
 }
 
 #ifdef __AVX2__
@@ -21,14 +21,14 @@ QC_INLINE Codes in_order(__m256i packed) {
 
 // As `Format::encode`, but that NaN gives some finite code.
 template <class Format>
-QC_INLINE Codes encode(const Run& run) {
+QC_INLINE Codes encode(const Chunk& chunk) {
   constexpr int kDropped = 23 - Format::mantissa, kShift = 7 - Format::mantissa, kLeastExponent = 128 - Format::bias;
   __m256i wide[4], signs[4];
   QC_UNROLL
   for (int i = 0; i < 4; ++i) {
     // Adding 2^kDropped times the binade rounds: the sum's high half is then the exponent, and its low half the
     // significand. One multiply-add lines them up.
-    const Ints bits = bit_cast<Ints>(run.part[i]);
+    const Ints bits = bit_cast<Ints>(chunk.part[i]);
     const Floats binade = bit_cast<Floats>(greater(bits & 0x7f800000, Ints{} + (kLeastExponent << 23)));
     const __m256 sum = _mm256_fmadd_ps(binade, splat(1 << kDropped), bit_cast<Floats>(bits & 0x7fffffff));
     wide[i] = _mm256_madd_epi16(_mm256_castps_si256(sum), _mm256_set1_epi32(1 << 16 | 1 << kShift));
@@ -49,15 +49,15 @@ QC_INLINE Codes encode(const Run& run) {
 
 // Through float16, whose subnormals line up with the format's. Codes that float16 would misread go one at a time.
 template <class Format>
-QC_INLINE Run decode(Codes codes) {
+QC_INLINE Chunk decode(Codes codes) {
   constexpr int kExponent = Format::bits - 1 - Format::mantissa;
-  Vector<int8_t, kRun> misread = {};
+  Vector<int8_t, kChunk> misread = {};
   if (Format::specials == Specials::TopNan) misread = (codes & 0x7f) == 0x7f;
   if (Format::specials == Specials::Fnuz) misread = codes == 0x80;
   if (Format::specials == Specials::Fnuz && kExponent == 5) misread |= (codes & 0x7c) == 0x7c;
-  Run run;
+  Chunk chunk;
   if (__builtin_expect(_mm256_movemask_epi8(bit_cast<__m256i>(misread)), false)) {
-    Run slow;
+    Chunk slow;
     decode_singly<Format>(Codes(codes), slow);
     return slow.map([](Floats v) { return v; });
   }
@@ -67,18 +67,18 @@ QC_INLINE Run decode(Codes codes) {
     __m256i half = _mm256_cvtepu8_epi16(i ? _mm256_extracti128_si256(all, 1) : _mm256_castsi256_si128(all));
     half = _mm256_srai_epi16(_mm256_slli_epi16(half, 16 - Format::bits), 5 - kExponent);
     half &= _mm256_set1_epi16(short(0x8000 | ((1 << (10 + kExponent)) - 1)));
-    run.part[2 * i] = _mm256_cvtph_ps(_mm256_castsi256_si128(half));
-    run.part[2 * i + 1] = _mm256_cvtph_ps(_mm256_extracti128_si256(half, 1));
+    chunk.part[2 * i] = _mm256_cvtph_ps(_mm256_castsi256_si128(half));
+    chunk.part[2 * i + 1] = _mm256_cvtph_ps(_mm256_extracti128_si256(half, 1));
   }
-  return run * power_of_two(15 - Format::bias);
+  return chunk * power_of_two(15 - Format::bias);
 }
 
 // round(x) + zero_point within [least, most], as signed bytes. NaN gives `least`.
-QC_INLINE Codes encode_integers(const Run& run, float zero_point, float least, float most) {
+QC_INLINE Codes encode_integers(const Chunk& chunk, float zero_point, float least, float most) {
   __m256i wide[4];
   QC_UNROLL
   for (int i = 0; i < 4; ++i) {
-    const __m256 code = _mm256_round_ps(run.part[i], _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC) + zero_point;
+    const __m256 code = _mm256_round_ps(chunk.part[i], _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC) + zero_point;
     wide[i] = _mm256_cvtps_epi32(_mm256_min_ps(_mm256_max_ps(code, splat(least)), splat(most)));
   }
   return in_order(_mm256_packs_epi16(_mm256_packs_epi32(wide[0], wide[1]), _mm256_packs_epi32(wide[2], wide[3])));
@@ -128,23 +128,23 @@ QC_INLINE Codes unpack(const uint8_t* from) {
 #else
 
 template <class Format>
-__attribute__((noinline)) Codes encode(const Run& run) {
+__attribute__((noinline)) Codes encode(const Chunk& chunk) {
   Codes codes;
-  for (int i = 0; i < kRun; ++i) codes[i] = Format::encode(run.part[i / kLanes][i % kLanes]);
+  for (int i = 0; i < kChunk; ++i) codes[i] = Format::encode(chunk.part[i / kLanes][i % kLanes]);
   return codes;
 }
 
 template <class Format>
-QC_INLINE Run decode(Codes codes) {
-  Run run;
-  decode_singly<Format>(codes, run);
-  return run;
+QC_INLINE Chunk decode(Codes codes) {
+  Chunk chunk;
+  decode_singly<Format>(codes, chunk);
+  return chunk;
 }
 
-QC_INLINE Codes encode_integers(const Run& run, float zero_point, float least, float most) {
+QC_INLINE Codes encode_integers(const Chunk& chunk, float zero_point, float least, float most) {
   Codes codes;
-  for (int i = 0; i < kRun; ++i) {
-    codes[i] = int(lesser(greater(rintf(run.part[i / kLanes][i % kLanes]) + zero_point, least), most));
+  for (int i = 0; i < kChunk; ++i) {
+    codes[i] = int(lesser(greater(rintf(chunk.part[i / kLanes][i % kLanes]) + zero_point, least), most));
   }
   return codes;
 }
@@ -155,7 +155,7 @@ QC_INLINE void decode_integers(Vector<uint8_t, 16> codes, Floats* to) {
 
 template <int Bits>
 QC_INLINE void pack(Codes codes, uint8_t* to) {
-  for (int i = 0; i < kRun; i += 4) {
+  for (int i = 0; i < kChunk; i += 4) {
     uint32_t four = 0;
     for (int j = 0; j < 4; ++j) four |= uint32_t(codes[i + j]) << j * Bits;
     for (int j = 0; j < Bits / 2; ++j) *to++ = four >> 8 * j;
@@ -165,7 +165,7 @@ QC_INLINE void pack(Codes codes, uint8_t* to) {
 template <int Bits>
 QC_INLINE Codes unpack(const uint8_t* from) {
   Codes codes;
-  for (int i = 0; i < kRun; i += 4) {
+  for (int i = 0; i < kChunk; i += 4) {
     uint32_t four = 0;
     for (int j = 0; j < Bits / 2; ++j) four |= uint32_t(*from++) << 8 * j;
     for (int j = 0; j < 4; ++j) codes[i + j] = four >> j * Bits & ((1 << Bits) - 1);
@@ -175,21 +175,21 @@ QC_INLINE Codes unpack(const uint8_t* from) {
 
 #endif
 
-QC_INLINE Run decode_integers(Codes codes) {
-  Run run;
+QC_INLINE Chunk decode_integers(Codes codes) {
+  Chunk chunk;
   QC_UNROLL
   for (int i = 0; i < 2; ++i) {
     const auto half = read<Vector<uint8_t, 16>>(reinterpret_cast<const uint8_t*>(&codes) + 16 * i);
-    decode_integers(half, run.part + i * kRunVectors / 2);
+    decode_integers(half, chunk.part + i * kChunkVectors / 2);
   }
-  return run;
+  return chunk;
 }
 
 // `count` FP8 codes times a scale.
 template <class Format, class T>
 void decode_fp8(const uint8_t* from, T* to, int64_t count, float scale) {
-  for_each_run(from, to, count, [=](const uint8_t* codes, T* out) QC_LAMBDA {
-    store_run(out, decode<Format>(read<Codes>(codes)) * scale);
+  for_each_chunk(from, to, count, [=](const uint8_t* codes, T* out) QC_LAMBDA {
+    store_chunk(out, decode<Format>(read<Codes>(codes)) * scale);
   });
 }
 

@@ -1,7 +1,7 @@
-// FP8 quantizers and decoders, and the products of FP8 and INT8 matrices.
+// FP8 quantizers and decoders, and the GEMMs of FP8 and INT8 matrices.
 #include "cpu/codes.h"
+#include "cpu/gemm.h"
 #include "cpu/groups.h"
-#include "cpu/product.h"
 
 namespace qc {
 namespace {
@@ -19,12 +19,12 @@ void encode_groups(const T* from, uint8_t* to, int64_t count, const float* scale
   for (int64_t at = 0, group = 0; at < count; at += width, ++group) {
     const float reciprocal = 1 / scales[group];
     again |= !has_reciprocal(scales[group]);
-    for_each_run(from + at, to + at, std::min(width, count - at), [&](const T* x, uint8_t* q) QC_LAMBDA {
-      prefetch_run(x, ahead);
-      const Run run = load_run(x) * reciprocal;
+    for_each_chunk(from + at, to + at, std::min(width, count - at), [&](const T* x, uint8_t* q) QC_LAMBDA {
+      prefetch_chunk(x, ahead);
+      const Chunk chunk = load_chunk(x) * reciprocal;
       QC_UNROLL
-      for (int i = 0; i < kRunVectors; i += 2) nan |= unordered(run.part[i], run.part[i + 1]);
-      write(q, encode<Format>(run));
+      for (int i = 0; i < kChunkVectors; i += 2) nan |= unordered(chunk.part[i], chunk.part[i + 1]);
+      write(q, encode<Format>(chunk));
     });
   }
   for (int lane = 0; lane < kLanes; ++lane) again |= nan[lane];
@@ -46,7 +46,7 @@ Decoder<T> decoder(DType format) {
   return found;
 }
 
-// An FP8 or int8 matrix under its scales and zero points, as an operand of a product.
+// An FP8 or int8 matrix under its scales and zero points, as an operand of a GEMM.
 class ScaledMatrix {
  public:
   ScaledMatrix(Tensor codes, Tensor scale, Tensor zero, Granularity granularity)
@@ -61,8 +61,8 @@ class ScaledMatrix {
       float* to = out + (offset - row * groups_.k - first);
       const float scale = scale_[index], zero = zero_ ? zero_[index] : 0;
       if (decode_) return decode_(codes_ + offset, to, length, scale);
-      for_each_run(codes_ + offset, to, length, [=](const uint8_t* q, float* x) QC_LAMBDA {
-        store_run(x, (decode_integers(read<Codes>(q)) - zero) * scale);
+      for_each_chunk(codes_ + offset, to, length, [=](const uint8_t* q, float* x) QC_LAMBDA {
+        store_chunk(x, (decode_integers(read<Codes>(q)) - zero) * scale);
       });
     });
   }
@@ -87,14 +87,14 @@ void fp8_quant(const Context& context, Tensor x, Granularity granularity, int64_
     const T* from = x.as<T>();
     const Encoder<T> encode = encoder<T>(q.dtype);
     const int64_t ahead = fetch_distance(groups, sizeof(T));
-    const auto stretch = [&](int64_t offset, int64_t count, int64_t index) {
+    const auto segment = [&](int64_t offset, int64_t count, int64_t index) {
       encode(from + offset, q.as<uint8_t>() + offset, count, scales + index, groups.width(), ahead);
     };
-    if (!dynamic) return for_each_stretch(context, groups, stretch);
-    quantize_groups<Peak>(
-        context, groups, [=](int64_t offset, int64_t count) { return Peak{amax(from + offset, count)}; },
-        [=](Peak peak, int64_t index) { scales[index] = std::max(std::min(peak.value, bound) / greatest, FLT_MIN); },
-        stretch);
+    if (!dynamic) return for_each_segment(context, groups, segment);
+    quantize_groups<Amax>(
+        context, groups, [=](int64_t offset, int64_t count) { return Amax{amax(from + offset, count)}; },
+        [=](Amax peak, int64_t index) { scales[index] = std::max(std::min(peak.value, bound) / greatest, FLT_MIN); },
+        segment);
   });
 }
 
@@ -112,14 +112,14 @@ void fp8_dequant(const Context& context, Tensor q, Tensor scale, Granularity gra
 void fp8_to_fnuz(const Context& context, Tensor q, Tensor scale, Tensor q_out, Tensor scale_out) {
   for (int64_t i = 0; i < scale.numel(); ++i) scale_out.as<float>()[i] = 2 * scale.as<float>()[i];
   parallel_for(context, q.numel(), grain_for(1), [&](int64_t begin, int64_t end) {
-    for_each_run(q.as<uint8_t>() + begin, q_out.as<uint8_t>() + begin, end - begin,
-                 [](const uint8_t* from, uint8_t* to) {
-                   using Bytes = Vector<uint8_t, sizeof(Floats)>;
-                   for (size_t i = 0; i < kRun; i += sizeof(Bytes)) {
-                     const Bytes codes = read<Bytes>(from + i), magnitude = codes & 0x7f;
-                     write(to + i, magnitude == 0x7f ? Bytes{} + 0x80 : magnitude == 0 ? Bytes{} : codes);
-                   }
-                 });
+    for_each_chunk(q.as<uint8_t>() + begin, q_out.as<uint8_t>() + begin, end - begin,
+                   [](const uint8_t* from, uint8_t* to) {
+                     using Bytes = Vector<uint8_t, sizeof(Floats)>;
+                     for (size_t i = 0; i < kChunk; i += sizeof(Bytes)) {
+                       const Bytes codes = read<Bytes>(from + i), magnitude = codes & 0x7f;
+                       write(to + i, magnitude == 0x7f ? Bytes{} + 0x80 : magnitude == 0 ? Bytes{} : codes);
+                     }
+                   });
   });
 }
 
@@ -142,13 +142,13 @@ void kv_cache_quant(const Context& context, Tensor k, Tensor v, Tensor k_scale, 
 void scaled_mm(const Context& context, Tensor a, Tensor b, Tensor a_scale, Tensor b_scale, Granularity granularity,
                Tensor bias, Tensor a_zero, bool, Tensor out) {
   const Granularity of_a = granularity == Granularity::Block ? Granularity::Group : granularity;
-  product(context, a.size(1), ScaledMatrix(a, a_scale, a_zero, of_a), ScaledMatrix(b, b_scale, {}, granularity), bias,
-          out);
+  gemm(context, a.size(1), ScaledMatrix(a, a_scale, a_zero, of_a), ScaledMatrix(b, b_scale, {}, granularity), bias,
+       out);
 }
 
 void fp8_weight_matmul(const Context& context, Tensor x, Tensor weight, Tensor scale, Granularity granularity,
                        Tensor bias, Tensor out) {
-  product(context, x.size(1), FloatMatrix{x}, ScaledMatrix(weight, scale, {}, granularity), bias, out);
+  gemm(context, x.size(1), FloatMatrix{x}, ScaledMatrix(weight, scale, {}, granularity), bias, out);
 }
 
 }  // namespace qc

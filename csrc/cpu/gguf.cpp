@@ -1,16 +1,16 @@
-// GGUF decoding and products, instantiated from the block descriptions.
+// GGUF decoding and GEMMs, instantiated from the block descriptions.
 #include "common/gguf.h"
 
 #include "cpu/codes.h"
+#include "cpu/gemm.h"
 #include "cpu/gguf_int8.h"
-#include "cpu/product.h"
 
 namespace qc {
 namespace {
 
 template <class Type>
 void decode_blocks(const uint8_t* __restrict block, int64_t count, float* __restrict out) {
-  constexpr int kGroup = std::min(Type::kGroup, kRun);
+  constexpr int kGroup = std::min(Type::kGroup, kChunk);
   for (; count > 0; --count, block += Type::kBytes) {
     for (int line = 0; line < Type::kBytes; line += 64) prefetch(block, 2048 + line);
     for (unsigned group = 0; group < Type::kWeights; group += kGroup) {
@@ -57,17 +57,17 @@ void gguf_dequant(const Context& context, Tensor blocks, std::string_view qtype,
   const BlockMatrix matrix(blocks, qtype);
   parallel_for(context, out.numel(), grain_for(1), [&](int64_t begin, int64_t end) {
     if (out.dtype == DType::F32) return matrix(0, begin, end - begin, out.as<float>() + begin);
-    alignas(64) float piece[kPiece];
-    for (int64_t first = begin; first < end; first += kPiece) {
-      const int64_t count = std::min<int64_t>(kPiece, end - first);
-      matrix(0, first, count, piece);
-      write_floats(piece, count, out, first);
+    alignas(64) float decoded[kKc];
+    for (int64_t first = begin; first < end; first += kKc) {
+      const int64_t count = std::min<int64_t>(kKc, end - first);
+      matrix(0, first, count, decoded);
+      write_floats(decoded, count, out, first);
     }
   });
 }
 
 void gguf_matmul(const Context& context, Tensor x, Tensor blocks, std::string_view qtype, Tensor out) {
-  product(context, x.size(1), FloatMatrix{x}, BlockMatrix(blocks, qtype), {}, out);
+  gemm(context, x.size(1), FloatMatrix{x}, BlockMatrix(blocks, qtype), {}, out);
 }
 
 void gguf_matvec(const Context& context, Tensor x, Tensor blocks, std::string_view qtype, Tensor out) {

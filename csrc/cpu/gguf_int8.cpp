@@ -24,9 +24,9 @@ struct Activations {
 };
 
 void quantize(const float* x, Activations& out) {
-  for (int group = 0; group < 8; ++group, x += kRun) {
-    const float scale = std::max(amax(x, kRun) / 127, FLT_MIN);
-    const Codes codes = encode_integers(Divisor(scale)(load_run(x)), 0, -127, 127);
+  for (int group = 0; group < 8; ++group, x += kChunk) {
+    const float scale = std::max(amax(x, kChunk) / 127, FLT_MIN);
+    const Codes codes = encode_integers(Divisor(scale)(load_chunk(x)), 0, -127, 127);
     out.scales[group] = scale;
     for (int half = 0; half < 2; ++half) {
       const auto bytes = read<__m128i>(reinterpret_cast<const uint8_t*>(&codes) + 16 * half);

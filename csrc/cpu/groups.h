@@ -34,10 +34,10 @@ struct Groups {
   }
 };
 
-// Calls `f(flat offset, count, index of the first scale)` in parallel, on stretches that cover the matrix. A stretch is
+// Calls `f(flat offset, count, index of the first scale)` in parallel, on segments that cover the matrix. A segment is
 // a row, or under a single scale any run of elements; its scale changes every `groups.width()` elements.
 template <class F>
-void for_each_stretch(const Context& context, const Groups& groups, const F& f) {
+void for_each_segment(const Context& context, const Groups& groups, const F& f) {
   if (groups.single()) {
     const int64_t count = groups.m * groups.k;
     return parallel_for(context, count, grain_for(1), [&](int64_t begin, int64_t end) { f(begin, end - begin, 0); });
@@ -47,29 +47,29 @@ void for_each_stretch(const Context& context, const Groups& groups, const F& f) 
   });
 }
 
-// The same, for each part of a stretch that lies under one scale.
+// The same, for each part of a segment that lies under one scale.
 template <class F>
 void for_each_span(const Context& context, const Groups& groups, const F& f) {
-  for_each_stretch(context, groups, [&, width = groups.width()](int64_t offset, int64_t count, int64_t index) {
+  for_each_segment(context, groups, [&, width = groups.width()](int64_t offset, int64_t count, int64_t index) {
     for (int64_t at = 0; at < count; at += width) f(offset + at, std::min(width, count - at), index++);
   });
 }
 
 // Dynamic quantization. `measure(offset, count)` gives a Summary of a span, which `merged` joins with others;
-// `settle(summary, index)` stores a group's scale; and `encode` is then called as by `for_each_stretch`. The groups of
-// a row are measured and encoded together, while they are in the cache.
-template <class Summary, class Measure, class Settle, class Encode>
-void quantize_groups(const Context& context, const Groups& groups, const Measure& measure, const Settle& settle,
+// `set_scale(summary, index)` stores a group's scale; and `encode` is then called as by `for_each_segment`. The groups
+// of a row are measured and encoded together, while they are in the cache.
+template <class Summary, class Measure, class SetScale, class Encode>
+void quantize_groups(const Context& context, const Groups& groups, const Measure& measure, const SetScale& set_scale,
                      const Encode& encode) {
   if (groups.single()) {
     std::vector<Summary> by_thread(context.threads);
-    for_each_stretch(context, groups, [&](int64_t offset, int64_t count, int64_t) {
+    for_each_segment(context, groups, [&](int64_t offset, int64_t count, int64_t) {
       by_thread[thread_index()] = by_thread[thread_index()].merged(measure(offset, count));
     });
     Summary whole;
     for (const Summary& part : by_thread) whole = whole.merged(part);
-    settle(whole, 0);
-    return for_each_stretch(context, groups, encode);
+    set_scale(whole, 0);
+    return for_each_segment(context, groups, encode);
   }
   const int64_t bands = ceil_div(groups.m, groups.rows);
   parallel_for(context, bands, grain_for(groups.rows * groups.k), [&](int64_t begin, int64_t end) {
@@ -78,7 +78,7 @@ void quantize_groups(const Context& context, const Groups& groups, const Measure
       groups.spans(top, 0, groups.k, [&](int64_t offset, int64_t count, int64_t index) {
         Summary summary = measure(offset, count);
         for (int64_t row = 1; row < height; ++row) summary = summary.merged(measure(offset + row * groups.k, count));
-        settle(summary, index);
+        set_scale(summary, index);
       });
       for (int64_t row = top; row < top + height; ++row) encode(row * groups.k, groups.k, band * groups.per_row());
     }
@@ -86,9 +86,9 @@ void quantize_groups(const Context& context, const Groups& groups, const Measure
 }
 
 // The greatest magnitude, which NaN overrides.
-struct Peak {
+struct Amax {
   float value = 0;
-  Peak merged(Peak other) const { return other.value > value || other.value != other.value ? other : *this; }
+  Amax merged(Amax other) const { return other.value > value || other.value != other.value ? other : *this; }
 };
 
 // How far ahead of a span that is being encoded to fetch, in bytes: to the same place in the rows that come next.

@@ -15,12 +15,12 @@ template <class T>
 Range range(const T* from, int64_t count) {
   Floats low = {}, high = {};
   int64_t i = 0;
-  for (; i + kRun <= count; i += kRun) {
-    const Run run = load_run(from + i);
-    Floats run_low = {}, run_high = {};
+  for (; i + kChunk <= count; i += kChunk) {
+    const Chunk chunk = load_chunk(from + i);
+    Floats chunk_low = {}, chunk_high = {};
     QC_UNROLL
-    for (const Floats part : run.part) run_low = lesser(part, run_low), run_high = greater(part, run_high);
-    low = lesser(run_low, low), high = greater(run_high, high);
+    for (const Floats part : chunk.part) chunk_low = lesser(part, chunk_low), chunk_high = greater(part, chunk_high);
+    low = lesser(chunk_low, low), high = greater(chunk_high, high);
   }
   Range result;
   for (int lane = 0; lane < kLanes; ++lane) result = result.merged({low[lane], high[lane]});
@@ -40,25 +40,25 @@ void quantize(const Context& context, const T* x, const Groups& groups, int leas
       const Divisor divide(scales[index]);
       const float zero_point = zero_points ? zero_points[index] : 0, low = least, high = least + kSteps;
       const auto step = [=](const T* from, uint8_t* to) QC_LAMBDA {
-        prefetch_run(from, ahead);
-        pack<Bits>(encode_integers(divide(load_run(from)), zero_point, low, high) & kSteps, to);
+        prefetch_chunk(from, ahead);
+        pack<Bits>(encode_integers(divide(load_chunk(from)), zero_point, low, high) & kSteps, to);
       };
-      for_each_run<kRun, 4 * Bits>(x + offset, codes + offset * Bits / 8, std::min(width, end - offset), step);
+      for_each_chunk<kChunk, 4 * Bits>(x + offset, codes + offset * Bits / 8, std::min(width, end - offset), step);
     }
   };
-  if (!dynamic) return for_each_stretch(context, groups, encode);
+  if (!dynamic) return for_each_segment(context, groups, encode);
   if (!zero_points) {
-    return quantize_groups<Peak>(
-        context, groups, [=](int64_t offset, int64_t count) { return Peak{amax(x + offset, count)}; },
-        [=](Peak peak, int64_t index) { scales[index] = std::max(peak.value / (kSteps / 2), FLT_MIN); }, encode);
+    return quantize_groups<Amax>(
+        context, groups, [=](int64_t offset, int64_t count) { return Amax{amax(x + offset, count)}; },
+        [=](Amax peak, int64_t index) { scales[index] = std::max(peak.value / (kSteps / 2), FLT_MIN); }, encode);
   }
-  const auto settle = [=](Range range, int64_t index) {
+  const auto set_scale = [=](Range range, int64_t index) {
     const float scale = std::max(float((double(range.high) - range.low) / kSteps), FLT_MIN);
     scales[index] = scale;
     zero_points[index] = least + int(lesser<double>(rint(-double(range.low) / scale), kSteps));
   };
   quantize_groups<Range>(
-      context, groups, [=](int64_t offset, int64_t count) { return range(x + offset, count); }, settle, encode);
+      context, groups, [=](int64_t offset, int64_t count) { return range(x + offset, count); }, set_scale, encode);
 }
 
 }  // namespace
@@ -86,10 +86,10 @@ void int4_dequant(const Context& context, Tensor packed, Tensor scale, Tensor ze
   with_float(out.dtype, [&]<class T>(T) {
     for_each_span(context, groups, [&](int64_t offset, int64_t count, int64_t index) {
       const float factor = scale.as<float>()[index], zero = zero_point ? zero_point.as<int32_t>()[index] : 8;
-      for_each_run<kRun / 2, kRun>(packed.as<uint8_t>() + offset / 2, out.as<T>() + offset, count,
-                                   [=](const uint8_t* from, T* to) QC_LAMBDA {
-                                     store_run(to, (decode_integers(unpack<4>(from) ^ flip) - zero) * factor);
-                                   });
+      for_each_chunk<kChunk / 2, kChunk>(packed.as<uint8_t>() + offset / 2, out.as<T>() + offset, count,
+                                         [=](const uint8_t* from, T* to) QC_LAMBDA {
+                                           store_chunk(to, (decode_integers(unpack<4>(from) ^ flip) - zero) * factor);
+                                         });
     });
   });
 }

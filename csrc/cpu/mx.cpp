@@ -1,6 +1,6 @@
-// The MX formats, whose block is one run, and NVFP4, whose block is half of one.
+// The MX formats, whose block is one chunk, and NVFP4, whose block is half of one.
 #include "cpu/codes.h"
-#include "cpu/product.h"
+#include "cpu/gemm.h"
 
 namespace qc {
 namespace {
@@ -16,10 +16,10 @@ void encode_blocks(const T* x, int64_t blocks, ScaleRule rule, uint8_t* packed, 
   float peaks[kBatch] = {};
   for (int64_t first = 0; first < blocks; first += kBatch) {
     const int count = std::min<int64_t>(kBatch, blocks - first);
-    const T* from = x + first * kRun;
+    const T* from = x + first * kChunk;
     float factors[kBatch];
     uint32_t codes[kBatch];
-    for (int i = 0; i < count; ++i) peaks[i] = amax(from + i * kRun, kRun);
+    for (int i = 0; i < count; ++i) peaks[i] = amax(from + i * kChunk, kChunk);
     QC_UNROLL
     for (int i = 0; i < kBatch; i += kLanes) {  // as mx_scale_code
       const Words bits = read<Words>(peaks + i) & 0x7fffffff;
@@ -29,9 +29,9 @@ void encode_blocks(const T* x, int64_t blocks, ScaleRule rule, uint8_t* packed, 
       write(factors + i, (254 - code) << 23);
     }
     for (int i = 0; i < count; ++i) {
-      prefetch_run(from + i * kRun, 4096);
+      prefetch_chunk(from + i * kChunk, 4096);
       scales[first + i] = codes[i];
-      pack<Format::bits>(encode<Format>(load_run(from + i * kRun) * factors[i]),
+      pack<Format::bits>(encode<Format>(load_chunk(from + i * kChunk) * factors[i]),
                          packed + (first + i) * 4 * Format::bits);
     }
   }
@@ -40,8 +40,8 @@ void encode_blocks(const T* x, int64_t blocks, ScaleRule rule, uint8_t* packed, 
 template <class Format, class T>
 __attribute__((noinline)) void decode_blocks(const uint8_t* packed, const uint8_t* scales, int64_t blocks, T* out) {
   for (int64_t i = 0; i < blocks; ++i) {
-    const Run values = decode<Format>(unpack<Format::bits>(packed + i * 4 * Format::bits));
-    store_run(out + i * kRun, values * e8m0_to_float(scales[i]));
+    const Chunk values = decode<Format>(unpack<Format::bits>(packed + i * 4 * Format::bits));
+    store_chunk(out + i * kChunk, values * e8m0_to_float(scales[i]));
   }
 }
 
@@ -64,8 +64,8 @@ struct MxMatrix {
   Codec<float> codec;
 
   void operator()(int64_t row, int64_t first, int64_t count, float* out) const {
-    const int64_t block = row * scale.size(1) + first / kRun;
-    codec.decode(packed.as<uint8_t>() + block * codec.block_bytes, scale.as<uint8_t>() + block, count / kRun, out);
+    const int64_t block = row * scale.size(1) + first / kChunk;
+    codec.decode(packed.as<uint8_t>() + block * codec.block_bytes, scale.as<uint8_t>() + block, count / kChunk, out);
   }
 };
 
@@ -74,8 +74,8 @@ struct MxMatrix {
 void mx_quant(const Context& context, Tensor x, MxFormat format, ScaleRule rule, Tensor packed, Tensor scale) {
   with_float(x.dtype, [&]<class T>(T) {
     const Codec<T> codec(format);
-    parallel_for(context, scale.numel(), grain_for(kRun), [&](int64_t begin, int64_t end) {
-      codec.encode(x.as<T>() + begin * kRun, end - begin, rule, packed.as<uint8_t>() + begin * codec.block_bytes,
+    parallel_for(context, scale.numel(), grain_for(kChunk), [&](int64_t begin, int64_t end) {
+      codec.encode(x.as<T>() + begin * kChunk, end - begin, rule, packed.as<uint8_t>() + begin * codec.block_bytes,
                    scale.as<uint8_t>() + begin);
     });
   });
@@ -84,9 +84,9 @@ void mx_quant(const Context& context, Tensor x, MxFormat format, ScaleRule rule,
 void mx_dequant(const Context& context, Tensor packed, Tensor scale, MxFormat format, Tensor out) {
   with_float(out.dtype, [&]<class T>(T) {
     const Codec<T> codec(format);
-    parallel_for(context, scale.numel(), grain_for(kRun), [&](int64_t begin, int64_t end) {
+    parallel_for(context, scale.numel(), grain_for(kChunk), [&](int64_t begin, int64_t end) {
       codec.decode(packed.as<uint8_t>() + begin * codec.block_bytes, scale.as<uint8_t>() + begin, end - begin,
-                   out.as<T>() + begin * kRun);
+                   out.as<T>() + begin * kChunk);
     });
   });
 }
@@ -94,12 +94,12 @@ void mx_dequant(const Context& context, Tensor packed, Tensor scale, MxFormat fo
 void mx_qdq(const Context& context, Tensor x, MxFormat format, ScaleRule rule, Tensor out) {
   with_float(x.dtype, [&]<class T>(T) {
     const Codec<T> codec(format);
-    parallel_for(context, x.numel() / kRun, grain_for(kRun), [&](int64_t begin, int64_t end) {
-      uint8_t packed[kBatch * kRun], scales[kBatch];
+    parallel_for(context, x.numel() / kChunk, grain_for(kChunk), [&](int64_t begin, int64_t end) {
+      uint8_t packed[kBatch * kChunk], scales[kBatch];
       for (int64_t first = begin; first < end; first += kBatch) {
         const int64_t blocks = std::min<int64_t>(kBatch, end - first);
-        codec.encode(x.as<T>() + first * kRun, blocks, rule, packed, scales);
-        codec.decode(packed, scales, blocks, out.as<T>() + first * kRun);
+        codec.encode(x.as<T>() + first * kChunk, blocks, rule, packed, scales);
+        codec.decode(packed, scales, blocks, out.as<T>() + first * kChunk);
       }
     });
   });
@@ -107,8 +107,8 @@ void mx_qdq(const Context& context, Tensor x, MxFormat format, ScaleRule rule, T
 
 void mx_matmul(const Context& context, Tensor a, Tensor a_scale, Tensor b, Tensor b_scale, MxFormat a_format,
                MxFormat b_format, Tensor out) {
-  product(context, a_scale.size(1) * kRun, MxMatrix{a, a_scale, Codec<float>(a_format)},
-          MxMatrix{b, b_scale, Codec<float>(b_format)}, {}, out);
+  gemm(context, a_scale.size(1) * kChunk, MxMatrix{a, a_scale, Codec<float>(a_format)},
+       MxMatrix{b, b_scale, Codec<float>(b_format)}, {}, out);
 }
 
 void nvfp4_quant(const Context& context, Tensor x, Tensor global_scale, Tensor packed, Tensor scale) {
@@ -117,19 +117,19 @@ void nvfp4_quant(const Context& context, Tensor x, Tensor global_scale, Tensor p
     parallel_for(context, scale.numel(), grain_for(kNvBlock), [&](int64_t begin, int64_t end) {
       int64_t block = begin;
       const auto step = [&](const T* from, uint8_t* to) QC_LAMBDA {
-        Run run = load_run(from);
+        Chunk chunk = load_chunk(from);
         QC_UNROLL
         for (int half = 0; half < 2; ++half, ++block) {
           const uint32_t code = E4M3FN::encode(amax(from + half * kNvBlock, kNvBlock) / E2M1::max / global);
           if (block < end) scale.as<uint8_t>()[block] = code;
           const float divisor = code ? E4M3FN::decode(code) * global : INFINITY;
           QC_UNROLL
-          for (int i = 0; i < kRunVectors / 2; ++i) run.part[half * kRunVectors / 2 + i] /= divisor;
+          for (int i = 0; i < kChunkVectors / 2; ++i) chunk.part[half * kChunkVectors / 2 + i] /= divisor;
         }
-        pack<4>(encode<E2M1>(run), to);
+        pack<4>(encode<E2M1>(chunk), to);
       };
-      for_each_run<kRun, kRun / 2>(x.as<T>() + begin * kNvBlock, packed.as<uint8_t>() + begin * kNvBlock / 2,
-                                   (end - begin) * kNvBlock, step);
+      for_each_chunk<kChunk, kChunk / 2>(x.as<T>() + begin * kNvBlock, packed.as<uint8_t>() + begin * kNvBlock / 2,
+                                         (end - begin) * kNvBlock, step);
     });
   });
 }
@@ -140,17 +140,17 @@ void nvfp4_dequant(const Context& context, Tensor packed, Tensor scale, Tensor g
     parallel_for(context, scale.numel(), grain_for(kNvBlock), [&](int64_t begin, int64_t end) {
       int64_t block = begin;
       const auto step = [&](const uint8_t* from, T* to) QC_LAMBDA {
-        Run run = decode<E2M1>(unpack<4>(from));
+        Chunk chunk = decode<E2M1>(unpack<4>(from));
         QC_UNROLL
         for (int half = 0; half < 2; ++half, ++block) {
           const float factor = block < end ? E4M3FN::decode(scale.as<uint8_t>()[block]) : 0;
           QC_UNROLL
-          for (int i = 0; i < kRunVectors / 2; ++i) run.part[half * kRunVectors / 2 + i] *= factor;
+          for (int i = 0; i < kChunkVectors / 2; ++i) chunk.part[half * kChunkVectors / 2 + i] *= factor;
         }
-        store_run(to, run * global);
+        store_chunk(to, chunk * global);
       };
-      for_each_run<kRun / 2, kRun>(packed.as<uint8_t>() + begin * kNvBlock / 2, out.as<T>() + begin * kNvBlock,
-                                   (end - begin) * kNvBlock, step);
+      for_each_chunk<kChunk / 2, kChunk>(packed.as<uint8_t>() + begin * kNvBlock / 2, out.as<T>() + begin * kNvBlock,
+                                         (end - begin) * kNvBlock, step);
     });
   });
 }

@@ -8,7 +8,7 @@
 
 namespace qc {
 
-// A callable that is borrowed, not copied. It keeps loops and products out of their callers' templates.
+// A callable that is borrowed, not copied. It keeps loops and GEMMs out of their callers' templates.
 template <class... Args>
 class Callback {
  public:
@@ -32,7 +32,7 @@ int thread_index();
 // How many items of `elements` each are worth handing to a thread.
 inline int64_t grain_for(int64_t elements) { return ceil_div(1 << 16, elements); }
 
-// Whether the inner loops of dense products use AVX-512. Only the AVX2 library has such loops.
+// Whether the GEMM microkernels use AVX-512. Only the AVX2 library has such loops.
 bool avx512_enabled();
 
 }  // namespace qc

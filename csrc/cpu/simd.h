@@ -1,4 +1,4 @@
-// Vectors, and runs of 32 floats. Arithmetic uses the compiler's vector types; conversions have an AVX2 form and a
+// Vectors, and chunks of 32 floats. Arithmetic uses the compiler's vector types; conversions have an AVX2 form and a
 // portable one. Nothing here needs aligned memory.
 #pragma once
 
@@ -27,7 +27,7 @@ constexpr int kLanes = 8;
 #else
 constexpr int kLanes = 4;
 #endif
-constexpr int kRun = 32, kRunVectors = kRun / kLanes;
+constexpr int kChunk = 32, kChunkVectors = kChunk / kLanes;
 
 using Floats = Vector<float, kLanes>;
 using Ints = Vector<int32_t, kLanes>;
@@ -50,9 +50,9 @@ QC_INLINE void prefetch(const void* address, int64_t bytes_ahead) {
 }
 
 template <class T>
-QC_INLINE void prefetch_run(const T* run, int64_t bytes_ahead) {
+QC_INLINE void prefetch_chunk(const T* chunk, int64_t bytes_ahead) {
   QC_UNROLL
-  for (size_t line = 0; line < kRun * sizeof(T); line += 64) prefetch(run, bytes_ahead + line);
+  for (size_t line = 0; line < kChunk * sizeof(T); line += 64) prefetch(chunk, bytes_ahead + line);
 }
 
 QC_INLINE Floats splat(float x) { return x - Floats{}; }
@@ -138,49 +138,49 @@ QC_INLINE void store(bf16* to, Floats v) {
 #endif
 }
 
-struct Run {
-  Floats part[kRunVectors];
+struct Chunk {
+  Floats part[kChunkVectors];
 
   template <class F>
-  QC_INLINE Run map(F f) const {
-    Run out;
+  QC_INLINE Chunk map(F f) const {
+    Chunk out;
     QC_UNROLL
-    for (int i = 0; i < kRunVectors; ++i) out.part[i] = f(part[i]);
+    for (int i = 0; i < kChunkVectors; ++i) out.part[i] = f(part[i]);
     return out;
   }
-  QC_INLINE Run operator*(float factor) const {
+  QC_INLINE Chunk operator*(float factor) const {
     return map([=](Floats v) { return v * factor; });
   }
-  QC_INLINE Run operator-(float term) const {
+  QC_INLINE Chunk operator-(float term) const {
     return map([=](Floats v) { return v - term; });
   }
 };
 
 template <class T>
-QC_INLINE Run load_run(const T* from) {
-  Run run;
+QC_INLINE Chunk load_chunk(const T* from) {
+  Chunk chunk;
   QC_UNROLL
-  for (int i = 0; i < kRunVectors; ++i) run.part[i] = load(from + i * kLanes);
-  return run;
+  for (int i = 0; i < kChunkVectors; ++i) chunk.part[i] = load(from + i * kLanes);
+  return chunk;
 }
 
 template <class T>
-QC_INLINE void store_run(T* to, const Run& run) {
+QC_INLINE void store_chunk(T* to, const Chunk& chunk) {
   QC_UNROLL
-  for (int i = 0; i < kRunVectors; ++i) store(to + i * kLanes, run.part[i]);
+  for (int i = 0; i < kChunkVectors; ++i) store(to + i * kLanes, chunk.part[i]);
 }
 
-// Calls `step(from, to)` for each run of `count` elements, which take up `InItems` and `OutItems` a run. A last,
-// partial run goes through buffers padded with zeros, so a step always handles 32 elements.
-template <int InItems = kRun, int OutItems = kRun, class In, class Out, class Step>
-QC_INLINE void for_each_run(const In* from, Out* to, int64_t count, Step step) {
-  for (; count >= kRun; count -= kRun, from += InItems, to += OutItems) step(from, to);
+// Calls `step(from, to)` for each chunk of `count` elements, which take up `InItems` and `OutItems` a chunk. A last,
+// partial chunk goes through buffers padded with zeros, so a step always handles 32 elements.
+template <int InItems = kChunk, int OutItems = kChunk, class In, class Out, class Step>
+QC_INLINE void for_each_chunk(const In* from, Out* to, int64_t count, Step step) {
+  for (; count >= kChunk; count -= kChunk, from += InItems, to += OutItems) step(from, to);
   if (count == 0) return;
   In padded[InItems] = {};
   Out result[OutItems];
-  memcpy(padded, from, count * InItems / kRun * sizeof(In));
+  memcpy(padded, from, count * InItems / kChunk * sizeof(In));
   step(padded, result);
-  memcpy(to, result, count * OutItems / kRun * sizeof(Out));
+  memcpy(to, result, count * OutItems / kChunk * sizeof(Out));
 }
 
 template <class In, class Out>
@@ -233,8 +233,8 @@ QC_INLINE bool has_reciprocal(float scale) { return scale >= FLT_MIN && scale <=
 class Divisor {
  public:
   QC_INLINE explicit Divisor(float scale) : scale_(scale), reciprocal_(1 / scale), ordinary_(has_reciprocal(scale)) {}
-  QC_INLINE Run operator()(const Run& run) const {
-    return __builtin_expect(ordinary_, true) ? run * reciprocal_ : run.map([&](Floats v) { return v / scale_; });
+  QC_INLINE Chunk operator()(const Chunk& chunk) const {
+    return __builtin_expect(ordinary_, true) ? chunk * reciprocal_ : chunk.map([&](Floats v) { return v / scale_; });
   }
 
  private:

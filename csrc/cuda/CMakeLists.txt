@@ -1,7 +1,7 @@
 file(GLOB sources CONFIGURE_DEPENDS tensor/*.cu *.cu)
 conformance_library(kernels_cuda ${sources})
 
-# Hopper's matrix instructions need sm_90a, whose code runs on nothing later. PTX for sm89 serves later GPUs.
+# WGMMA needs sm_90a, whose code runs on nothing later. PTX for sm89 serves later GPUs.
 set(architectures ${CMAKE_CUDA_ARCHITECTURES})
 list(TRANSFORM architectures REPLACE "^90a?(-real)?$" "90a-real")
 list(TRANSFORM architectures REPLACE "^89-real$" "89")

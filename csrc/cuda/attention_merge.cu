@@ -11,7 +11,7 @@ struct Merge {
   FloatArray out_a, out_b, out;
   const float *lse_a, *lse_b;
   float* lse;
-  int64_t runs_per_head;
+  int64_t vecs_per_head;
 
   struct Loaded {
     Floats<N> a, b;
@@ -19,7 +19,7 @@ struct Merge {
     int64_t head;
   };
   __device__ Loaded load(int64_t index) const {
-    const int64_t head = index / runs_per_head;
+    const int64_t head = index / vecs_per_head;
     return {out_a.load<N>(index), out_b.load<N>(index), lse_a[head], lse_b[head], head};
   }
   __device__ void store(int64_t index, const Loaded& in) const {
@@ -31,7 +31,7 @@ struct Merge {
     for (int i = 0; i < N; ++i)
       merged.at[i] = weight_a * (has_a ? in.a.at[i] : 0) + weight_b * (has_b ? in.b.at[i] : 0);
     out.store(index, merged);
-    if (lse && index == in.head * runs_per_head) lse[in.head] = fmaxf(in.lse_a, in.lse_b) + log1pf(ratio);
+    if (lse && index == in.head * vecs_per_head) lse[in.head] = fmaxf(in.lse_a, in.lse_b) + log1pf(ratio);
   }
 };
 
@@ -40,7 +40,7 @@ struct Merge {
 
 void attention_merge(const Context& context, Tensor out_a, Tensor lse_a, Tensor out_b, Tensor lse_b, Tensor out,
                      Tensor lse) {
-  cuda::with_run_length(out.size(2) % 8 == 0, [&](auto length) {
+  cuda::with_vector_width(out.size(2) % 8 == 0, [&](auto length) {
     constexpr int n = decltype(length)::value;
     cuda::elementwise(
         context, out.numel() / n,

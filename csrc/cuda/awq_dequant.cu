@@ -16,11 +16,11 @@ struct AwqDequant {
 
   struct Loaded {
     uint32_t codes, zeros;
-    Eight<T> scales;
+    Vec8<T> scales;
   };
   __device__ Loaded load(int64_t index) const {
     const int64_t row = index / words_per_row, group = index - (row - row / group_size) * words_per_row;
-    return {weight[index], zeros[group], Eight<T>::load(scales, group)};
+    return {weight[index], zeros[group], Vec8<T>::load(scales, group)};
   }
   __device__ void store(int64_t index, const Loaded& in) const {
     Floats<8> x = in.scales.floats();
@@ -28,7 +28,7 @@ struct AwqDequant {
       const int shift = column % 2 * 16 + column / 2 * 4;
       x.at[column] *= float(int(in.codes >> shift & 15) - int(in.zeros >> shift & 15));
     }
-    Eight<T>::store(out, index, x);
+    Vec8<T>::store(out, index, x);
   }
 };
 

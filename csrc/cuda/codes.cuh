@@ -1,5 +1,5 @@
-// Runs of narrow codes: their place in memory, and the conversions of minifloats from and to float32.
-// A run of N codes lies in a uint64_t, the first in the lowest bits.
+// Packed vectors of narrow codes: their loads and stores, and the conversions of minifloats from and to float32.
+// A vector of N codes lies in a uint64_t, the first in the lowest bits.
 #pragma once
 
 #include <cuda_fp8.h>
@@ -14,9 +14,9 @@ constexpr bool kFp8Instructions = false;
 constexpr bool kFp8Instructions = true;
 #endif
 
-// Run `index` of a stream of runs of BYTES bytes each.
+// Vector `index` of an array of vectors of BYTES bytes each.
 template <int BYTES>
-__device__ __forceinline__ uint64_t load_run(const uint8_t* data, int64_t index) {
+__device__ __forceinline__ uint64_t load_packed(const uint8_t* data, int64_t index) {
   if constexpr (BYTES == 8) {
     return __ldg(reinterpret_cast<const unsigned long long*>(data) + index);
   } else if constexpr (BYTES == 6) {
@@ -31,10 +31,10 @@ __device__ __forceinline__ uint64_t load_run(const uint8_t* data, int64_t index)
 }
 
 template <int BYTES>
-__device__ __forceinline__ void store_run(uint8_t* data, int64_t index, uint64_t run) {
+__device__ __forceinline__ void store_packed(uint8_t* data, int64_t index, uint64_t packed) {
   static_assert(BYTES == 8 || BYTES == 4 || BYTES == 1);
   using Word = std::conditional_t<BYTES == 8, uint64_t, std::conditional_t<BYTES == 4, uint32_t, uint8_t>>;
-  reinterpret_cast<Word*>(data)[index] = static_cast<Word>(run);
+  reinterpret_cast<Word*>(data)[index] = static_cast<Word>(packed);
 }
 
 template <class Format>
@@ -88,12 +88,12 @@ __device__ __forceinline__ uint64_t encode(const Floats<N>& x, float factor = 1)
 }
 
 template <class Format, int N>
-__device__ __forceinline__ Floats<N> decode(uint64_t run) {
+__device__ __forceinline__ Floats<N> decode(uint64_t packed) {
   Floats<N> x;
   if constexpr (N == 8 && kFp8Instructions && (std::is_same_v<Format, E4M3FN> || std::is_same_v<Format, E5M2>)) {
     for (int i = 0; i < N; i += 2) {
       const auto kind = std::is_same_v<Format, E4M3FN> ? __NV_E4M3 : __NV_E5M2;
-      const float2 two = widen(__half2(__nv_cvt_fp8x2_to_halfraw2(static_cast<uint16_t>(run >> 8 * i), kind)));
+      const float2 two = widen(__half2(__nv_cvt_fp8x2_to_halfraw2(static_cast<uint16_t>(packed >> 8 * i), kind)));
       x.at[i] = two.x;
       x.at[i + 1] = two.y;
     }
@@ -102,12 +102,12 @@ __device__ __forceinline__ Floats<N> decode(uint64_t run) {
     constexpr int exponent_bits = Format::bits - 1 - Format::mantissa;
     constexpr uint32_t fields = 0x80000000u | (Format::sign - 1) << (23 - Format::mantissa);
     for (int i = 0; i < N; ++i) {
-      const uint32_t four = static_cast<uint32_t>(run >> i / 4 * 4 * Format::bits);
+      const uint32_t four = static_cast<uint32_t>(packed >> i / 4 * 4 * Format::bits);
       const int32_t top = static_cast<int32_t>(four << (32 - (i % 4 + 1) * Format::bits));
       x.at[i] = __uint_as_float(top >> (8 - exponent_bits) & fields) * power_of_two(127 - Format::bias);
     }
   } else {
-    for (int i = 0; i < N; ++i) x.at[i] = Format::decode(run >> 8 * i & 255);
+    for (int i = 0; i < N; ++i) x.at[i] = Format::decode(packed >> 8 * i & 255);
   }
   return x;
 }

@@ -18,7 +18,7 @@ struct Fp8Dequant {
     uint64_t codes;
     float scale;
   };
-  __device__ Loaded load(int64_t index) const { return {load_run<N>(q, index), scales[tiling.tile_of(index * N)]}; }
+  __device__ Loaded load(int64_t index) const { return {load_packed<N>(q, index), scales[tiling.tile_of(index * N)]}; }
   __device__ void store(int64_t index, Loaded in) const { out.store(index, decode<Format, N>(in.codes) * in.scale); }
 };
 
@@ -28,12 +28,12 @@ struct ToFnuz {
   const uint8_t* q;
   uint8_t* out;
 
-  __device__ uint64_t load(int64_t index) const { return load_run<N>(q, index); }
+  __device__ uint64_t load(int64_t index) const { return load_packed<N>(q, index); }
   __device__ void store(int64_t index, uint64_t codes) const {
     constexpr uint64_t ones = 0x0101010101010101, signs = ones * 0x80;
     const uint64_t magnitudes = codes & ~signs;
     const uint64_t nonzero = (magnitudes + ones * 0x7f) & signs, nan = (magnitudes + ones) & signs;
-    store_run<N>(out, index, (codes & nonzero) | nan | (magnitudes ^ (nan >> 7) * 0x7f));
+    store_packed<N>(out, index, (codes & nonzero) | nan | (magnitudes ^ (nan >> 7) * 0x7f));
   }
 };
 
@@ -51,7 +51,7 @@ struct CacheQuant {
   const float* scales;
   const int64_t* slot_mapping;
   uint8_t* cache;
-  int64_t slots, runs_per_token, runs_per_scale;
+  int64_t slots, vecs_per_token, vecs_per_scale;
 
   struct Loaded {
     Floats<N> values;
@@ -59,19 +59,19 @@ struct CacheQuant {
     int64_t place;  // in the cache, or -1
   };
   __device__ Loaded load(int64_t index) const {
-    const int64_t token = index / runs_per_token, run = index - token * runs_per_token, slot = slot_mapping[token];
-    return {x.load<N>(index), scales[run / runs_per_scale],
-            slot < 0 || slot >= slots ? -1 : slot * runs_per_token + run};
+    const int64_t token = index / vecs_per_token, vec = index - token * vecs_per_token, slot = slot_mapping[token];
+    return {x.load<N>(index), scales[vec / vecs_per_scale],
+            slot < 0 || slot >= slots ? -1 : slot * vecs_per_token + vec};
   }
   __device__ void store(int64_t, const Loaded& in) const {
-    if (in.place >= 0) store_run<N>(cache, in.place, encode<Format>(in.values / Divisor(in.scale)));
+    if (in.place >= 0) store_packed<N>(cache, in.place, encode<Format>(in.values / Divisor(in.scale)));
   }
 };
 
 void quantize_into_cache(const Context& context, Tensor x, Tensor scale, Tensor slot_mapping, Tensor cache) {
   const int64_t per_token = x.size(1) * x.size(2), per_scale = per_token / scale.numel();
   with_fp8(cache.dtype, [&](auto format) {
-    with_run_length(per_scale % 8 == 0, [&](auto length) {
+    with_vector_width(per_scale % 8 == 0, [&](auto length) {
       constexpr int n = decltype(length)::value;
       elementwise(context, x.numel() / n,
                   CacheQuant<decltype(format), n>{x, scale.as<float>(), slot_mapping.as<int64_t>(), cache.as<uint8_t>(),
@@ -87,7 +87,7 @@ void fp8_dequant(const Context& context, Tensor q, Tensor scale, Granularity gra
                  Tensor out) {
   const auto tiling = cuda::Tiling::of(q.size(0), q.size(1), granularity, group_size);
   with_fp8(q.dtype, [&](auto format) {
-    cuda::with_run_length(tiling.splits_into_eights(), [&](auto length) {
+    cuda::with_vector_width(tiling.vectorizable(), [&](auto length) {
       constexpr int n = decltype(length)::value;
       cuda::elementwise(context, q.numel() / n,
                         cuda::Fp8Dequant<decltype(format), n>{q.as<uint8_t>(), scale.as<float>(), tiling, out});
@@ -96,7 +96,7 @@ void fp8_dequant(const Context& context, Tensor q, Tensor scale, Granularity gra
 }
 
 void fp8_to_fnuz(const Context& context, Tensor q, Tensor scale, Tensor q_out, Tensor scale_out) {
-  cuda::with_run_length(q.numel() % 8 == 0, [&](auto length) {
+  cuda::with_vector_width(q.numel() % 8 == 0, [&](auto length) {
     constexpr int n = decltype(length)::value;
     cuda::elementwise(context, q.numel() / n, cuda::ToFnuz<n>{q.as<uint8_t>(), q_out.as<uint8_t>()});
   });

@@ -14,18 +14,18 @@ struct Fp8Codec {
   float amax_bound;
   bool dynamic;
 
-  struct Parameters {
+  struct QParams {
     float scale;
   };
 
-  __device__ Parameters fit(Extent<false> extent) const {
-    const float amax = extent.above > amax_bound ? amax_bound : extent.above;
+  __device__ QParams choose_qparams(AbsRange<false> range) const {
+    const float amax = range.above > amax_bound ? amax_bound : range.above;
     return {max_or_nan(amax / Format::max, FLT_MIN)};
   }
-  __device__ Parameters read(int64_t tile) const { return {scales[tile]}; }
-  __device__ void write(int64_t tile, Parameters parameters) const { scales[tile] = parameters.scale; }
+  __device__ QParams read(int64_t tile) const { return {scales[tile]}; }
+  __device__ void write(int64_t tile, QParams qparams) const { scales[tile] = qparams.scale; }
   template <int N>
-  __device__ uint64_t encode(const Floats<N>& x, Parameters) const {
+  __device__ uint64_t encode(const Floats<N>& x, QParams) const {
     return cuda::encode<Format>(x);
   }
 };

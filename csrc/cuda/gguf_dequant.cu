@@ -9,15 +9,15 @@ namespace {
 
 template <class Type>
 struct GgufDequant {
-  static constexpr unsigned kRuns = Type::kWeights / 8;
-  static_assert(kElementwiseThreads % kRuns == 0, "a thread keeps its place within the block");
+  static constexpr unsigned kVecs = Type::kWeights / 8;
+  static_assert(kElementwiseThreads % kVecs == 0, "a thread keeps its place within the block");
 
   const uint8_t* blocks;
   FloatArray out;
 
   __device__ Floats<8> load(int64_t index) const {
     Floats<8> weights;
-    gguf::decode<Type, 8>(blocks + uint64_t(index) / kRuns * Type::kBytes, threadIdx.x % kRuns * 8, weights.at);
+    gguf::decode<Type, 8>(blocks + uint64_t(index) / kVecs * Type::kBytes, threadIdx.x % kVecs * 8, weights.at);
     return weights;
   }
   __device__ void store(int64_t index, const Floats<8>& weights) const { out.store(index, weights); }

@@ -1,25 +1,25 @@
 // gguf_matvec, with activations quantized to int8 in blocks of 32.
 //
-// A warp takes a segment of 1024 columns, and each of its lanes keeps 32 activations in registers. The warp streams
-// that segment of its block's rows through a ring in shared memory: GGUF blocks are seldom aligned, and this way global
-// memory is read 16 bytes at a time all the same.
+// K is split among the warps: each takes a segment of 1024 columns, and each of its lanes keeps 32 activations in
+// registers. The warp streams that segment of its CTA's rows through a two-stage cp.async pipeline in shared memory:
+// GGUF blocks are seldom aligned, and this way global memory is read 16 bytes at a time all the same.
 #include <algorithm>
 
 #include "common/gguf.h"
-#include "cuda/async_copy.cuh"
+#include "cuda/cp_async.cuh"
 #include "cuda/vectors.cuh"
 
 namespace qc {
 namespace cuda {
 namespace {
 
-constexpr int kSegment = 32 * kWarp;
-constexpr int kMostWarps = 8, kMostThreads = kMostWarps * kWarp, kMostRows = 64;  // of a block
+constexpr int kSegment = 32 * kWarpSize;
+constexpr int kMaxWarps = 8, kMaxThreads = kMaxWarps * kWarpSize, kMaxRows = 64;  // of a CTA
 constexpr int kStageRows = 4, kStages = 2;
-constexpr int kWarpsPerMultiprocessor = 16;
+constexpr int kWarpsPerSm = 16;
 
 template <class Type>
-struct Ring {
+struct StageBuffers {
   static constexpr int kSegmentBytes = kSegment / Type::kWeights * Type::kBytes;
   // A row's segment is copied from the 16-byte boundary before it.
   static constexpr int kRowBytes = (kSegmentBytes + 16 - Type::kAlign + 15) / 16 * 16;
@@ -38,15 +38,15 @@ struct StoredActivations {
     }
   }
 
-  __device__ __forceinline__ void widen(Floats<8> (&runs)[4]) const {
+  __device__ __forceinline__ void widen(Floats<8> (&vecs)[4]) const {
     if (dtype == DType::F32) {
       for (int i = 0; i < 4; ++i) {
-        runs[i] = Eight<float>{bit_cast<float4>(bits[2 * i]), bit_cast<float4>(bits[2 * i + 1])}.floats();
+        vecs[i] = Vec8<float>{bit_cast<float4>(bits[2 * i]), bit_cast<float4>(bits[2 * i + 1])}.floats();
       }
     } else if (dtype == DType::F16) {
-      for (int i = 0; i < 4; ++i) runs[i] = Eight<f16>{bits[i]}.floats();
+      for (int i = 0; i < 4; ++i) vecs[i] = Vec8<f16>{bits[i]}.floats();
     } else {
-      for (int i = 0; i < 4; ++i) runs[i] = Eight<bf16>{bits[i]}.floats();
+      for (int i = 0; i < 4; ++i) vecs[i] = Vec8<bf16>{bits[i]}.floats();
     }
   }
 };
@@ -57,18 +57,18 @@ struct Activations {
   int sum[2];  // of each half's codes
 
   __device__ __forceinline__ explicit Activations(const StoredActivations& stored) {
-    Floats<8> runs[4];
-    stored.widen(runs);
+    Floats<8> vecs[4];
+    stored.widen(vecs);
     float amax = 0;
-    for (const Floats<8>& run : runs) {
-      for (const float value : run.at) amax = max_or_nan(amax, fabsf(value));
+    for (const Floats<8>& vec : vecs) {
+      for (const float value : vec.at) amax = max_or_nan(amax, fabsf(value));
     }
     scale = max_or_nan(amax / 127, FLT_MIN);
     const float reciprocal = __frcp_rn(scale);
     for (int i = 0; i < 8; ++i) {
       // Adding 1.5 * 2^23 rounds to an integer, and leaves that in the low byte.
       const auto code = [&](int j) {
-        return __float_as_uint(fmaf(runs[i / 2].at[i % 2 * 4 + j], reciprocal, 0x1.8p23f));
+        return __float_as_uint(fmaf(vecs[i / 2].at[i % 2 * 4 + j], reciprocal, 0x1.8p23f));
       };
       word[i] = __byte_perm(__byte_perm(code(0), code(1), 0x40), __byte_perm(code(2), code(3), 0x40), 0x5410);
     }
@@ -109,32 +109,32 @@ struct Activations {
 };
 
 // Sums four values over the warp. Lanes 8i to 8i + 7 get the sum of value i.
-__device__ __forceinline__ float sum_over_warp(const float (&v)[kStageRows], int lane) {
+__device__ __forceinline__ float warp_reduce_sum(const float (&v)[kStageRows], int lane) {
   const auto fold = [lane](float low, float high, int bit) {
-    return (lane & bit ? high : low) + __shfl_xor_sync(kAllLanes, lane & bit ? low : high, bit);
+    return (lane & bit ? high : low) + __shfl_xor_sync(kFullMask, lane & bit ? low : high, bit);
   };
   float total = fold(fold(v[0], v[2], 16), fold(v[1], v[3], 16), 8);
-  for (int step = 4; step > 0; step /= 2) total += __shfl_xor_sync(kAllLanes, total, step);
+  for (int step = 4; step > 0; step /= 2) total += __shfl_xor_sync(kFullMask, total, step);
   return total;
 }
 
-// Block b takes the rows b, b + gridDim.x and so on. Those are a multiple of 16 bytes apart, so they all start equally
+// CTA b takes the rows b, b + gridDim.x and so on. Those are a multiple of 16 bytes apart, so they all start equally
 // far from a boundary, and the loop has next to no address arithmetic.
 template <class Type>
-__global__ void __launch_bounds__(kMostThreads, 2)
+__global__ void __launch_bounds__(kMaxThreads, 2)
     matvec_kernel(const FloatArray x, const uint8_t* blocks, int64_t n, int64_t k, const FloatArray out) {
-  constexpr int kRowBytes = Ring<Type>::kRowBytes, kStageBytes = kStageRows * kRowBytes;
+  constexpr int kRowBytes = StageBuffers<Type>::kRowBytes, kStageBytes = kStageRows * kRowBytes;
   extern __shared__ uint4 rings[];
-  __shared__ float partial[kMostWarps][kMostRows];
-  const int lane = threadIdx.x % kWarp, warps = blockDim.x / kWarp;
-  const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);  // tells the compiler that it is uniform
-  uint8_t* const ring = reinterpret_cast<uint8_t*>(rings) + warp * Ring<Type>::kBytes;
+  __shared__ float partial[kMaxWarps][kMaxRows];
+  const int lane = threadIdx.x % kWarpSize, warps = blockDim.x / kWarpSize;
+  const int warp = __shfl_sync(kFullMask, threadIdx.x / kWarpSize, 0);  // tells the compiler that it is uniform
+  uint8_t* const ring = reinterpret_cast<uint8_t*>(rings) + warp * StageBuffers<Type>::kBytes;
   const int64_t row_bytes = k / Type::kWeights * Type::kBytes, step = row_bytes * gridDim.x;
   const int rows = int((n - blockIdx.x + gridDim.x - 1) / gridDim.x);
 
   for (int64_t segment = warp; segment * kSegment < k; segment += warps) {
     const int columns = int(min(k - segment * kSegment, int64_t{kSegment}));
-    const int64_t origin = blockIdx.x * row_bytes + segment * Ring<Type>::kSegmentBytes;
+    const int64_t origin = blockIdx.x * row_bytes + segment * StageBuffers<Type>::kSegmentBytes;
     const int lead = Type::kAlign == 16 ? 0 : int(origin & 15);
     const int left = lead + columns / Type::kWeights * Type::kBytes - 16 * lane;
     const uint8_t* source = blocks + origin - lead + 16 * lane;
@@ -146,18 +146,18 @@ __global__ void __launch_bounds__(kMostThreads, 2)
 #pragma unroll
         for (int i = 0; i < kStageRows; ++i, source += step) {
 #pragma unroll
-          for (int at = 0; at < kRowBytes; at += 16 * kWarp) {
-            if (at < left) copy_async(target + stage + i * kRowBytes + at, source + at);
+          for (int at = 0; at < kRowBytes; at += 16 * kWarpSize) {
+            if (at < left) cp_async_16(target + stage + i * kRowBytes + at, source + at);
           }
         }
       } else {
 #pragma unroll 1
         for (int i = 0; i < min(rows - from, kStageRows); ++i, source += step) {
 #pragma unroll 1
-          for (int at = 0; at < left; at += 16 * kWarp) {
+          for (int at = 0; at < left; at += 16 * kWarpSize) {
             const int offset = stage + i * kRowBytes + at;
             if (from + i < whole_rows || at + 16 <= left) {
-              copy_async(target + offset, source + at);
+              cp_async_16(target + offset, source + at);
             } else {
 #pragma unroll 1
               for (int byte = 0; at + byte < left; ++byte) ring[16 * lane + offset + byte] = source[at + byte];
@@ -165,7 +165,7 @@ __global__ void __launch_bounds__(kMostThreads, 2)
           }
         }
       }
-      commit_copies();
+      cp_async_commit();
     };
 
     // Lanes past the end of the row repeat the first, and their products are dropped.
@@ -177,7 +177,7 @@ __global__ void __launch_bounds__(kMostThreads, 2)
     const unsigned place = lead + column / Type::kWeights * Type::kBytes;
 
     for (int from = 0, stage = 0; from < rows; from += kStageRows) {
-      wait_for_copies<kStages - 1>();
+      cp_async_wait<kStages - 1>();
       __syncwarp();
       // Past the last row this reads stale bytes, whose sums are never used.
       float products[kStageRows];
@@ -189,7 +189,7 @@ __global__ void __launch_bounds__(kMostThreads, 2)
       __syncwarp();
       fetch(from + kStages * kStageRows, stage);
       stage = stage == (kStages - 1) * kStageBytes ? 0 : stage + kStageBytes;
-      const float total = sum_over_warp(products, lane);
+      const float total = warp_reduce_sum(products, lane);
       float& sum = partial[warp][from + lane / 8];
       if (lane % 8 == 0) sum = segment == warp ? total : sum + total;
     }
@@ -206,11 +206,11 @@ __global__ void __launch_bounds__(kMostThreads, 2)
 template <class Type>
 void matvec(const Context& context, Tensor x, Tensor blocks, Tensor out) {
   const int64_t n = blocks.size(0), k = x.size(1), segments = ceil_div(k, kSegment);
-  const int warps = int(ceil_div(segments, ceil_div(segments, kMostWarps)));
-  const int resident = attribute(context, cudaDevAttrMultiProcessorCount) * (kWarpsPerMultiprocessor / warps);
+  const int warps = int(ceil_div(segments, ceil_div(segments, kMaxWarps)));
+  const int resident = attribute(context, cudaDevAttrMultiProcessorCount) * (kWarpsPerSm / warps);
   const int64_t wanted =
-      std::max(std::min<int64_t>(resident, ceil_div(n, kStageRows)) / 16, ceil_div(n, 16 * kMostRows));
-  const Grid grid{std::min(16 * wanted, n), warps * kWarp, warps * Ring<Type>::kBytes};
+      std::max(std::min<int64_t>(resident, ceil_div(n, kStageRows)) / 16, ceil_div(n, 16 * kMaxRows));
+  const LaunchConfig grid{std::min(16 * wanted, n), warps * kWarpSize, warps * StageBuffers<Type>::kBytes};
   launch(context, matvec_kernel<Type>, grid, FloatArray(x), blocks.as<uint8_t>(), n, k, FloatArray(out));
 }
 

@@ -17,30 +17,30 @@ struct IntegerCodec {
   int32_t* zero_points;
   bool dynamic;
 
-  struct Parameters {
+  struct QParams {
     float scale;
     int32_t zero_point;
   };
 
-  __device__ Parameters fit(Extent<ASYMMETRIC> extent) const {
-    if (!ASYMMETRIC) return {max_or_nan(extent.above / kGreatest, FLT_MIN), 0};
+  __device__ QParams choose_qparams(AbsRange<ASYMMETRIC> range) const {
+    if (!ASYMMETRIC) return {max_or_nan(range.above / kGreatest, FLT_MIN), 0};
     // Halves, whose sum cannot overflow.
-    const float scale = max_or_nan((0.5f * extent.above + 0.5f * extent.below) / (0.5f * kSteps), FLT_MIN);
-    return {scale, kLeast + __float2int_rn(fminf(extent.below / scale, kSteps))};
+    const float scale = max_or_nan((0.5f * range.above + 0.5f * range.below) / (0.5f * kSteps), FLT_MIN);
+    return {scale, kLeast + __float2int_rn(fminf(range.below / scale, kSteps))};
   }
-  __device__ Parameters read(int64_t tile) const { return {scales[tile], ASYMMETRIC ? zero_points[tile] : 0}; }
-  __device__ void write(int64_t tile, Parameters parameters) const {
-    scales[tile] = parameters.scale;
-    if (ASYMMETRIC) zero_points[tile] = parameters.zero_point;
+  __device__ QParams read(int64_t tile) const { return {scales[tile], ASYMMETRIC ? zero_points[tile] : 0}; }
+  __device__ void write(int64_t tile, QParams qparams) const {
+    scales[tile] = qparams.scale;
+    if (ASYMMETRIC) zero_points[tile] = qparams.zero_point;
   }
   template <int N>
-  __device__ uint64_t encode(const Floats<N>& x, Parameters parameters) const {
-    const float zero = float(parameters.zero_point);
+  __device__ uint64_t encode(const Floats<N>& x, QParams qparams) const {
+    const float zero = float(qparams.zero_point);
     uint64_t codes = 0;
     for (int i = 0; i < N; ++i) {
       // Adding 1.5 * 2^23 rounds to an integer, and leaves that in the low bits.
       const float rounded = fminf(fmaxf(x.at[i], kLeast - zero), kGreatest - zero) + 0x1.8p23f;
-      codes |= uint64_t{(__float_as_uint(rounded) + parameters.zero_point) & kSteps} << BITS * i;
+      codes |= uint64_t{(__float_as_uint(rounded) + qparams.zero_point) & kSteps} << BITS * i;
     }
     return codes;
   }
@@ -62,7 +62,7 @@ struct Int4Dequant {
   const uint8_t* packed;
   const float* scales;
   const int32_t* zero_points;
-  int64_t runs_per_group;
+  int64_t vecs_per_group;
   FloatArray out;
 
   struct Loaded {
@@ -72,8 +72,8 @@ struct Int4Dequant {
   };
   // Flipping the top bit of a two's complement nibble makes it unsigned, with a zero point of 8.
   __device__ Loaded load(int64_t index) const {
-    const uint32_t codes = uint32_t(load_run<N / 2>(packed, index));
-    const int64_t group = index / runs_per_group;
+    const uint32_t codes = uint32_t(load_packed<N / 2>(packed, index));
+    const int64_t group = index / vecs_per_group;
     return {zero_points ? codes : codes ^ 0x88888888u, scales[group], zero_points ? zero_points[group] : 8};
   }
   __device__ void store(int64_t index, Loaded in) const {
@@ -97,7 +97,7 @@ void int4_quant(const Context& context, Tensor x, int64_t group_size, Tensor pac
 
 void int4_dequant(const Context& context, Tensor packed, Tensor scale, Tensor zero_point, int64_t group_size,
                   Tensor out) {
-  cuda::with_run_length<2>(group_size % 8 == 0, [&](auto length) {
+  cuda::with_vector_width<2>(group_size % 8 == 0, [&](auto length) {
     constexpr int n = decltype(length)::value;
     cuda::elementwise(
         context, out.numel() / n,

@@ -9,8 +9,8 @@
 
 namespace qc::cuda {
 
-constexpr int kWarp = 32;
-constexpr unsigned kAllLanes = 0xffffffffu;
+constexpr int kWarpSize = 32;
+constexpr unsigned kFullMask = 0xffffffffu;
 
 inline void check(cudaError_t status) {
   if (status != cudaSuccess) fail(std::string("CUDA: ") + cudaGetErrorString(status));
@@ -22,14 +22,14 @@ inline int attribute(const Context& context, cudaDeviceAttr name) {
   return value;
 }
 
-struct Grid {
+struct LaunchConfig {
   int64_t blocks;
   int threads;
   int shared_bytes = 0;
 };
 
 template <class... Params, class... Args>
-void launch(const Context& context, void (*kernel)(Params...), Grid grid, Args... args) {
+void launch(const Context& context, void (*kernel)(Params...), LaunchConfig grid, Args... args) {
   if (grid.blocks > INT_MAX) fail("the tensor is too large for one launch");
   if (grid.shared_bytes > 32 << 10) {
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared_bytes));

@@ -6,7 +6,7 @@ namespace qc {
 namespace cuda {
 namespace {
 
-// A scheme has `kLanes` runs to a block. `scale_code(amax)` is the block's scale, and `codes` its run under that.
+// A scheme has `kLanes` vectors to a block. `scale_code(amax)` is the block's scale, and `codes` a vector under that.
 template <class Format>
 struct Mx {
   using Element = Format;
@@ -44,16 +44,16 @@ struct StoreCodes {
   uint8_t* packed;
   uint8_t* scales;
 
-  // Every lane of the warp calls this, because the four 6-byte runs of a block are regrouped into three of 8 bytes.
+  // Every lane of the warp calls this, because the four 6-byte vectors of a block are regrouped into three of 8 bytes.
   template <class Scheme>
   __device__ void operator()(const Scheme&, int64_t index, bool inside, uint64_t codes, uint32_t scale) const {
     const int part = threadIdx.x % Scheme::kLanes;
     if constexpr (Scheme::Element::bits == 6) {
-      const uint64_t next = __shfl_down_sync(kAllLanes, codes, 1);
+      const uint64_t next = __shfl_down_sync(kFullMask, codes, 1);
       if (inside && part < 3)
-        store_run<8>(packed, (index >> 2) * 3 + part, codes >> 16 * part | next << (48 - 16 * part));
+        store_packed<8>(packed, (index >> 2) * 3 + part, codes >> 16 * part | next << (48 - 16 * part));
     } else if (inside) {
-      store_run<Scheme::Element::bits>(packed, index, codes);
+      store_packed<Scheme::Element::bits>(packed, index, codes);
     }
     if (inside && part == 0) scales[uint64_t(index) / Scheme::kLanes] = uint8_t(scale);
   }
@@ -65,36 +65,37 @@ struct StoreValues {
 
   template <class Scheme>
   __device__ void operator()(const Scheme& scheme, int64_t index, bool inside, uint64_t codes, uint32_t scale) const {
-    if (inside) Eight<T>::store(out, index, scheme.values(codes, scale));
+    if (inside) Vec8<T>::store(out, index, scheme.values(codes, scale));
   }
 };
 
 template <class T, class Scheme, class Store>
 __global__ void __launch_bounds__(kElementwiseThreads)
-    quantize_blocks_kernel(const T* x, int64_t runs, const Scheme scheme, const Store store) {
-  const int64_t start = int64_t{blockIdx.x} * kRunsPerBlock;
-  const int left = int(min(runs - start, int64_t{kRunsPerBlock}));
-  const int first = threadIdx.x / kWarp * kWarp * kRunsPerThread + threadIdx.x % kWarp;
-  Eight<T> held[kRunsPerThread] = {};
+    quantize_blocks_kernel(const T* x, int64_t vecs, const Scheme scheme, const Store store) {
+  const int64_t start = int64_t{blockIdx.x} * kVecsPerCta;
+  const int left = int(min(vecs - start, int64_t{kVecsPerCta}));
+  const int first = threadIdx.x / kWarpSize * kWarpSize * kVecsPerThread + threadIdx.x % kWarpSize;
+  Vec8<T> held[kVecsPerThread] = {};
 #pragma unroll
-  for (int i = 0; i < kRunsPerThread; ++i) {
-    if (first + i * kWarp < left) held[i] = Eight<T>::load(x, start + first + i * kWarp);
+  for (int i = 0; i < kVecsPerThread; ++i) {
+    if (first + i * kWarpSize < left) held[i] = Vec8<T>::load(x, start + first + i * kWarpSize);
   }
 #pragma unroll
-  for (int i = 0; i < kRunsPerThread; ++i) {
+  for (int i = 0; i < kVecsPerThread; ++i) {
     float amax = held[i].amax();
     for (int step = 1; step < Scheme::kLanes; step *= 2)
-      amax = max_or_nan(amax, __shfl_xor_sync(kAllLanes, amax, step));
+      amax = max_or_nan(amax, __shfl_xor_sync(kFullMask, amax, step));
     const uint32_t scale = scheme.scale_code(amax);
-    store(scheme, start + first + i * kWarp, first + i * kWarp < left, scheme.codes(held[i].floats(), scale), scale);
+    store(scheme, start + first + i * kWarpSize, first + i * kWarpSize < left, scheme.codes(held[i].floats(), scale),
+          scale);
   }
 }
 
 template <class T, class Scheme, class Store>
 void quantize_blocks(const Context& context, Tensor x, Scheme scheme, Store store) {
-  const int64_t runs = x.numel() / 8;
-  const Grid grid{ceil_div(runs, kRunsPerBlock), kElementwiseThreads};
-  launch(context, quantize_blocks_kernel<T, Scheme, Store>, grid, x.as<T>(), runs, scheme, store);
+  const int64_t vecs = x.numel() / 8;
+  const LaunchConfig grid{ceil_div(vecs, kVecsPerCta), kElementwiseThreads};
+  launch(context, quantize_blocks_kernel<T, Scheme, Store>, grid, x.as<T>(), vecs, scheme, store);
 }
 
 template <class Scheme>
@@ -116,7 +117,7 @@ struct DequantBlocks {
     uint32_t scale;
   };
   __device__ Loaded load(int64_t index) const {
-    return {load_run<Scheme::Element::bits>(packed, index), __ldg(scales + uint64_t(index) / Scheme::kLanes)};
+    return {load_packed<Scheme::Element::bits>(packed, index), __ldg(scales + uint64_t(index) / Scheme::kLanes)};
   }
   __device__ void store(int64_t index, Loaded in) const { out.store(index, scheme.values(in.codes, in.scale)); }
 };

@@ -22,8 +22,8 @@ struct Tiling {
   }
 
   int64_t tiles() const { return ceil_div(rows, height) * across; }
-  // Whether runs of eight elements from the start of the matrix each lie in one tile.
-  bool splits_into_eights() const { return columns % 8 == 0 && width % 8 == 0; }
+  // Whether vectors of eight elements from the start of the matrix each lie in one tile.
+  bool vectorizable() const { return columns % 8 == 0 && width % 8 == 0; }
 
   __device__ __forceinline__ int64_t tile_of(int64_t element) const {
     if (rows == 1) return across == 1 ? 0 : element / width;

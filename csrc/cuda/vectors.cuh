@@ -1,4 +1,4 @@
-// Floating-point values in memory, eight at a time.
+// Vectorized loads and stores of floating-point values, eight at a time.
 #pragma once
 
 #include <type_traits>
@@ -36,12 +36,12 @@ __device__ __forceinline__ float max_or_nan(float a, float b) {
   return __uint_as_float(max(__float_as_uint(a), __float_as_uint(b)));
 }
 
-// Eight consecutive values as they are stored. `index` counts eights from an address aligned to 16 bytes.
+// Eight consecutive values as they are stored. `index` counts vectors from an address aligned to 16 bytes.
 template <class T>
-struct Eight {
+struct Vec8 {
   uint4 bits;
 
-  static __device__ __forceinline__ Eight load(const T* data, int64_t index) {
+  static __device__ __forceinline__ Vec8 load(const T* data, int64_t index) {
     return {__ldg(reinterpret_cast<const uint4*>(data) + index)};
   }
   static __device__ __forceinline__ void store(T* data, int64_t index, const Floats<8>& x) {
@@ -65,10 +65,10 @@ struct Eight {
 };
 
 template <>
-struct Eight<float> {
+struct Vec8<float> {
   float4 front, back;
 
-  static __device__ __forceinline__ Eight load(const float* data, int64_t index) {
+  static __device__ __forceinline__ Vec8 load(const float* data, int64_t index) {
     const float4* p = reinterpret_cast<const float4*>(data) + 2 * index;
     return {__ldg(p), __ldg(p + 1)};
   }
@@ -88,7 +88,7 @@ struct Eight<float> {
 };
 
 // A float tensor whose dtype is looked at on each access. The branch is uniform, and saves two kernels in three.
-// `index` counts runs of N, which is 8 or is read value by value.
+// `index` counts vectors of N, which is 8 or is read value by value.
 struct FloatArray {
   void* data;
   DType dtype;
@@ -111,7 +111,7 @@ struct FloatArray {
   __device__ __forceinline__ Floats<N> load_as(int64_t index) const {
     const T* values = static_cast<const T*>(data);
     if constexpr (N == 8) {
-      return Eight<T>::load(values, index).floats();
+      return Vec8<T>::load(values, index).floats();
     } else {
       Floats<N> x;
       for (int i = 0; i < N; ++i) x.at[i] = to_float(values[index * N + i]);
@@ -122,7 +122,7 @@ struct FloatArray {
   __device__ __forceinline__ void store_as(int64_t index, const Floats<N>& x) const {
     T* values = static_cast<T*>(data);
     if constexpr (N == 8) {
-      Eight<T>::store(values, index, x);
+      Vec8<T>::store(values, index, x);
     } else {
       for (int i = 0; i < N; ++i) values[index * N + i] = from_float<T>(x.at[i]);
     }

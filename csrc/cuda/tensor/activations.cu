@@ -1,4 +1,4 @@
-// The activations of a weight-only product, in the forms that its two paths take.
+// The activations of a weight-only GEMM, in the forms that its two paths take.
 #include "cuda/tensor/weight_only.cuh"
 
 namespace qc::tensor {
@@ -15,10 +15,10 @@ struct Float32Source : SourceShape {
   }
 };
 
-// A block for each step and each eight tokens.
-__global__ void arrange_fragments(FloatArray x, int tokens, int64_t k, int eights, uint4* out) {
-  const int token = blockIdx.x % eights * 8 + lane_id() / 4;
-  const int64_t column = int64_t{blockIdx.x / eights} * kFewStep + lane_id() % 4 * 16 + threadIdx.x / 32 * 4;
+// A CTA for each K tile and each eight tokens.
+__global__ void arrange_fragments(FloatArray x, int tokens, int64_t k, int m_tiles, uint4* out) {
+  const int token = blockIdx.x % m_tiles * 8 + lane_id() / 4;
+  const int64_t column = int64_t{blockIdx.x / m_tiles} * kSmallMTileK + lane_id() % 4 * 16 + threadIdx.x / 32 * 4;
   Fragment f;
   for (int i = 0; i < 4; ++i)
     f.word[i] = token < tokens && column + i < k ? to_tf32(x.load<1>(token * k + column + i).at[0]) : 0;
@@ -28,10 +28,10 @@ __global__ void arrange_fragments(FloatArray x, int tokens, int64_t k, int eight
 }  // namespace
 
 const uint4* activation_fragments(const Context& context, const Tensor& x) {
-  const int64_t eights = ceil_div(x.size(0), 8);
-  const Grid grid{ceil_div(x.size(1), kFewStep) * eights, 4 * 32};
+  const int64_t m_tiles = ceil_div(x.size(0), 8);
+  const LaunchConfig grid{ceil_div(x.size(1), kSmallMTileK) * m_tiles, 4 * 32};
   uint4* out = context.scratch<uint4>(grid.blocks * grid.threads);
-  launch(context, arrange_fragments, grid, x, x.size(0), x.size(1), eights, out);
+  launch(context, arrange_fragments, grid, x, x.size(0), x.size(1), m_tiles, out);
   return out;
 }
 

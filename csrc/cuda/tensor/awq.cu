@@ -1,12 +1,12 @@
-// The AWQ ops: sorting tokens by expert, the products, and adding up their parts.
+// The AWQ ops: sorting tokens by expert, the grouped GEMMs, and the reduction over split-K and top-k.
 #include <algorithm>
 
-#include "cuda/tensor/awq_product.cuh"
+#include "cuda/tensor/awq_gemm.cuh"
 
 namespace qc::tensor {
 namespace {
 
-constexpr int kSortThreads = 1024, kMostExperts = 8192, kCombineThreads = 128;
+constexpr int kSortThreads = 1024, kMaxExperts = 8192, kReduceThreads = 128;
 
 struct Choices {
   const int32_t *ids, *map;  // `map` is optional
@@ -21,18 +21,18 @@ struct Choices {
 };
 
 // The sum of `value` over the lanes before this one, on top of `total`, to which all lanes' values are then added.
-QC_DEVICE int running_sum(int value, int& total) {
+QC_DEVICE int warp_exclusive_scan(int value, int& total) {
   int sum = value;
   for (int distance = 1; distance < 32; distance *= 2) {
-    const int earlier = __shfl_up_sync(kAllLanes, sum, distance);
+    const int earlier = __shfl_up_sync(kFullMask, sum, distance);
     if (lane_id() >= distance) sum += earlier;
   }
   const int before = total + sum - value;
-  total += __shfl_sync(kAllLanes, sum, 31);
+  total += __shfl_sync(kFullMask, sum, 31);
   return before;
 }
 
-// A counting sort by one block. The order among an expert's slots varies, and no result depends on it.
+// A counting sort by one CTA. The order among an expert's slots varies, and no result depends on it.
 __global__ void __launch_bounds__(kSortThreads)
     sort_slots(Choices choices, Routing routing, ExpertTile* __restrict__ tiles, int* __restrict__ sorted,
                int* __restrict__ experts) {
@@ -50,8 +50,8 @@ __global__ void __launch_bounds__(kSortThreads)
     const int size = routing.tile_size;
     for (int first = 0, slots_so_far = 0, tiles_so_far = 0; first < choices.experts; first += 32) {
       const int expert = first + lane_id(), count = expert < choices.experts ? counts[expert] : 0;
-      const int start = running_sum(count, slots_so_far);
-      int tile = running_sum((count + size - 1) / size, tiles_so_far);
+      const int start = warp_exclusive_scan(count, slots_so_far);
+      int tile = warp_exclusive_scan((count + size - 1) / size, tiles_so_far);
       for (int done = 0; done < count; done += size) tiles[tile++] = {expert, start + done, min(size, count - done)};
       if (count) counts[expert] = start;
     }
@@ -63,20 +63,20 @@ __global__ void __launch_bounds__(kSortThreads)
   }
 }
 
-// Each row of `out` is the sum, over its `topk` slots and under their optional `weights`, of all parts. A thread has
-// four columns.
-__global__ void combine(const float4* __restrict__ parts, int splits, Routing routing, const float* weights, int topk,
-                        int quads, Output out) {
-  const int64_t index = int64_t{blockIdx.x} * kCombineThreads + threadIdx.x, row = index / quads;
+// Each row of `out` is the sum, over its `topk` slots and under their optional `weights`, of all split-K partials. A
+// thread has four columns.
+__global__ void reduce_kernel(const float4* __restrict__ partials, int split_k, Routing routing, const float* weights,
+                              int topk, int quads, Output out) {
+  const int64_t index = int64_t{blockIdx.x} * kReduceThreads + threadIdx.x, row = index / quads;
   if (row * topk >= routing.slots) return;
   float sum[4] = {};
   for (int64_t slot = row * topk; slot < (row + 1) * topk; ++slot) {
     if (routing.experts && routing.experts[slot] < 0) continue;
     float4 whole = {};
 #pragma unroll 4
-    for (int64_t split = 0; split < splits; ++split) {
-      const float4 part = parts[(split * routing.slots + slot - row) * quads + index];
-      whole.x += part.x, whole.y += part.y, whole.z += part.z, whole.w += part.w;
+    for (int64_t split = 0; split < split_k; ++split) {
+      const float4 partial = partials[(split * routing.slots + slot - row) * quads + index];
+      whole.x += partial.x, whole.y += partial.y, whole.z += partial.z, whole.w += partial.w;
     }
     const float weight = weights ? weights[slot] : 1;
     sum[0] += weight * whole.x, sum[1] += weight * whole.y, sum[2] += weight * whole.z, sum[3] += weight * whole.w;
@@ -100,7 +100,7 @@ AwqLayer layer_of(const Tensor& weight, const Tensor& scales, const Tensor& zero
 int tile_size_for(int64_t tokens, bool regular) { return !regular || tokens <= 16 ? 16 : tokens <= 32 ? 32 : 64; }
 
 Routing route(const Context& context, const Tensor& ids, const Tensor& map, int64_t experts, bool regular) {
-  if (experts > kMostExperts) fail("there are more than " + std::to_string(kMostExperts) + " experts");
+  if (experts > kMaxExperts) fail("there are more than " + std::to_string(kMaxExperts) + " experts");
   const int slots = as_int(ids.numel());
   // Half as much again as an even share leaves few experts with a second tile.
   const int size = tile_size_for(int64_t{slots} * 3 / 2 / std::max(map ? map.numel() : 0, experts), regular);
@@ -116,25 +116,25 @@ Routing route(const Context& context, const Tensor& ids, const Tensor& map, int6
   return routing;
 }
 
-// As many parts as fill the GPU, each of at least four steps.
-int splits_for(const Context& context, const AwqLayer& layer, const Routing& routing) {
-  const int64_t blocks = ceil_div(layer.n, kAwqWidth) * routing.tile_count;
-  const int64_t most = std::clamp(layer.k / (4 * kAwqStep), 1, 16);
-  return std::clamp<int64_t>(2 * multiprocessors(context) / blocks, 1, most);
+// As many splits as fill the SMs, each of at least four K tiles.
+int choose_split_k(const Context& context, const AwqLayer& layer, const Routing& routing) {
+  const int64_t blocks = ceil_div(layer.n, kAwqTileN) * routing.tile_count;
+  const int64_t most = std::clamp(layer.k / (4 * kAwqTileK), 1, 16);
+  return std::clamp<int64_t>(2 * sm_count(context) / blocks, 1, most);
 }
 
 // Multiplies, and adds each `topk` slots into a row of `out`.
-void project(const Context& context, const Rows& x, int slots_per_row, const AwqLayer& layer, const Routing& routing,
-             const float* weights, int topk, const Tensor& out) {
-  const int splits = splits_for(context, layer, routing);
-  if (splits == 1 && !weights) {
+void gemm_and_reduce(const Context& context, const Rows& x, int slots_per_row, const AwqLayer& layer,
+                     const Routing& routing, const float* weights, int topk, const Tensor& out) {
+  const int split_k = choose_split_k(context, layer, routing);
+  if (split_k == 1 && !weights) {
     if (routing.experts) check(cudaMemsetAsync(out.data, 0, 2 * out.numel(), stream_of(context)));
-    return multiply(context, AwqProduct{layer, routing, x, slots_per_row, false, 1, out});
+    return awq_gemm(context, AwqGemmParams{layer, routing, x, slots_per_row, false, 1, out});
   }
-  float4* parts = context.scratch<float4>(int64_t{splits} * routing.slots * (layer.n / 4));
-  multiply(context, {layer, routing, x, slots_per_row, false, splits, {parts, DType::F32}});
-  const Grid grid{ceil_div(out.numel() / 4, kCombineThreads), kCombineThreads};
-  launch(context, combine, grid, parts, splits, routing, weights, topk, layer.n / 4, out);
+  float4* partials = context.scratch<float4>(int64_t{split_k} * routing.slots * (layer.n / 4));
+  awq_gemm(context, {layer, routing, x, slots_per_row, false, split_k, {partials, DType::F32}});
+  const LaunchConfig grid{ceil_div(out.numel() / 4, kReduceThreads), kReduceThreads};
+  launch(context, reduce_kernel, grid, partials, split_k, routing, weights, topk, layer.n / 4, out);
 }
 
 Rows rows_of(const Context& context, const Tensor& x) {
@@ -149,14 +149,14 @@ using namespace qc::tensor;
 void qc::awq_matmul(const Context& context, Tensor x, Tensor weight, Tensor scales, Tensor zeros, Tensor out) {
   const AwqLayer layer = layer_of(weight, scales, zeros);
   const int tokens = as_int(x.size(0)), size = tile_size_for(tokens, layer.regular);
-  project(context, rows_of(context, x), 1, layer, {tokens, size, int(ceil_div(tokens, size))}, nullptr, 1, out);
+  gemm_and_reduce(context, rows_of(context, x), 1, layer, {tokens, size, int(ceil_div(tokens, size))}, nullptr, 1, out);
 }
 
 void qc::awq_expert_matmul(const Context& context, Tensor x, Tensor weight, Tensor scales, Tensor zeros,
                            Tensor topk_ids, Tensor out) {
   const AwqLayer layer = layer_of(weight, scales, zeros);
   const Routing routing = route(context, topk_ids, {}, weight.size(0), layer.regular);
-  project(context, rows_of(context, x), topk_ids.size(1), layer, routing, nullptr, 1, out);
+  gemm_and_reduce(context, rows_of(context, x), topk_ids.size(1), layer, routing, nullptr, 1, out);
 }
 
 void qc::awq_moe(const Context& context, Tensor x, Tensor w13, Tensor w13_scales, Tensor w13_zeros, Tensor w2,
@@ -167,7 +167,7 @@ void qc::awq_moe(const Context& context, Tensor x, Tensor w13, Tensor w13_scales
   const int topk = topk_ids.size(1);
   const int64_t row_bytes = 2 * second.k;
   uint8_t* hidden = context.scratch<uint8_t>(routing.slots * row_bytes);
-  multiply(context, {first, routing, rows_of(context, x), topk, true, 1, {hidden, x.dtype}});
-  project(context, {hidden, routing.slots, row_bytes, row_bytes}, 1, second, routing, topk_weights.as<float>(), topk,
-          out);
+  awq_gemm(context, {first, routing, rows_of(context, x), topk, true, 1, {hidden, x.dtype}});
+  gemm_and_reduce(context, {hidden, routing.slots, row_bytes, row_bytes}, 1, second, routing, topk_weights.as<float>(),
+                  topk, out);
 }

@@ -27,11 +27,11 @@ struct Fp8Source : SourceShape {
 
   // Zeros after the first `left`.
   QC_DEVICE uint64_t eight_codes(const uint8_t* from, int64_t left) const {
-    if (k % 8 == 0 && left > 0) return cuda::load_run<8>(from, 0);
-    uint64_t run = 0;
+    if (k % 8 == 0 && left > 0) return cuda::load_packed<8>(from, 0);
+    uint64_t packed = 0;
 #pragma unroll 1
-    for (int i = 0; i < 8 && i < left; ++i) run |= uint64_t{from[i]} << 8 * i;
-    return run;
+    for (int i = 0; i < 8 && i < left; ++i) packed |= uint64_t{from[i]} << 8 * i;
+    return packed;
   }
 };
 
@@ -57,6 +57,6 @@ void qc::fp8_weight_matmul(const Context& context, Tensor x, Tensor weight, Tens
     } else {
       weights.row_scales = {scale.as<float>(), granularity != Granularity::Tensor};
     }
-    tensor::multiply_weight_only(context, x, weights, bias, out);
+    tensor::weight_only_gemm(context, x, weights, bias, out);
   });
 }

@@ -24,7 +24,7 @@ struct GgufSource : SourceShape {
 void qc::gguf_matmul(const Context& context, Tensor x, Tensor blocks, std::string_view qtype, Tensor out) {
   const bool known = gguf::visit(qtype, [&]<class Type>(Type) {
     const tensor::GgufSource<Type> weights{{blocks.size(0), x.size(1)}, blocks.as<uint8_t>(), blocks.size(1)};
-    tensor::multiply_weight_only(context, x, weights, {}, out);
+    tensor::weight_only_gemm(context, x, weights, {}, out);
   });
   if (!known) fail("no GGUF type is named " + std::string(qtype));
 }

@@ -1,5 +1,5 @@
 #include "cuda/tensor/host.h"
-#include "cuda/tensor/warp.cuh"
+#include "cuda/tensor/mma.cuh"
 
 namespace qc::tensor {
 namespace {
@@ -11,7 +11,7 @@ __global__ void __launch_bounds__(32 * int(kIsa)) isa_probe() {}
 auto tensor_map_encoder() {
   void* function = nullptr;
   check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault));
-  if (!function) fail("the CUDA driver is too old for Hopper's copy engine");
+  if (!function) fail("the CUDA driver is too old for TMA");
   return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
 }
 
@@ -37,12 +37,12 @@ Rows aligned_rows(const Context& context, const void* data, int64_t count, int64
   return {copy, count, bytes, pitch};
 }
 
-CUtensorMap box_map(const Rows& rows, int64_t parts, unsigned lines) {
+CUtensorMap make_tma_descriptor(const Rows& rows, int64_t parts, unsigned box_rows) {
   static const auto encode = tensor_map_encoder();
   if (rows.count > INT_MAX - 256 || rows.bytes > INT_MAX - 256) fail("a dimension is too near 2^31, or over it");
   const cuuint64_t sizes[] = {cuuint64_t(rows.bytes / parts), cuuint64_t(parts), cuuint64_t(rows.count)};
   const cuuint64_t strides[] = {cuuint64_t(rows.pitch / parts), cuuint64_t(rows.pitch)};
-  const cuuint32_t box[] = {kLineBytes, 1, lines}, steps[] = {1, 1, 1};
+  const cuuint32_t box[] = {kSwizzleBytes, 1, box_rows}, steps[] = {1, 1, 1};
   CUtensorMap map;
   const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, const_cast<uint8_t*>(rows.data), sizes,
                                  strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,

@@ -7,15 +7,15 @@
 
 namespace qc::tensor {
 
-using cuda::check, cuda::Grid, cuda::kAllLanes, cuda::launch;
+using cuda::check, cuda::LaunchConfig, cuda::kFullMask, cuda::launch;
 
 // The newest instructions that the loaded code uses. That depends on the build as much as on the GPU: only code built
-// for sm90a has Hopper's.
+// for sm90a has TMA and WGMMA.
 enum class Isa { Ampere = 1, Ada, Hopper };
 
 Isa isa_of(const Context&);
 
-inline int multiprocessors(const Context& context) { return cuda::attribute(context, cudaDevAttrMultiProcessorCount); }
+inline int sm_count(const Context& context) { return cuda::attribute(context, cudaDevAttrMultiProcessorCount); }
 
 inline cudaStream_t stream_of(const Context& context) { return static_cast<cudaStream_t>(context.stream); }
 
@@ -30,8 +30,8 @@ struct Rows {
 // The rows of a matrix, copied to scratch memory if they are not aligned.
 Rows aligned_rows(const Context&, const void* data, int64_t count, int64_t bytes);
 
-// Describes `rows`, each cut into `parts` equal parts, to Hopper's copy engine. A box is 128 bytes of one part of
-// `lines` rows, swizzled in shared memory. What lies outside is read as zeros, and not written.
-CUtensorMap box_map(const Rows& rows, int64_t parts = 1, unsigned lines = 128);
+// The TMA descriptor of `rows`, each cut into `parts` equal parts. A box is 128 bytes of one part of `box_rows` rows,
+// swizzled in shared memory. What lies out of bounds is read as zeros, and not written.
+CUtensorMap make_tma_descriptor(const Rows& rows, int64_t parts = 1, unsigned box_rows = 128);
 
 }  // namespace qc::tensor

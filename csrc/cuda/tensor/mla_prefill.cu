@@ -1,4 +1,4 @@
-// FP8 values are widened to float16, so that the softmax weights keep 11 bits. Queries and keys are widened too,
+// FP8 values are widened to float16, so that the softmax probabilities keep 11 bits. Queries and keys are widened too,
 // unless they are e4m3fn on Hopper.
 #include <algorithm>
 
@@ -8,7 +8,7 @@
 namespace qc::tensor {
 namespace {
 
-constexpr int kPlanThreads = 256;
+constexpr int kSchedulerThreads = 256;
 
 // Sequence `i` of `offsets`, cut to `total` rows: its start and its length.
 QC_DEVICE int2 sequence_at(const int32_t* offsets, int64_t i, int total) {
@@ -16,23 +16,23 @@ QC_DEVICE int2 sequence_at(const int32_t* offsets, int64_t i, int total) {
   return {start, min(max(offsets[i + 1], start), total) - start};
 }
 
-// One block cuts every sequence into tiles, its last first. Only offsets that overlap can give more than `most_tiles`.
-__global__ void plan_tiles(Attention p, const int32_t* query_offsets, const int32_t* key_offsets, int64_t sequences,
-                           QueryTile* tiles) {
-  __shared__ unsigned long long planned;
-  if (threadIdx.x == 0) planned = 0;
+// One CTA cuts every sequence into tiles, its last first. Only offsets that overlap can give more than `max_tiles`.
+__global__ void schedule_tiles(AttentionParams p, const int32_t* query_offsets, const int32_t* key_offsets,
+                               int64_t sequences, QueryTile* tiles) {
+  __shared__ unsigned long long scheduled;
+  if (threadIdx.x == 0) scheduled = 0;
   __syncthreads();
-  for (int64_t i = threadIdx.x; i < sequences; i += kPlanThreads) {
+  for (int64_t i = threadIdx.x; i < sequences; i += kSchedulerThreads) {
     const auto [first_query, queries] = sequence_at(query_offsets, i, p.q.count);
     const auto [first_key, keys] = sequence_at(key_offsets, i, p.k.count);
-    int left = (queries + kTileQueries - 1) / kTileQueries;
-    for (int64_t at = atomicAdd(&planned, left); left-- > 0 && at < p.most_tiles; ++at) {
-      const int done = left * kTileQueries;
-      tiles[at] = {first_query + done, min(queries - done, kTileQueries), first_key, keys, keys - queries + done + 1};
+    int left = (queries + kBlockM - 1) / kBlockM;
+    for (int64_t at = atomicAdd(&scheduled, left); left-- > 0 && at < p.max_tiles; ++at) {
+      const int done = left * kBlockM;
+      tiles[at] = {first_query + done, min(queries - done, kBlockM), first_key, keys, keys - queries + done + 1};
     }
   }
   __syncthreads();
-  if (threadIdx.x == 0) *p.plan = {int(min(int64_t(planned), int64_t{p.most_tiles})), 0};
+  if (threadIdx.x == 0) *p.scheduler = {int(min(int64_t(scheduled), int64_t{p.max_tiles})), 0};
 }
 
 }  // namespace
@@ -42,8 +42,8 @@ void qc::mla_prefill(const Context& context, Tensor q, Tensor k, Tensor v, Tenso
                      double logit_scale, double v_scale, Tensor out, Tensor lse) {
   using namespace tensor;
   const int64_t heads = q.size(1), sequences = cu_seqlens.size(0) - 1;
-  const int64_t most_tiles = ceil_div(q.size(0), kTileQueries) + sequences;
-  if (std::max({q.size(0), k.size(0), most_tiles * heads}) >= 1 << 30) fail("there are 2^30 tokens or tiles, or more");
+  const int64_t max_tiles = ceil_div(q.size(0), kBlockM) + sequences;
+  if (std::max({q.size(0), k.size(0), max_tiles * heads}) >= 1 << 30) fail("there are 2^30 tokens or tiles, or more");
 
   const bool hopper = isa_of(context) == Isa::Hopper, fp8 = q.dtype != DType::F16 && q.dtype != DType::BF16;
   const bool widened = fp8 && !(hopper && q.dtype == DType::E4M3FN);
@@ -52,23 +52,24 @@ void qc::mla_prefill(const Context& context, Tensor q, Tensor k, Tensor v, Tenso
     if (widen) return widen_fp8(context, tensor, width);
     return aligned_rows(context, tensor.data, tensor.size(0), fp8 ? width : 2 * width);
   };
-  Plan* plan = reinterpret_cast<Plan*>(context.scratch<uint8_t>(sizeof(Plan) + most_tiles * sizeof(QueryTile)));
-  QueryTile* tiles = reinterpret_cast<QueryTile*>(plan + 1);
+  TileScheduler* scheduler =
+      reinterpret_cast<TileScheduler*>(context.scratch<uint8_t>(sizeof(TileScheduler) + max_tiles * sizeof(QueryTile)));
+  QueryTile* tiles = reinterpret_cast<QueryTile*>(scheduler + 1);
   const float scale = logit_scale * M_LOG2E;
-  const Attention p{.dtype = widened ? DType::F16 : q.dtype,
-                    .q = rows_of(q, widened),
-                    .k = rows_of(k, widened),
-                    .v = rows_of(v, fp8),
-                    .heads = int(heads),
-                    .plan = plan,
-                    .tiles = tiles,
-                    .most_tiles = int(most_tiles),
-                    .sign = float((scale > 0) - (scale < 0)),
-                    .scale = scale == 0 ? 1 : fabsf(scale),
-                    .v_scale = float(v_scale),
-                    .out = out,
-                    .lse = lse.as<float>()};
-  launch(context, plan_tiles, {1, kPlanThreads}, p, cu_seqlens.as<int32_t>(), cu_seqlens_k.as<int32_t>(), sequences,
-         tiles);
-  (hopper ? attend_on_hopper : attend_by_warps)(context, p);
+  const AttentionParams p{.dtype = widened ? DType::F16 : q.dtype,
+                          .q = rows_of(q, widened),
+                          .k = rows_of(k, widened),
+                          .v = rows_of(v, fp8),
+                          .heads = int(heads),
+                          .scheduler = scheduler,
+                          .tiles = tiles,
+                          .max_tiles = int(max_tiles),
+                          .sign = float((scale > 0) - (scale < 0)),
+                          .scale = scale == 0 ? 1 : fabsf(scale),
+                          .v_scale = float(v_scale),
+                          .out = out,
+                          .lse = lse.as<float>()};
+  launch(context, schedule_tiles, {1, kSchedulerThreads}, p, cu_seqlens.as<int32_t>(), cu_seqlens_k.as<int32_t>(),
+         sequences, tiles);
+  (hopper ? attention_sm90 : attention_sm80)(context, p);
 }

@@ -13,7 +13,7 @@ struct MxSource : SourceShape {
   QC_DEVICE Floats<N> decode(int64_t row, unsigned column, float factor) const {
     static_assert(N == 8);
     const int64_t index = row * k + column;
-    const uint64_t codes = cuda::load_run<Element::bits>(packed, index / 8);
+    const uint64_t codes = cuda::load_packed<Element::bits>(packed, index / 8);
     return cuda::decode<Element, 8>(codes) * factor * e8m0_to_float(scales[index / 32]);
   }
 };
@@ -34,5 +34,5 @@ void qc::mx_matmul(const Context& context, Tensor a, Tensor a_scale, Tensor b, T
                    MxFormat b_format, Tensor out) {
   using namespace tensor;
   const ScaledRows left = widen_mx(context, a, a_scale, a_format), right = widen_mx(context, b, b_scale, b_format);
-  multiply(context, product_of(DType::BF16, left, right, out));
+  gemm(context, gemm_params(DType::BF16, left, right, out));
 }

@@ -14,7 +14,7 @@ __global__ void sum_rows(Rows rows, int32_t* sums) {
   for (int64_t i = lane_id(); i < rows.bytes / 4; i += 32) {
     sum = __dp4a(reinterpret_cast<const int*>(codes)[i], 0x01010101, sum);
   }
-  sum = __reduce_add_sync(kAllLanes, sum);
+  sum = __reduce_add_sync(kFullMask, sum);
   if (lane_id() == 0) sums[row] = sum;
 }
 
@@ -29,7 +29,7 @@ void qc::scaled_mm(const Context& context, Tensor a, Tensor b, Tensor a_scale, T
   const auto rows_of = [&](const Tensor& codes) {
     return native ? aligned_rows(context, codes.data, codes.size(0), k) : widen_fp8(context, codes, k);
   };
-  DenseProduct p{.dtype = native ? a.dtype : DType::F16, .a = rows_of(a), .b = rows_of(b), .out = out, .bias = bias};
+  GemmParams p{.dtype = native ? a.dtype : DType::F16, .a = rows_of(a), .b = rows_of(b), .out = out, .bias = bias};
   const int step = granularity != Granularity::Tensor;
   if (granularity == Granularity::Block) {
     p.a_blocks = a_scale.as<float>();
@@ -45,5 +45,5 @@ void qc::scaled_mm(const Context& context, Tensor a, Tensor b, Tensor a_scale, T
     p.a_zero = {a_zero.as<int32_t>(), step};
     p.b_sums = {sums};
   }
-  multiply(context, p);
+  gemm(context, p);
 }

@@ -1,13 +1,13 @@
-// Turns any operand into 16-bit rows for the dense product.
+// Widens any operand, by upcasting or dequantizing it, into 16-bit rows for the GEMM.
 //
 // A source describes a matrix `[rows, k]` in some storage format:
 //
 //   rows, k                         its shape
-//   decode<N>(row, column, factor)  N (8 or 16) values times `factor`, from `column`, a multiple of N under k; zeros
-//   past k row_scale(row)                  what the row's values are still to be multiplied by
+//   decode<N>(row, column, factor)  N (8 or 16) values times `factor` from `column`, a multiple of N; zeros past k
+//   row_scale(row)                  what the row's values are still to be multiplied by
 #pragma once
 
-#include "cuda/tensor/dense.cuh"
+#include "cuda/tensor/gemm.cuh"
 
 namespace qc::tensor {
 
@@ -29,7 +29,7 @@ QC_DEVICE float range_factor(DType dtype, float amax) {
 
 constexpr int kWidenThreads = 128;
 
-// A block for each row. If there are `scales`, a row that is out of range is written a second time, under a factor.
+// A CTA for each row. If there are `scales`, a row that is out of range is written a second time, under a factor.
 template <class Source>
 __global__ void __launch_bounds__(kWidenThreads)
     widen_rows(Source source, DType dtype, uint4* out, int chunks, float* scales) {
@@ -46,7 +46,7 @@ __global__ void __launch_bounds__(kWidenThreads)
       out[row * chunks + chunk] = bit_cast<uint4>(pack(dtype, values.at));
     }
     if (last) break;
-    amax = bit_cast<float>(__reduce_max_sync(kAllLanes, bit_cast<uint32_t>(amax)));
+    amax = bit_cast<float>(__reduce_max_sync(kFullMask, bit_cast<uint32_t>(amax)));
     if (lane_id() == 0) maxima[threadIdx.x / 32] = amax;
     __syncthreads();
     for (const float other : maxima) amax = fmaxf(amax, other);
@@ -77,8 +77,8 @@ ScaledRows widen(const Context& context, const Source& source, DType dtype, Rang
   return {{reinterpret_cast<const uint8_t*>(out), source.rows, 2 * source.k, 16 * chunks}, {scales}};
 }
 
-inline DenseProduct product_of(DType dtype, const ScaledRows& a, const ScaledRows& b, Output out,
-                               const Tensor& bias = {}) {
+inline GemmParams gemm_params(DType dtype, const ScaledRows& a, const ScaledRows& b, Output out,
+                              const Tensor& bias = {}) {
   return {.dtype = dtype, .a = a.rows, .b = b.rows, .out = out, .bias = bias, .a_scale = a.scales, .b_scale = b.scales};
 }
 

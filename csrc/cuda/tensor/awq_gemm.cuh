@@ -1,7 +1,7 @@
-// Tokens times AWQ layers, a tile of one expert's tokens at a time.
+// The grouped W4A16 GEMM of tokens and AWQ layers, a tile of one expert's tokens at a time.
 #pragma once
 
-#include "cuda/tensor/output.cuh"
+#include "cuda/tensor/epilogue.cuh"
 
 namespace qc::tensor {
 
@@ -29,19 +29,19 @@ struct Routing {
   const int* experts = nullptr;  // of each slot, or -1
 };
 
-constexpr int kAwqWidth = 256;  // the columns of a block
-constexpr int kAwqStep = 64;    // the rows that it takes at a time
+constexpr int kAwqTileN = 256;  // the columns of a CTA
+constexpr int kAwqTileK = 64;   // the rows that it takes at a time
 
-struct AwqProduct {
+struct AwqGemmParams {
   AwqLayer layer;
   Routing routing;
   Rows x;
   int slots_per_row;  // of x
   bool gated;         // the result is silu(first half of the columns) * second half
-  int splits;         // the sum is formed in this many parts, by different blocks
-  Output out;         // [splits, slots, n, or half of it if gated]. The rows of slots with no expert are left alone.
+  int split_k;        // K is summed in this many splits, by different CTAs
+  Output out;         // [split_k, slots, n, or half of it if gated]. The rows of slots with no expert are left alone.
 };
 
-void multiply(const Context&, const AwqProduct&);
+void awq_gemm(const Context&, const AwqGemmParams&);
 
 }  // namespace qc::tensor

@@ -1,4 +1,4 @@
-// A @ B.T in float32, for operands in any format that can be decoded a piece of a row at a time.
+// The GEMM A @ B.T in float32, for operands in any format that can be decoded a part of a row at a time.
 #pragma once
 
 #include "cpu/runtime.h"
@@ -6,8 +6,9 @@
 
 namespace qc {
 
-// A piece is a whole row, or starts at a multiple of this and is at most this long. Every format's block divides it.
-constexpr int kPiece = 256;
+// The cache block along K, which every format's block divides. An operand is asked for a whole row, or for one of
+// these.
+constexpr int kKc = 256;
 
 // Writes `count` values of a row, from the column `first`: (row, first, count, out).
 using Operand = Callback<int64_t, int64_t, int64_t, float*>;
@@ -20,6 +21,6 @@ struct FloatMatrix {
 };
 
 // out[M,N] = A[M,k] @ B[N,k].T + bias, where the bias is optional.
-void product(const Context&, int64_t k, Operand a, Operand b, Tensor bias, Tensor out);
+void gemm(const Context&, int64_t k, Operand a, Operand b, Tensor bias, Tensor out);
 
 }  // namespace qc

@@ -1,4 +1,4 @@
-// The inner loop of every dense product.
+// The GEMM microkernel: a register tile of rows of A against a packed panel.
 #pragma once
 
 #include <cstdint>
@@ -18,6 +18,6 @@ struct Tile {
   bool accumulate;
 };
 
-void multiply(const Tile&);
+void microkernel(const Tile&);
 
 }  // namespace qc

@@ -1,4 +1,4 @@
-#include "cpu/tile.h"
+#include "cpu/microkernel.h"
 
 #include "cpu/runtime.h"
 #include "cpu/simd.h"
@@ -37,14 +37,14 @@ QC_INLINE void multiply_all(const Tile tile) {
 }
 
 #ifdef __AVX2__
-__attribute__((target("avx512f"))) void multiply_avx512(const Tile& tile) { multiply_all<16, 8, 4, 1>(tile); }
+__attribute__((target("avx512f"))) void microkernel_avx512(const Tile& tile) { multiply_all<16, 8, 4, 1>(tile); }
 #endif
 
 }  // namespace
 
-void multiply(const Tile& tile) {
+void microkernel(const Tile& tile) {
 #ifdef __AVX2__
-  if (avx512_enabled()) return multiply_avx512(tile);
+  if (avx512_enabled()) return microkernel_avx512(tile);
 #endif
   multiply_all<kLanes, 6, 2, 1>(tile);
 }

@@ -1,7 +1,7 @@
-// The results of products, on their way from registers to a tensor whose dtype is known only at run time.
+// The epilogue's direct stores, from accumulator registers to a tensor whose dtype is known only at run time.
 #pragma once
 
-#include "cuda/tensor/warp.cuh"
+#include "cuda/tensor/mma.cuh"
 #include "cuda/vectors.cuh"
 
 namespace qc::tensor {
@@ -19,7 +19,7 @@ QC_DEVICE Fragment pack(DType dtype, const float (&values)[8]) {
   return f;
 }
 
-// Lane t of each four gets word t of all four.
+// Lane t of each quad gets word t of all four lanes.
 QC_DEVICE void transpose_quad(Fragment& f) {
 #pragma unroll
   for (int bit = 1; bit <= 2; bit *= 2) {
@@ -27,7 +27,7 @@ QC_DEVICE void transpose_quad(Fragment& f) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       if (i & bit) continue;
-      const uint32_t received = __shfl_xor_sync(kAllLanes, upper ? f.word[i] : f.word[i + bit], bit);
+      const uint32_t received = __shfl_xor_sync(kFullMask, upper ? f.word[i] : f.word[i + bit], bit);
       f.word[i] = upper ? received : f.word[i];
       f.word[i + bit] = upper ? f.word[i + bit] : received;
     }
@@ -41,7 +41,7 @@ struct Output : FloatArray {
 
   QC_DEVICE void store_one(int64_t index, float value) const { store<1>(index, {value}); }
 
-  // Stores 32 columns of one row of a product from `index` on, or the first `columns` if that is less. All lanes call
+  // Stores 32 columns of one row of a GEMM from `index` on, or the first `columns` if that is less. All lanes call
   // it, each with its eight values of that row. If `whole_chunks`, `index` and `columns` are multiples of 8.
   QC_DEVICE void store_row(int64_t index, int columns, bool whole_chunks, const float (&values)[8]) const {
     const int t = lane_id() % 4;
