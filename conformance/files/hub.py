@@ -10,12 +10,9 @@ import threading
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future, wait
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from conformance.api import Unavailable
-
-if TYPE_CHECKING:
-    from huggingface_hub import HFCacheInfo
 
 ANSWER_SECONDS, STALL_SECONDS = 10.0, 30.0
 
@@ -64,23 +61,24 @@ def is_cached(repo: str) -> bool:
 
 @functools.cache
 def _cached_repos() -> set[str]:
-    """Read once, since a large cache takes seconds."""
-    repos = cache.repos if (cache := _scan()) else ()
-    return {repo.repo_id for repo in repos if repo.repo_type == "model" and repo.nb_files}
-
-
-def _scan() -> "HFCacheInfo | None":
-    """None if there is no cache yet, or if another process moves a file while it is read."""
+    """Read once, since a large cache takes seconds. There may be none yet, or another process may be moving a file."""
     import huggingface_hub as hf
 
     with contextlib.suppress(hf.CacheNotFound, OSError, ValueError):
-        return hf.scan_cache_dir()
-    return None
+        return {repo.repo_id for repo in hf.scan_cache_dir().repos if repo.repo_type == "model" and repo.nb_files}
+    return set()
 
 
 def _bytes_cached() -> int:
-    """It changes while this process, or another that holds the file's lock, is downloading."""
-    return cache.size_on_disk + cache.incomplete_size_on_disk if (cache := _scan()) else 0
+    """It changes while this process, or another that holds the file's lock, is downloading.
+
+    The client's own scan leaves out unfinished files before its release 1.24, which vLLM 0.22 does not come with.
+    """
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    with contextlib.suppress(OSError):
+        return sum(file.lstat().st_size for file in Path(HF_HUB_CACHE).rglob("*"))
+    return -1
 
 
 def _ask(key: Hashable, what: str, request: Callable[[], _T], progress: Callable[[], int] | None = None) -> _T:
@@ -127,6 +125,6 @@ def _explain(error: BaseException) -> tuple[str, bool]:
         return str(error), True
     if isinstance(error, OfflineModeIsEnabled):
         return "offline mode is on (HF_HUB_OFFLINE), and it is not in the cache", True
-    text = f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"[:200]
-    is_network = any(kind.__name__ == "TransportError" for kind in type(error).__mro__)
+    text = f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"[:400]
+    is_network = any(kind.__name__ in ("TransportError", "ConnectionError") for kind in type(error).__mro__)
     return f"it cannot be reached ({text})" if is_network else text, is_network
