@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from conformance.selfcheck.catalogue import says
-from conformance.selfcheck.catalogue.declared import FLUSH, HALF
+from conformance.selfcheck.catalogue.declared import HALF
 from conformance.selfcheck.kernels import steps as s
 from conformance.selfcheck.kernels import wrappers as w
 from conformance.selfcheck.kernels.awq import Awq, Layer, folded_in_half, plain_order
@@ -73,7 +73,6 @@ nvfp4.faulty(
     "codes",
     "flushes subnormal block scales",
     Nvfp4Dequant(lambda q, scale, whole: q * s.flush(2.0**-6)(scale) * whole),
-    legal_under=FLUSH,
 )
 nvfp4.faulty(
     "reciprocal_global",
@@ -82,6 +81,7 @@ nvfp4.faulty(
     Nvfp4Dequant(lambda q, scale, whole: q * scale / whole),
 )
 nvfp4.faulty("dense_scales", "strides", says.STRIDES, w.given(Nvfp4Dequant(), scale=w.as_if_contiguous))
+nvfp4.record(undiagnosed="flushes_scales", misdiagnosed="flushes_scales")
 
 awq = Shelf("awq_dequant")
 awq.legal("plain", Awq().dequant)

@@ -1,7 +1,7 @@
 """The products of codes under scales: `scaled_mm`, `fp8_weight_matmul` and `mx_matmul`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -175,7 +175,6 @@ weight_only.faulty(
     "flushes subnormal codes",
     WeightMatmul(lambda weight: s.flush(2.0**-6)(weight.float())),
     on="e4m3fn",
-    legal_under=replace(HALF, flush_subnormals=True),
     numerics=HALF,
 )
 weight_only.faulty(
