@@ -12,10 +12,10 @@ from conformance.cases.inputs import build_problems
 from conformance.cases.suites import make_case
 from conformance.engine.foreground import Foreground
 from conformance.ops.quantize.sweep import FINITE, examine_bits
-from conformance.selfcheck.catalogue.huge import wrapping
 from conformance.selfcheck.kernels.fp8 import Fp8Quant
 from conformance.selfcheck.kernels.gguf import Product
 from conformance.selfcheck.kernels.steps import ties_away
+from conformance.selfcheck.kernels.wrappers import wrapping
 from conformance.selfcheck.shelf import Kernel
 
 
