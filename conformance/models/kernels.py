@@ -18,7 +18,6 @@ from conformance.executors.host import Host
 from conformance.executors.in_process import InProcess
 from conformance.executors.inspection import inspect_backend
 from conformance.executors.tensors import to_numpy
-from conformance.formats.dtypes import spelling_key
 from conformance.judging.standard import Standard
 from conformance.op import Finding, Op, Problem, Refuted, Verdict
 from conformance.op.signature import Signature
@@ -52,24 +51,18 @@ class Kernels:
         self._info = inspect_backend(type(host.backend), "")
         self._chosen: dict[Hashable, tuple[Method, Signature] | Declined] = {}
 
-    def __call__(self, name: str, dimensions: Mapping[str, Any], **arguments: Any) -> tuple[Tensor, ...]:
-        """A kernel's outputs. `dimensions` are the op's parameters that no argument states."""
-        plain = {key: value if not isinstance(value, Tensor) else True for key, value in arguments.items()}
-        signature = (name, *dimensions.items(), *plain.items())
-        if signature not in self._chosen:
+    def __call__(self, name: str, **given: Any) -> tuple[Tensor, ...]:
+        """A kernel's outputs. Of `given` it takes its arguments and its parameters; the tensors give the axes."""
+        op = get_op(name)
+        call = (name, *((key, getattr(value, "shape", value)) for key, value in given.items()))
+        if call not in self._chosen:
             self.require(name)
-            self._chosen[signature] = self._choose(name, dimensions, plain)
-        if isinstance(chosen := self._chosen[signature], Declined):
+            self._chosen[call] = self._choose(op, given)
+        if isinstance(chosen := self._chosen[call], Declined):
             raise chosen.with_traceback(None)
         method, params = chosen
-        op = get_op(name)
-        arguments = {key: arguments.get(key) for key in (*op.arguments, *op.optional)}
-        kind = (
-            method.key,
-            *(item for item in vars(params).items() if item[0] != "m"),
-            dimensions.get("m") == 1,
-            self.trying,
-        )
+        arguments = {key: given.get(key) for key in (*op.arguments, *op.optional)}
+        kind = (method.key, *vars(params.changed(m=params.size_of("m") == 1)).items(), self.trying)
         if kind not in self.audited and op.elements(params) <= self._most_audited:
             self.audited.add(kind)
             self._audit(op, method, params, arguments)
@@ -85,13 +78,13 @@ class Kernels:
         if not any(method.op == name for method in self._info.methods):
             raise Declined("unsupported", f"{name} is not implemented", name)
 
-    def _choose(
-        self, name: str, dimensions: Mapping[str, Any], plain: Mapping[str, Any]
-    ) -> tuple[Method, Signature] | Declined:
+    def _choose(self, op: Op, given: Mapping[str, Any]) -> tuple[Method, Signature] | Declined:
         """The first method that claims the call and that this machine allows."""
-        op = get_op(name)
-        sizes = {key: spelling_key(value) if key == "dtype" else value for key, value in dimensions.items()}
-        params = op.bind(op.stated_by(plain) | {key: sizes[key] for key in sizes.keys() & op.parameters.keys()})
+        name, params = op.name, op.bind({key: given[key] for key in given.keys() & op.parameters.keys()})
+        try:
+            params = params.changed(**op.stated_by(given), **op.read_dimensions(given))
+        except KeyError:  # from a quantizer whose call was too large to audit
+            raise Refuted("contract", f"an output that {name} is to take has the wrong shape", self.layer) from None
         methods, reason = self._info.claiming(name, params)
         declined = Declined("unsupported", f"{name}: {reason}", name)
         for method in methods:

@@ -194,19 +194,16 @@ class _AwqMixture:
     def __init__(self, tools: Toolkit, experts: Sequence[Sequence[Layer]]) -> None:
         self.tools, self.name = tools, experts[0][0].name.rsplit(".", 2)[0]
         operands = [[tools.stored(layer.read(), layer.shape) for layer in expert] for expert in experts]
-        n, k = experts[0][0].shape
-        self.sizes = {"n": n, "k": k, "experts": len(experts), "dtype": tools.dtype}
-        self.group_size, self.weights = operands[0][0].group_size, dict[str, Tensor]()
+        self.weights = {"group_size": operands[0][0].as_awq["group_size"]}
         for suffix, field in (("", "data"), ("_scales", "scale"), ("_zeros", "zero")):
             parts = [[getattr(operand, field) for operand in expert] for expert in operands]
             self.weights[f"w13{suffix}"] = torch.stack([torch.cat([gate, up], 1) for gate, up, _ in parts])
             self.weights[f"w2{suffix}"] = torch.stack([down for *_, down in parts])
 
     def __call__(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        kernels, sizes = self.tools.kernels, {**self.sizes, "m": len(x), "topk": ids.shape[1]}
-        kernels.layer = self.name
-        routing = {"topk_ids": ids.int(), "topk_weights": weights.float(), "group_size": self.group_size}
-        return kernels("awq_moe", sizes, x=self.tools.narrow(x), **routing, **self.weights)[0].float()
+        self.tools.kernels.layer = self.name
+        routing = {"topk_ids": ids.int(), "topk_weights": weights.float()}
+        return self.tools.values("awq_moe", x=self.tools.narrow(x), **routing, **self.weights)
 
 
 def _joined(what: str, reasons: Sequence[Declined]) -> Declined:
