@@ -146,7 +146,7 @@ def _reference(function: Callable[..., None], run: Run, *arguments: Any, key: ob
     plan = replace(run.plan, route=run.plan.route if run.plan.route == "weight_only" else None)
     # What no twin shows is left out, so that more backends share one entry.
     noise = replace(run.noise, flush_subnormals=False, min_scale=run.noise.min_scale * (run.noise.min_scale > 1e-9))
-    ours = source_digest("models/*.py", "models/tasks/*", "references/checkpoint/*.py", "formats/*.py")
+    ours = source_digest("models/*.py", "models/tasks/*", "references/**/*.py", "formats/*.py")
     key = (
         function.__name__,
         plan,

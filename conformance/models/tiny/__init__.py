@@ -13,7 +13,7 @@ PREFIX = "tiny:"
 
 def checkpoint(name: str) -> Path:
     """Its folder. All of amd-quark's exports are made together, since importing it is what takes the time."""
-    ours = source_digest("models/tiny/*.py")
+    ours = source_digest("models/tiny/*.py", "references/numpy/*.py", "formats/*.py")
     if name in WRITERS:
         return cached_folder("checkpoints", (name, ours), WRITERS[name])
     if name not in EXPORTS:

@@ -8,9 +8,11 @@ from typing import Any
 import gguf
 import numpy as np
 
-from conformance.formats import Array, Groups, load, store
+from conformance.formats import E4M3FN, INT8, Array, BlockFormat, Groups, load
+from conformance.formats.blocks import scaled
 from conformance.formats.packing import pack_int32
 from conformance.models.tiny.model import DEPTH, FAINT, HEADS, HIDDEN, INNER, KV_HEADS, VOCABULARY, Model, random_model
+from conformance.references.numpy.blocks import quantize
 
 _GGUF_LAYERS = {
     "self_attn.q_proj": ("attn_q", "Q4_0"), "self_attn.k_proj": ("attn_k", "Q5_0"),
@@ -20,19 +22,17 @@ _GGUF_LAYERS = {
 }  # fmt: skip
 
 
-def _symmetric(model: Model, layer: str, granularity: str, greatest: int) -> tuple[Array, Array]:
-    """A layer's weights over their float32 scales, and those scales."""
-    weight = load(model.tensors[f"{layer}.weight"])
-    groups = Groups.of(weight.shape, granularity, 128)
-    scale = (groups.amax(weight) / greatest).astype(np.float32)
-    return weight / groups.spread(scale), scale
+def _quantize(model: Model, layer: str, fmt: BlockFormat) -> Array:
+    """Puts a layer's codes in the place of its weight, and gives their scales."""
+    parts = quantize(fmt, load(model.tensors[f"{layer}.weight"]))
+    model.tensors[f"{layer}.weight"] = parts.codes
+    return np.asarray(parts.scale)
 
 
 def _to_fp8(model: Model, layers: Iterable[str], granularity: str, *, static: bool = False) -> None:
     for layer in layers:
-        codes, scale = _symmetric(model, layer, granularity, 448)
+        scale = _quantize(model, layer, scaled(E4M3FN, granularity, 128))
         name = "weight_scale_inv" if granularity == "block" else "weight_scale"
-        model.tensors[f"{layer}.weight"] = store(codes, "e4m3fn", saturate=True)
         model.tensors[f"{layer}.{name}"] = scale.reshape(()) if granularity == "tensor" else scale
         if static:
             faint = FAINT if model.config["dtype"] == "bfloat16" else 1.0
@@ -98,8 +98,7 @@ def _compressed_fp8(folder: Path) -> None:
 def _compressed_int8(folder: Path) -> None:
     model, int8 = random_model(), {"num_bits": 8, "type": "int"}
     for layer in model.linear_layers():
-        codes, model.tensors[f"{layer}.weight_scale"] = _symmetric(model, layer, "channel", 127)
-        model.tensors[f"{layer}.weight"] = np.rint(codes).astype(np.int8)
+        model.tensors[f"{layer}.weight_scale"] = _quantize(model, layer, scaled(INT8, "channel"))
     activations = {**int8, "strategy": "token", "dynamic": True, "symmetric": False}
     _save_compressed(model, folder, "int-quantized", {**int8, "strategy": "channel", "symmetric": True}, activations)
 
