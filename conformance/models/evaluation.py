@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -49,10 +49,6 @@ class Evaluation:
     num_fewshot: int | None = None
     limit: int | None = None
     model_args: str | None = None
-
-    @property
-    def is_local(self) -> bool:
-        return all(name in _LOCAL for name in self.tasks)
 
     def arguments(self) -> dict[str, Any]:
         from lm_eval.utils import simple_parse_args_string
@@ -164,14 +160,11 @@ def _exact_match() -> dict[str, Any]:
 _LOCAL = {"perplexity": _perplexity, "exact_match": _exact_match}
 
 
-def _documents(name: str) -> Iterator[dict[str, str]]:
-    return map(json.loads, (TASKS / f"{name}.jsonl").read_text().splitlines())
-
-
 def _local_task(name: str) -> dict[str, Any]:
     import datasets
 
-    data = {"test": datasets.Dataset.from_list(list(_documents(name)))}
+    lines = (TASKS / f"{name}.jsonl").read_text().splitlines()
+    data = {"test": datasets.Dataset.from_list(list(map(json.loads, lines)))}
     return {"task": name, "custom_dataset": lambda **_: data, "test_split": "test", **_LOCAL[name]()}
 
 

@@ -8,6 +8,7 @@ from conformance.api import Unavailable
 from conformance.errors import InputError
 from conformance.files import hub
 from conformance.models import tiny
+from conformance.references.checkpoint.reader import gguf_parts
 
 _REPO = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>[^:]+))?(?::(?P<file>.+\.gguf))?")
 # Data only: no pickle and no code is ever fetched.
@@ -26,15 +27,9 @@ def locate(path: str, base: Path = Path()) -> Path:
     if not repo or local.parent.is_dir():
         raise InputError(f"{local}: there is no such file or folder")
     if repo["file"]:
-        return _gguf(repo["repo"], repo["file"], repo["revision"])
+        files = [hub.download(repo["repo"], name, repo["revision"]) for name in gguf_parts(repo["file"])]
+        return files[0]
     return _snapshot(repo["repo"], repo["revision"])
-
-
-def _gguf(repo: str, file: str, revision: str | None) -> Path:
-    files = [file]
-    if split := re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.gguf", file):
-        files = [f"{split[1]}-{index + 1:05}-of-{split[2]}.gguf" for index in range(int(split[2]))] or files
-    return [hub.download(repo, name, revision) for name in files][0]  # noqa: RUF015 - every part is needed
 
 
 def _snapshot(repo: str, revision: str | None) -> Path:

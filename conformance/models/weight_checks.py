@@ -9,6 +9,7 @@ import numpy as np
 from conformance.formats import FLOAT16, Array, float_format
 from conformance.models.noise import Noise
 from conformance.models.plan import Plan
+from conformance.op import Refuted
 from conformance.references.checkpoint.layers import Layer
 from conformance.references.checkpoint.quantize import dynamic_scale, quantize_dequantize
 from conformance.references.checkpoint.schemes import Spec
@@ -19,12 +20,8 @@ _ROUNDINGS = 3
 _PEAKS = {"e4m3fn": (448,), "e4m3fnuz": (240, 224), "int8": (127, 127.5)}
 
 
-class Wrong(Exception):
-    """`cause` is the same wherever the fault shows; `detail` is the evidence here."""
-
-    def __init__(self, check: str, cause: str, detail: str) -> None:
-        super().__init__(check, cause, detail)
-        self.check, self.cause, self.detail = check, cause, detail
+class Wrong(Refuted):
+    """A fault of one layer, after which the other layers are still checked."""
 
     def at(self, name: str) -> "Wrong":
         return Wrong(self.check, self.cause, f"{name}: {self.detail}")

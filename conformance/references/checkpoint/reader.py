@@ -149,11 +149,15 @@ def open_checkpoint(path: Path) -> Checkpoint:
         raise InputError(f"{source}: {error}" + (f" (needed to read {packed.name})" if packed else "")) from None
 
 
+def gguf_parts(name: str) -> list[str]:
+    """The names of all the files of a split GGUF file, from that of any one; or else the one name."""
+    split = _SPLIT.search(name)
+    numbers = range(1, int(split[1]) + 1) if split else ()
+    return [_SPLIT.sub(rf"-{number:05}-of-\1.gguf", name) for number in numbers] or [name]
+
+
 def _open_gguf(file: Path) -> Checkpoint:
-    files = [file]
-    if split := _SPLIT.search(file.name):
-        stem, count = file.name[: split.start()], split[1]
-        files = [file.with_name(f"{stem}-{index + 1:05}-of-{count}.gguf") for index in range(int(count))] or files
+    files = [file.with_name(name) for name in gguf_parts(file.name)]
     for missing in (part for part in files if not part.is_file()):
         raise InputError(f"{missing}: this shard is missing")
     contents = [gguf_contents(part) for part in files]
