@@ -50,15 +50,15 @@ class VllmEngine(Backend):
         gc.collect()
         cleanup_dist_env_and_memory()
 
-    def _settings(
-        self, quantization: str | None, kv_cache_dtype: str | None, route: str | None, size: int | None
+    def configure(
+        self, quantization: str | None, kv_cache_dtype: str | None, route: str | None, tensor_parallel_size: int | None
     ) -> dict[str, Any]:
         """`weight_only` forces Marlin, which vLLM otherwise takes only below compute capability 8.9."""
         self.vllm.envs.disable_envs_cache()
         os.environ["VLLM_TEST_FORCE_FP8_MARLIN"] = "1" if route == "weight_only" else "0"
         settings = {"quantization": quantization, "kv_cache_dtype": kv_cache_dtype or "auto"}
         marlin = {"linear_backend": "marlin", "moe_backend": "marlin"} if route == "weight_only" else {}
-        return {**settings, **marlin, "tensor_parallel_size": size or 1}
+        return {"settings": {**settings, **marlin, "tensor_parallel_size": tensor_parallel_size or 1}}
 
     def _start(self, path: str, settings: Mapping[str, Any]) -> Any:
         # A small cache leaves room for the second model of a parity case.
@@ -74,21 +74,14 @@ class VllmEngine(Backend):
     def load_checkpoint(
         self, path: str, quantization: str | None, kv_cache_dtype: str | None, route: str | None
     ) -> dict[str, Any]:
-        engine = self._start(path, self._settings(quantization, kv_cache_dtype, route, 1))
+        engine = self._start(path, **self.configure(quantization, kv_cache_dtype, route, 1))
         return dict(_layers(engine.apply_model(lambda model: model)[0], engine.model_config.dtype))
 
-    @implements("generate", **_CLAIMS)
+    @implements("generate", prepare="configure", **_CLAIMS)
     def generate(
-        self,
-        path: str,
-        prompts: list[list[int]],
-        max_new_tokens: int,
-        quantization: str | None,
-        kv_cache_dtype: str | None,
-        route: str | None,
-        tensor_parallel_size: int | None,
+        self, path: str, prompts: list[list[int]], max_new_tokens: int, settings: dict[str, Any]
     ) -> dict[str, Any]:
-        engine = self._start(path, self._settings(quantization, kv_cache_dtype, route, tensor_parallel_size))
+        engine = self._start(path, settings)
         greedy = self.vllm.SamplingParams(
             temperature=0, max_tokens=max_new_tokens, ignore_eos=True, logprobs=-1, detokenize=False
         )
@@ -96,19 +89,10 @@ class VllmEngine(Backend):
         logits = [[[step[token].logprob for token in sorted(step)] for step in output.logprobs] for output in outputs]
         return {"tokens": [list(output.token_ids) for output in outputs], "logits": logits}
 
-    @implements("lm_eval", model=["vllm"], **_CLAIMS)
+    @implements("lm_eval", model=["vllm"], prepare="configure", **_CLAIMS)
     def lm_eval(
-        self,
-        path: str,
-        evaluate: Callable[..., Any],
-        model: str | None,
-        model_args: dict[str, Any],
-        quantization: str | None,
-        kv_cache_dtype: str | None,
-        route: str | None,
-        tensor_parallel_size: int | None,
+        self, path: str, evaluate: Callable[..., Any], model: str | None, model_args: Any, settings: dict[str, Any]
     ) -> Any:
-        settings = self._settings(quantization, kv_cache_dtype, route, tensor_parallel_size)
         return evaluate("vllm", {"pretrained": path, **settings, **model_args})
 
 

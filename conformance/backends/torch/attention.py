@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from itertools import pairwise
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -44,6 +45,11 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float, out: Tensor, lse: Ten
             out[:, :, rows] = F.scaled_dot_product_attention(band * scale, keys, values, mask, scale=1.0)
         if lse is not None:
             lse[:, :, rows] = (band @ keys.mT * scale + mask).logsumexp(-1)
+
+
+def all_in(dtype: str) -> dict[str, Any]:
+    """The claims of a fused kernel whose inputs, softmax weights and output have one type."""
+    return {"dtype": [dtype], "out_dtype": [dtype], "numerics": Numerics(probabilities=dtype)}
 
 
 class AttentionOps(Backend):
@@ -91,20 +97,8 @@ class AttentionOps(Backend):
 
 
 class CudaAttentionKernels(Backend):
-    @implements(
-        "mla_prefill",
-        dtype=["float16"],
-        out_dtype=["float16"],
-        numerics=Numerics(probabilities="float16"),
-        requires="sm>=80",
-    )
-    @implements(
-        "mla_prefill",
-        dtype=["bfloat16"],
-        out_dtype=["bfloat16"],
-        numerics=Numerics(probabilities="bfloat16"),
-        requires="sm>=80",
-    )
+    @implements("mla_prefill", requires="sm>=80", **all_in("float16"))
+    @implements("mla_prefill", requires="sm>=80", **all_in("bfloat16"))
     def fused_attention(
         self, q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, softmax_scale: float, cu_seqlens_k: Tensor | None
     ) -> Tensor:

@@ -10,14 +10,14 @@ from conformance.api import Backend, implements
 from conformance.backends.torch.layout import fields
 
 
-def _unpacked(words: Tensor) -> Tensor:
+def awq_columns(words: Tensor) -> Tensor:
     """A word's low half holds the even columns and its high half the odd ones."""
     return fields(words, 4).unflatten(-1, (words.shape[-1], 2, 4)).transpose(-1, -2).flatten(-3)
 
 
 def _weights(weight: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
     """float32 `[in,out]`, which holds every weight exactly."""
-    steps = _unpacked(weight).unflatten(0, (len(scales), -1)) - _unpacked(zeros)[:, None]
+    steps = awq_columns(weight).unflatten(0, (len(scales), -1)) - awq_columns(zeros)[:, None]
     return (steps * scales.float()[:, None]).flatten(0, 1)
 
 
@@ -77,8 +77,8 @@ def _int4_packed(weight: Tensor, scales: Tensor, zeros: Tensor) -> dict[str, Ten
     """torch's layout, where a weight is `(q - 8) * scale + offset`. In float32 that is exact."""
     wide = scales.float()
     return {
-        "weight": torch.ops.aten._convert_weight_to_int4pack_for_cpu(_unpacked(weight).T.contiguous(), 1),
-        "scales": torch.stack([wide, (8 - _unpacked(zeros)) * wide], dim=-1).contiguous(),
+        "weight": torch.ops.aten._convert_weight_to_int4pack_for_cpu(awq_columns(weight).T.contiguous(), 1),
+        "scales": torch.stack([wide, (8 - awq_columns(zeros)) * wide], dim=-1).contiguous(),
     }
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from conformance.api import Backend, Numerics, implements
+from conformance.backends.torch.attention import all_in
 from conformance.backends.vllm import kernels
 
 
@@ -61,13 +62,9 @@ _FLASH: dict[str, Any] = {
 }
 
 
-def _wide(dtype: str) -> dict[str, Any]:
-    return {"dtype": [dtype], "out_dtype": [dtype], "numerics": Numerics(probabilities=dtype), **_FLASH}
-
-
 class AttentionKernels(Backend):
-    @implements("mla_prefill", prepare=_described_wide, **_wide("float16"))
-    @implements("mla_prefill", prepare=_described_wide, **_wide("bfloat16"))
+    @implements("mla_prefill", prepare=_described_wide, **all_in("float16"), **_FLASH)
+    @implements("mla_prefill", prepare=_described_wide, **all_in("bfloat16"), **_FLASH)
     @implements(
         "mla_prefill",
         dtype=["float8_e4m3fn"],

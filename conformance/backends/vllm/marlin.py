@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from conformance.api import Numerics
+from conformance.backends.torch.awq import awq_columns
 from conformance.backends.vllm import kernels
 
 # vLLM's ids of scalar types: exponent bits, mantissa bits, signed, no Inf, and how NaN is written.
@@ -20,14 +21,8 @@ BFLOAT16: dict[str, Any] = {"dtype": ["bfloat16"], "numerics": Numerics(intermed
 _FLAGS = (True, False, True, False)
 
 
-def _nibbles(words: Tensor) -> Tensor:
-    """AWQ's words as columns in their natural order."""
-    shifts = words.new_tensor([0, 16, 4, 20, 8, 24, 12, 28])
-    return (words[..., None] >> shifts & 15).flatten(-2)
-
-
 def _words(nibbles: Tensor) -> Tensor:
-    """The inverse of `_nibbles`. Marlin interleaves a word as AWQ does."""
+    """The inverse of `awq_columns`. Marlin interleaves a word as AWQ does."""
     shifts = nibbles.new_tensor([0, 16, 4, 20, 8, 24, 12, 28])
     return (nibbles.unflatten(-1, (-1, 8)) << shifts).sum(-1, dtype=torch.int32)
 
@@ -36,7 +31,7 @@ def tiled(weight: Tensor) -> Tensor:
     """AWQ's `[K,N/8]` in tiles of 16 × 64, ordered as the threads of a warp read them."""
     k = len(weight)
     # Rows split as (half, pair, row of the pair) and columns as (quarter, half, column).
-    tiles = _nibbles(weight).view(k // 16, 2, 4, 2, -1, 4, 2, 8)
+    tiles = awq_columns(weight).view(k // 16, 2, 4, 2, -1, 4, 2, 8)
     return _words(tiles.permute(0, 4, 7, 2, 5, 6, 1, 3).reshape(k // 16, -1))
 
 
@@ -68,7 +63,7 @@ class Layer:
     @classmethod
     def of(cls, weight: Tensor, group_scales: Tensor, zeros: Tensor) -> "Layer":
         packed = _repacked(weight) if weight.ndim == 2 else torch.stack([_repacked(expert) for expert in weight])
-        return cls(packed, scales(group_scales), _words(_by_thread(_nibbles(zeros))))
+        return cls(packed, scales(group_scales), _words(_by_thread(awq_columns(zeros))))
 
 
 def locks(device: torch.device) -> Tensor:
