@@ -8,6 +8,7 @@ from typing import Any
 from conformance.cases import BackendInfo, Method
 from conformance.certify.edition import Edition, Entry
 from conformance.certify.plan import Duty, fresh_plan, main_plan, recorded_backend
+from conformance.certify.tiers import Award, award_tiers
 from conformance.errors import InputError
 from conformance.files.results import SKIPPED, CaseResult, Results
 from conformance.gating import requires
@@ -77,6 +78,10 @@ class Assessment:
     @property
     def certified(self) -> list[Record]:
         return [] if self.objections else [record for record in self.records if record.certified]
+
+    @property
+    def awards(self) -> list[Award]:
+        return award_tiers(self.edition, (record.method for record in self.certified))
 
 
 def assess(edition: Edition, runs: Sequence[Results]) -> Assessment:

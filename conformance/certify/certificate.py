@@ -8,7 +8,6 @@ from collections.abc import Iterator
 
 from conformance.cases.claims import LAYOUTS
 from conformance.certify.assessment import Assessment, Record
-from conformance.certify.tiers import award_tiers
 from conformance.reports.markup import code, counted, markdown, markdown_table, percent
 
 # The parameters whose tested values are shown.
@@ -50,7 +49,7 @@ def _facts(assessment: Assessment, digest: str) -> str:
 
 
 def _tiers(assessment: Assessment) -> Iterator[str]:
-    awards = award_tiers(assessment.edition, (record.method for record in assessment.certified))
+    awards = assessment.awards
     rows = [[markdown(award.title), award.precision, f"{award.cases:,}"] for award in awards if not award.lacking]
     yield "## Tiers"
     yield markdown_table(["Awarded", "Precision class", "Cases"], rows) if rows else "None is awarded."

@@ -6,8 +6,9 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from conformance.api import Numerics
+from conformance.files.document import listed
 
-_Listed = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
+_Listed = BeforeValidator(listed)
 _ACCUMULATOR_FIELDS = ("accumulator_bits", "promote_every")
 
 

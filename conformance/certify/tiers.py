@@ -1,6 +1,5 @@
 """Which tiers a set of certified methods earns."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -39,21 +38,19 @@ def tier_cases(edition: Edition, tier: Tier) -> list[tuple[Entry, Selector]]:
 
 def award_tiers(edition: Edition, certified: Iterable[Method]) -> list[Award]:
     """Every tier's outcome. A certified method has passed all the cases that it claims."""
-    methods: dict[str, list[Method]] = defaultdict(list)
-    for method in certified:
-        methods[method.op].append(method)
+    methods = list(certified)
     return [_award(edition, name, methods) for name in sorted(edition.rules.tiers)]
 
 
-def _award(edition: Edition, name: str, methods: Mapping[str, list[Method]]) -> Award:
+def _award(edition: Edition, name: str, methods: Sequence[Method]) -> Award:
     rules, tier = edition.rules, edition.rules.tiers[name]
-    classes = {method.key: rules.precision_of(method.numerics) for own in methods.values() for method in own}
+    classes = {method.key: rules.precision_of(method.numerics) for method in methods}
     admitted = {key: found for key, found in classes.items() if found is not None and found <= tier.precision}
     cases, claimed = tier_cases(edition, tier), 0
     needed: set[str] = set()
     lacking = "" if cases else "the edition has no case for it"
     for entry, selector in cases:
-        own = methods.get(entry.op, [])
+        own = [method for method in methods if method.op == entry.op]
         claiming = _claiming(own, entry.params)
         claimed += bool(claiming)
         if lacking:

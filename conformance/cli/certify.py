@@ -159,8 +159,6 @@ def _refuse(headline: str, reasons: list[str]) -> None:
 
 
 def _summarize(word: str, assessment: Assessment) -> None:
-    from conformance.certify.tiers import award_tiers
-
     edition, hardware = assessment.edition, assessment.described.get("hardware")
     headline = f"{word}: {assessment.backend.name} on {hardware}, edition {edition.number}"
     typer.secho(one_line(headline), fg="green", bold=True)
@@ -174,7 +172,6 @@ def _summarize(word: str, assessment: Assessment) -> None:
             reasons = (f"{result.status}: {result.message}" for result in record.skipped + record.left_out)
             outcome = f"not certified, {next(reasons, 'no case falls to it')}"
         lines.append(f"{method.op} ({method.name}): {outcome}")
-    awards = award_tiers(edition, (record.method for record in assessment.certified))
-    awarded = [f"tier: {award.title}, class {award.precision}" for award in awards if not award.lacking]
+    awarded = [f"tier: {award.title}, class {award.precision}" for award in assessment.awards if not award.lacking]
     for line in [*lines, *(awarded or ["tiers: none"])]:
         typer.echo(f"  {one_line(line)}")

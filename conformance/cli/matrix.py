@@ -65,17 +65,15 @@ def _bundle(path: Path) -> Source:
     """One that does not verify is shown as plain results that may lack cases."""
     from conformance.certify.bundle import Refused
     from conformance.certify.edition import index_file
-    from conformance.certify.tiers import award_tiers
     from conformance.certify.verifying import verify_bundle
     from conformance.reports.matrix.model import Source
 
     bundle, runs = intact_bundle(path)
     try:
-        assessment = verify_bundle(bundle, index_file())
+        awards = verify_bundle(bundle, index_file()).awards
     except Refused as refused:
         typer.echo(one_line(f"warning: {path} certifies nothing: {str(refused).splitlines()[0]}"), err=True)
         return Source([run.model_copy(update={"complete": run.complete and refused.whole}) for run in runs])
-    awards = award_tiers(assessment.edition, (record.method for record in assessment.certified))
     return Source(runs, [f"{award.title}, class {award.precision}" for award in awards if not award.lacking])
 
 

@@ -23,16 +23,16 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     if config.getoption("shipped_suites") and not config.getoption("file_or_dir"):
         config.args[:] = [str(data_root() / "suites")]
-    if hasattr(config, "workerinput"):
-        run = Run(config, *join_as_worker(config))
-    else:
-        try:
+    try:
+        if hasattr(config, "workerinput"):
+            run = Run(config, *join_as_worker(config))
+        else:
             reporter = Reporter(config)
-        except InputError as error:
-            raise pytest.UsageError(str(error)) from None
-        config.pluginmanager.register(reporter, "conformance-reporter")
-        config.pluginmanager.register(Distributor(config, reporter), "conformance-distributor")
-        run = Run(config, reporter.briefing, reporter.accept)
+            config.pluginmanager.register(reporter, "conformance-reporter")
+            config.pluginmanager.register(Distributor(config, reporter), "conformance-distributor")
+            run = Run(config, reporter.briefing, reporter.accept)
+    except InputError as error:
+        raise pytest.UsageError(str(error)) from None
     config.stash[RUN] = run
     config.pluginmanager.register(run, "conformance-run")
 

@@ -72,14 +72,11 @@ class Run:
         self._taken: set[str] = set()
         self._described: set[str] = set()
         self._runs_plainly = False
-        try:
-            registry.load(*map(self._from_users_folder, config.getoption("extend")))
-        except InputError as error:
-            raise pytest.UsageError(str(error)) from None
+        registry.load(*map(self._from_users_folder, config.getoption("extend")))
         try:
             self._ops = {get_op(name.lower()).name for name in config.getoption("op")}
         except InputError as error:
-            raise pytest.UsageError(f"--op: {error}") from None
+            raise InputError(f"--op: {error}") from None
         if briefing.version != __version__:
             self._plan.mistakes.append(
                 f"{briefing.machine} has quant-conformance {__version__}, not {briefing.version}"

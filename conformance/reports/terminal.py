@@ -11,6 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from conformance.files.results.model import FAILING, STATUSES, Brief, CaseResult
+from conformance.reports.markup import percent
 
 _MOST_REASONS = 8
 
@@ -52,8 +53,7 @@ def _worst_share(results: Sequence[CaseResult | Brief]) -> str:
         return "·"
     if None in shares:
         return "∞"
-    worst = max(share or 0.0 for share in shares)
-    return f"{worst:.0%}" if worst < 10 else f"{worst:.3g}×"
+    return percent(max(share or 0.0 for share in shares))
 
 
 def skip_reasons(results: Sequence[CaseResult | Brief]) -> Iterator[str]:

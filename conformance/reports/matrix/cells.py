@@ -78,8 +78,7 @@ def _state(cases: Sequence[CaseResult], complete: bool) -> tuple[State, str]:
 
 def _commonest(cases: Sequence[CaseResult]) -> str:
     reasons = Counter(
-        getattr(case, "known_reason", "") or next(iter(case.diagnosis), "") or case.cause or case.message
-        for case in cases
+        case.known_reason or next(iter(case.diagnosis), "") or case.cause or case.message for case in cases
     )
     first = one_line(str(reasons.most_common(1)[0][0]).strip().partition("\n")[0])
     return first + (f" (and {counted(len(reasons) - 1, 'other reason')})" if len(reasons) > 1 else "")

@@ -3,12 +3,13 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from conformance.cases import data_root
 from conformance.files.document import Document
 from conformance.files.results import BACKEND_FAULTS, SKIPPED, CaseResult, Results
+from conformance.op.signature import Param
 from conformance.ops import all_ops
 from conformance.reports.markup import one_line
 from conformance.reports.matrix.cells import Cell, make_cell
@@ -122,7 +123,7 @@ def _badness(result: CaseResult) -> tuple[int, float]:
 def _enter(columns: dict[tuple[str, str], Column], run: Results, tiers: Sequence[str] | None) -> None:
     groups: dict[tuple[str, str], list[CaseResult]] = defaultdict(list)
     for result in run.cases:
-        groups[result.backend, str(getattr(result, "machine", ""))].append(result)
+        groups[result.backend, result.machine].append(result)
     whole = run.complete and table(run.environment.get("shard")).get("count", 1) == 1
     planned = table(table(run.environment.get("selection")).get("ops"))
     short = {op for op, count in Counter(result.op for result in run.cases).items() if count != planned.get(op)}
@@ -173,7 +174,8 @@ def _rows(columns: Sequence[Column]) -> list[Row]:
             piles[result.op][result.variant or _unstated_variant(result)][index].append(result)
     rows = []
     for op in _in_suite_order({(r.op, r.suite) for column in columns for r in column.results.values()}):
-        formats = [_row(op, variant, columns, piles[op][variant]) for variant in _ordered(op, piles[op])]
+        variants = sorted(piles[op], key=lambda name: (_place(name, _variant_param(op).choices), len(name), name))
+        formats = [_row(op, variant, columns, piles[op][variant]) for variant in variants]
         joined = [[case for row in formats for case in row.cells[index].cases] for index in range(len(columns))]
         cells = _row(op, None, columns, joined).cells if len(formats) > 1 else formats[0].cells
         rows.append(Row(op, "", [_over(cell, formats, index) for index, cell in enumerate(cells)], formats))
@@ -195,13 +197,13 @@ def _over(cell: Cell, formats: Sequence[Row], index: int) -> Cell:
     absent = [row.format for row in formats if not row.cells[index].cases]
     if cell.state != "passed" or not absent:
         return cell
-    return Cell("partial", one_line(f"not run: {', '.join(absent)}"), cell.cases, cell.counts, cell.worst, cell.speeds)
+    return replace(cell, state="partial", note=one_line(f"not run: {', '.join(absent)}"))
 
 
-def _ordered(op: str, variants: Iterable[str]) -> list[str]:
-    known = all_ops().get(op)
-    choices = known.parameters[known.variant].choices if known and known.variant in known.parameters else ()
-    return sorted(variants, key=lambda name: (_place(name, choices), len(name), name))
+def _variant_param(op: str) -> Param:
+    """The parameter that names an op's format. If there is none, it has no name and no choices."""
+    known, none = all_ops().get(op), Param("", "choice")
+    return known.parameters.get(known.variant, none) if known else none
 
 
 def _row(op: str, variant: str | None, columns: Sequence[Column], cases: Sequence[Sequence[CaseResult]]) -> Row:
@@ -214,16 +216,13 @@ def _row(op: str, variant: str | None, columns: Sequence[Column], cases: Sequenc
 
 def _unstated_variant(result: CaseResult) -> str:
     """For results that another program wrote with the required fields alone: the format that the id names."""
-    op = all_ops().get(result.op)
-    param = op.parameters.get(op.variant) if op and not result.suite else None
-    words = result.id.split("-")
-    return next((name for name in param.choices if param.word(name) in words), "") if param else ""
+    param, words = _variant_param(result.op), result.id.split("-")
+    return next((name for name in param.choices if param.word(name) in words and not result.suite), "")
 
 
 def _variant(speed: Speed) -> str:
-    op = all_ops().get(speed.op)
-    param = op.parameters.get(op.variant) if op else None
-    return str(speed.params.get(param.name, param.default) or "") if param else ""
+    param = _variant_param(speed.op)
+    return str(speed.params.get(param.name, param.default) or "")
 
 
 def _label(op: str, variant: str) -> str:

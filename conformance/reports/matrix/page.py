@@ -60,7 +60,7 @@ def _data(matrix: Matrix) -> dict[str, Any]:
     def case(result: CaseResult) -> list[Any]:
         share = result.share if result.share is not None and math.isfinite(result.share) else None
         texts = (result.id, result.method, result.status, result.check, result.message, result.behaviour)
-        more = (result.replay, getattr(result, "known_reason", "") or "", ", ".join(result.not_observed))
+        more = (result.replay, result.known_reason, ", ".join(result.not_observed))
         return [share, result.seed, *map(string, (*texts, *more, _error_map(result)))]
 
     def cell(own: Cell, *, with_cases: bool) -> dict[str, Any]:
