@@ -10,7 +10,7 @@ from conformance.gating import where
 from conformance.op import Op
 from conformance.op.signature import Signature
 from conformance.op.signature.params import LAYOUT_CLAIMS
-from conformance.ops import get_op
+from conformance.ops import all_ops, get_op
 from conformance.ops.models import ModelOp
 
 LAYOUTS = ("contiguous", "strided", "unaligned")
@@ -95,8 +95,9 @@ class BackendInfo:
 
     def _through_kernels(self, op: str, params: Signature) -> tuple[list[Method], str]:
         """Whether its kernels serve the checkpoint's schemes shows only when the case runs."""
-        if not any(get_op(method.op).runs_layers for method in self.methods):
-            return [], f"{op} is not implemented, nor a product or a decoder for a model's layers"
+        useful = [name for name, each in all_ops().items() if each.runs_layers]
+        if not any(method.op in useful for method in self.methods):
+            return [], f"{op} is not implemented, nor a kernel for a model's layers: {', '.join(useful)}"
         if (getattr(params, "tensor_parallel_size", None) or 1) > 1:
             return [], "the runner over a backend's kernels uses one device"
         if (model := getattr(params, "model", None)) not in (None, "hf"):

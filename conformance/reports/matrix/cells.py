@@ -101,7 +101,7 @@ def _missing_parts(passed: Sequence[CaseResult], skipped: Sequence[CaseResult]) 
     absent: dict[str, dict[str, None]] = defaultdict(dict)
     reasons: Counter[str] = Counter()
     for case in missing:
-        named = [(name, value) for name, value in case.params.items() if name in case.message]
+        named = [(name, value) for name, value in case.params.items() if name in case.message.split()]
         new = [(name, value) for name, value in named if isinstance(value, str) and (name, value) not in seen]
         unset = [name for name, _ in named if name not in seen_names]
         if case.status != "unsupported":
