@@ -5,8 +5,7 @@ A module lists its ops in `OPS` and its formats in `FORMATS`. `--extend`, `load`
 
 from conformance.api import Numerics
 from conformance.bounds import Arithmetic, Estimate, Expected, Weights, dot
-from conformance.formats import float_format, store
-from conformance.formats.blocks import BlockFormat, Quantized, microscaling
+from conformance.formats import BlockFormat, Quantized, float_format, microscaling, store
 from conformance.formats.numbers import Array, Codebook, FloatFormat, IntFormat
 from conformance.formats.packing import BYTES, UNPACKED, Packing
 from conformance.op import Arguments, Hypothesis, Op, Output, Outputs, Pattern, Problem, Relation, Rng, shuffled

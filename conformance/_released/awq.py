@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from conformance.formats import Array
-from conformance.formats.blocks import Quantized, awq
+from conformance.formats import Array, Quantized, awq
 from conformance.references.numpy import blocks
 from conformance.references.numpy.moe import moe
 

@@ -2,10 +2,9 @@
 
 import numpy as np
 
-from conformance.formats import Array, FloatFormat, Groups, IntFormat
+from conformance.formats import Array, FloatFormat, Groups, IntFormat, pack_bits, unpack_bits
 from conformance.formats.blocks import NVFP4, Quantized, microscaling
 from conformance.formats.numbers import E4M3FN, INT4
-from conformance.formats.packing import pack_bits, unpack_bits
 from conformance.op.signature import Signature
 from conformance.ops.matmul.model import RELAXATIONS
 from conformance.references.numpy import mx, nvfp4

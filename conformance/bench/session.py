@@ -17,7 +17,7 @@ from conformance.engine.processes import spread
 from conformance.engine.runner import Runner
 from conformance.engine.scheduler import Scheduler
 from conformance.executors.executor import START_SECONDS, Executor
-from conformance.formats.dtypes import FP8_DTYPES
+from conformance.formats import FP8_DTYPES
 from conformance.gating.hardware import GIB, usable_cores
 from conformance.judging.standard import Standard, checked_outputs
 from conformance.op import Call, Refuted

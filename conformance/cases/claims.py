@@ -8,8 +8,7 @@ from conformance.api import Numerics
 from conformance.files.results import Status
 from conformance.gating import where
 from conformance.op import Op
-from conformance.op.signature import Signature
-from conformance.op.signature.params import LAYOUT_CLAIMS
+from conformance.op.signature import LAYOUT_CLAIMS, Signature
 from conformance.ops import all_ops, get_op
 from conformance.ops.models import ModelOp
 

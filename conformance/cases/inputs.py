@@ -10,11 +10,9 @@ from conformance.cases.case import Case, Source
 from conformance.errors import InputError
 from conformance.files import hub
 from conformance.files.tensors.reading import Damaged, matching_names, read_tensor, tensor_headers
-from conformance.formats import Array
-from conformance.formats.dtypes import FLOAT_DTYPES, FP8_DTYPES, load, store
+from conformance.formats import FLOAT_DTYPES, FP8_DTYPES, Array, load, store
 from conformance.gating.hardware import lacking_memory, usable_memory
-from conformance.op import Op, Problem, Rng
-from conformance.op.calls import Arguments, TooLarge
+from conformance.op import Arguments, Op, Problem, Rng, TooLarge
 from conformance.op.signature import Signature
 
 

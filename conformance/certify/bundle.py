@@ -15,8 +15,7 @@ from pydantic import BaseModel, ValidationError
 
 from conformance.certify.signing import Signature
 from conformance.errors import InputError
-from conformance.files.results import Results
-from conformance.files.results.files import parse_results, write_atomically
+from conformance.files.results import Results, parse_results, write_atomically
 
 FORMAT = 1
 MANIFEST, SIGNATURE, EDITION, CERTIFICATE = "manifest.json", "signature.json", "edition.json", "certificate.md"

@@ -6,7 +6,7 @@ The verifier writes it again and compares, so for one bundle format its wording 
 from collections import Counter
 from collections.abc import Iterator
 
-from conformance.cases.claims import LAYOUTS
+from conformance.cases import LAYOUTS
 from conformance.certify.assessment import Assessment, Record
 from conformance.reports.markup import code, counted, markdown, markdown_table, percent
 

@@ -16,7 +16,7 @@ from conformance.cases import PROFILES, Case, data_root
 from conformance.certify.rules import Frozen, Rules
 from conformance.errors import InputError, suggest
 from conformance.files.document import Document
-from conformance.files.results.files import write_atomically
+from conformance.files.results import write_atomically
 from conformance.gating import where
 from conformance.op.signature import Signature
 from conformance.ops import get_op

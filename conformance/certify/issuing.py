@@ -19,8 +19,7 @@ from conformance.engine.processes import spread
 from conformance.engine.runner import Runner
 from conformance.engine.scheduler import Scheduler
 from conformance.executors.executor import Executor
-from conformance.files.results import CaseResult, Results
-from conformance.files.results.files import dump_results
+from conformance.files.results import CaseResult, Results, dump_results
 
 # A result, with what the backend says of itself once it has been started.
 Outcome: TypeAlias = tuple[CaseResult, dict[str, Any]]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from conformance.api import Numerics
-from conformance.cases.claims import LAYOUTS, BackendInfo, Method
+from conformance.cases import LAYOUTS, BackendInfo, Method
 from conformance.certify.edition import Edition, Entry
 from conformance.gating import requires, where
 from conformance.ops import get_op

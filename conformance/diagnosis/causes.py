@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from conformance.api import Numerics
-from conformance.bounds.limits import Expected, error_shares
+from conformance.bounds import Expected, error_shares
 from conformance.diagnosis import places
 from conformance.diagnosis.declarations import looser_declaration
 from conformance.diagnosis.isolate import wrong_weight

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from conformance.bounds.limits import error_shares
+from conformance.bounds import error_shares
 from conformance.judging.standard import Judgement, Standard
 from conformance.op import Call, Finding, Outputs, Problem
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 import numpy as np
 
 from conformance.formats import Array
-from conformance.op.verdict import LEAST_EVIDENCE, Finding
+from conformance.op import LEAST_EVIDENCE, Finding
 
 # A part is named if it is at most this share of the whole, and a scatter would keep to it at most this often.
 _MOST_SHARE, _CHANCE = 0.8, 1e-3

@@ -11,7 +11,7 @@ import numpy as np
 from conformance.bounds import Estimate, Expected
 from conformance.formats import Array
 from conformance.formats.numbers import BFLOAT16, E4M3FN, FLOAT16, IntFormat, Rounding
-from conformance.op.verdict import LEAST_EVIDENCE, Finding
+from conformance.op import LEAST_EVIDENCE, Finding
 
 _ROUNDINGS: dict[str, Rounding] = {
     "rounds ties away from zero": lambda x: np.copysign(np.floor(np.abs(x) + 0.5), x),

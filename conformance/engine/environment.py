@@ -7,7 +7,7 @@ from importlib import metadata
 from typing import Any
 
 from conformance import __version__
-from conformance.cases.claims import LAYOUTS, BackendInfo, Method
+from conformance.cases import LAYOUTS, BackendInfo, Method
 from conformance.gating.hardware import Machine
 
 

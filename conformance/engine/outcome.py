@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from conformance.bounds import Measure
-from conformance.cases import Task
-from conformance.cases.shipped import is_shipped
+from conformance.cases import Task, is_shipped
 from conformance.files.results import BACKEND_FAULTS, CaseResult, Status
 from conformance.op import Problem, Verdict
 from conformance.ops import registry

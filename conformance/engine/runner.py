@@ -21,8 +21,7 @@ from conformance.executors.gate import Gate
 from conformance.executors.process import WorkerLost
 from conformance.files.results import CaseResult
 from conformance.judging.standard import Standard, checked_outputs
-from conformance.op import Problem, Verdict
-from conformance.op.calls import Call, Outputs, Refuted, Reply, TooLarge
+from conformance.op import Call, Outputs, Problem, Refuted, Reply, TooLarge, Verdict
 from conformance.ops.models import ModelOp
 from conformance.references import JUDGE
 

@@ -17,7 +17,7 @@ from filelock import FileLock
 from conformance.executors.guards import Arena
 from conformance.executors.tensors import as_integers, to_numpy
 from conformance.gating.hardware import GIB, usable_memory
-from conformance.op.calls import Call, OutOfMemory, Refuted, Reply, Sweep, Tiling, TooLarge
+from conformance.op import Call, OutOfMemory, Refuted, Reply, Sweep, Tiling, TooLarge
 
 if TYPE_CHECKING:
     from conformance.executors.host import Host

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from conformance.executors.tensors import as_integers, integers_of, torch_dtype
 from conformance.formats import Array
-from conformance.op.calls import POISONS
+from conformance.op import POISONS
 
 # A band is a few rows long, so that a tile which overhangs its tensor lands inside it.
 _LEAST_BAND, _MOST_BAND, _ALIGNMENT = 1 << 12, 1 << 20, 512

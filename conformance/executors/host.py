@@ -23,7 +23,7 @@ from conformance.executors.inspection import declarations, inspect_backend, name
 from conformance.executors.tensors import array_dtype, to_numpy, to_torch, torch_dtype
 from conformance.files.modules import explain_failure, frames, summary
 from conformance.formats import Array
-from conformance.op.calls import Arguments, Call, OutOfMemory, Refuted, Reply, Sweep, Tiling
+from conformance.op import Arguments, Call, OutOfMemory, Refuted, Reply, Sweep, Tiling
 from conformance.ops import registry
 
 # Poisoning all that malloc gives out slows a large call, and a small one shows the same faults.

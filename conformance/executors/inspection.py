@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from conformance.api import API_VERSION, Backend, Declaration
-from conformance.cases.claims import LAYOUTS, BackendInfo, Method
+from conformance.cases import LAYOUTS, BackendInfo, Method
 from conformance.errors import InputError, nearest, suggest
 from conformance.gating import requires, where
 from conformance.op import Op

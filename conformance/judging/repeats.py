@@ -7,8 +7,7 @@ import numpy as np
 
 from conformance.formats import Array
 from conformance.judging.standard import identical
-from conformance.op import Finding
-from conformance.op.calls import POISONS, Call, Outputs
+from conformance.op import POISONS, Call, Finding, Outputs
 
 Rerun = Callable[[Call], Outputs]
 

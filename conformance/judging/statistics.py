@@ -6,7 +6,7 @@ from statistics import NormalDist
 
 import numpy as np
 
-from conformance.bounds.limits import ALPHA, Expected, Measure
+from conformance.bounds import ALPHA, Expected, Measure
 from conformance.formats import Array
 
 _Z = NormalDist().inv_cdf(1 - ALPHA / 2)

@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from conformance.cases.claims import KERNELS_KEY, Declined
+from conformance.cases import KERNELS_KEY, Declined
 from conformance.executors.host import Host
 from conformance.executors.tensors import to_numpy
-from conformance.formats import Array, load
-from conformance.formats.mx import decode_e8m0
+from conformance.formats import Array, decode_e8m0, load
 from conformance.models.architecture import build_model, greedy
 from conformance.models.kernels import Kernels
 from conformance.models.loaded import Report, compare_reports, judge_loaded

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from conformance.bounds import Measure
-from conformance.formats import Array
-from conformance.formats.dtypes import FLOAT_DTYPES, spelling_key
+from conformance.formats import FLOAT_DTYPES, Array, spelling_key
 from conformance.models.noise import Noise
 from conformance.models.plan import Plan
 from conformance.models.weight_checks import WeightCheck, Wrong, close

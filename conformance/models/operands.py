@@ -10,9 +10,7 @@ from torch import Tensor
 
 from conformance.cases import Declined
 from conformance.executors.tensors import to_torch, torch_dtype
-from conformance.formats import store
-from conformance.formats.blocks import awq
-from conformance.formats.mx import E8M0_BIAS, E8M0_NAN
+from conformance.formats import E8M0_BIAS, E8M0_NAN, awq, store
 from conformance.models.kernels import Kernels
 from conformance.references.checkpoint.schemes import Spec
 from conformance.references.checkpoint.weights import Weights

@@ -11,8 +11,7 @@ from functools import partial
 from conformance.api import Numerics
 from conformance.bounds import Measure, check_elements
 from conformance.formats import numpy_dtype
-from conformance.op import Finding, Pattern, Problem, Verdict
-from conformance.op.calls import Call, Caller, Outputs, Refuted, Tiling
+from conformance.op import Call, Caller, Finding, Outputs, Pattern, Problem, Refuted, Tiling, Verdict
 
 
 def huge(base: Pattern, axis: str, period: int = 61) -> Pattern:

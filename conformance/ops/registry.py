@@ -10,7 +10,7 @@ from typing import Any
 
 from conformance.errors import InputError, suggest
 from conformance.files.modules import absolute, explain_failure, import_place
-from conformance.formats.blocks import FORMATS, BlockFormat
+from conformance.formats import FORMATS, BlockFormat
 from conformance.op import Op
 
 ENTRY_POINT_GROUP = "conformance.extensions"

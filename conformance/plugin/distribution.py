@@ -8,7 +8,7 @@ from typing import Any
 
 import pytest
 
-from conformance.cases.shipped import data_root, is_shipped
+from conformance.cases import data_root, is_shipped
 from conformance.executors.libc import die_with_parent
 from conformance.plugin.messages import Briefing, Plan
 from conformance.plugin.options import PATH_FLAGS

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 
 import pytest
 
-from conformance.files.results import FAILING, SKIPPED, CaseResult
+from conformance.files.results import FAILING, SKIPPED, CaseResult, is_required_skip
 from conformance.files.results.files import dump_case
-from conformance.files.results.outcome import is_required_skip
 
 _LETTERS = {
     "passed": ".", "failed": "F", "crashed": "C", "timeout": "T", "error": "E", "not_run": "N",

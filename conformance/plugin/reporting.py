@@ -14,10 +14,9 @@ from conformance.cases.shipped import SUFFIXES, edition
 from conformance.errors import InputError
 from conformance.executors.discovery import default_backends
 from conformance.files.known_failures.files import Entry, read_known_failures
+from conformance.files.results import FAILING, Brief, CaseResult, Results, is_required_skip, objections
 from conformance.files.results.files import check_writable
 from conformance.files.results.journal import Journal, read_to_resume
-from conformance.files.results.model import FAILING, Brief, CaseResult, Results
-from conformance.files.results.outcome import is_required_skip, objections
 from conformance.plugin.messages import Briefing, Earlier, Plan
 from conformance.plugin.outcomes import one_for_each_cause, progress_words
 

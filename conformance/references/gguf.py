@@ -3,8 +3,7 @@
 import gguf
 import numpy as np
 
-from conformance.formats import Array
-from conformance.formats.gguf import BlockType
+from conformance.formats import Array, BlockType
 from conformance.references.ggml import quantize
 
 

@@ -10,7 +10,7 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from conformance.files.results.model import FAILING, STATUSES, Brief, CaseResult
+from conformance.files.results import FAILING, STATUSES, Brief, CaseResult
 from conformance.reports.markup import percent
 
 _MOST_REASONS = 8

@@ -9,7 +9,7 @@ import jinja2
 from conformance.api import API_VERSION
 from conformance.backends import BUILT_IN
 from conformance.errors import InputError
-from conformance.files.results.files import write_atomically
+from conformance.files.results import write_atomically
 
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9]*([-_][A-Za-z0-9]+)*")
 _MOST_CHARACTERS = 40

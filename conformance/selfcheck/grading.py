@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from conformance.op.verdict import Finding
+from conformance.op import Finding
 from conformance.selfcheck.shelf import Kernel
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from conformance.errors import suggest
 from conformance.files.known_failures.files import Entry, matches_any
 from conformance.files.results import BACKEND_FAULTS, CaseResult
-from conformance.formats.dtypes import spelling_key
+from conformance.formats import spelling_key
 
 _MOST_SUGGESTIONS = 5
 

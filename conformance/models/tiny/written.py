@@ -8,8 +8,8 @@ from typing import Any
 import gguf
 import numpy as np
 
-from conformance.formats import E4M3FN, INT8, Array, BlockFormat, Groups, load
-from conformance.formats.blocks import scaled
+from conformance.formats import E4M3FN, Array, BlockFormat, Groups, load, scaled
+from conformance.formats.numbers import INT8
 from conformance.formats.packing import pack_int32
 from conformance.models.tiny.model import DEPTH, FAINT, HEADS, HIDDEN, INNER, KV_HEADS, VOCABULARY, Model, random_model
 from conformance.references.numpy.blocks import quantize

@@ -1,11 +1,6 @@
 """How an op declares its parameters and its tensors."""
 
-from conformance.op.signature.base import SAMPLE_ELEMENTS, Objections, Signature, Tensors
-from conformance.op.signature.operand import Operand
-from conformance.op.signature.params import DTYPE, OUT_DTYPE, Param, axis, choice, count, flag, number, sequence_lengths
-from conformance.op.signature.tensor import Extent, Length, Tensor, split
-
-__all__ = [
-    "DTYPE", "OUT_DTYPE", "SAMPLE_ELEMENTS", "Extent", "Length", "Objections", "Operand", "Param", "Signature",
-    "Tensor", "Tensors", "axis", "choice", "count", "flag", "number", "sequence_lengths", "split",
-]  # fmt: skip
+from .base import SAMPLE_ELEMENTS, Objections, Signature, Tensors
+from .operand import Operand, stored_parts
+from .params import DTYPE, LAYOUT_CLAIMS, OUT_DTYPE, Param, axis, choice, count, flag, number, sequence_lengths
+from .tensor import Extent, Length, Tensor, split

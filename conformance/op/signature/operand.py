@@ -4,9 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from conformance.bounds import Weights
-from conformance.formats import Array, BlockFormat, Format, Quantized, numpy_dtype
-from conformance.formats.gguf import BlockType
-from conformance.formats.packing import Packing
+from conformance.formats import Array, BlockFormat, BlockType, Format, Packing, Quantized, numpy_dtype
 from conformance.op.calls import Arguments
 from conformance.op.signature.tensor import Length, Tensor, split
 from conformance.references.numpy.blocks import decode

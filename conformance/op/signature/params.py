@@ -9,8 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
 from conformance.errors import InputError, suggest
-from conformance.formats import BlockFormat
-from conformance.formats.dtypes import FLOAT_DTYPES, spelling_key
+from conformance.formats import FLOAT_DTYPES, BlockFormat, spelling_key
 
 # How a case's activations lie in memory, and the claim that each needs.
 LAYOUT_CLAIMS = {"sliced": "strided", "transposed": "strided", "stepped": "strided", "unaligned": "unaligned"}

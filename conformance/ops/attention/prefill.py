@@ -10,8 +10,7 @@ from conformance.api import Numerics
 from conformance.bounds import Estimate, Expected
 from conformance.bounds.sums import accumulator_unit, accumulator_window
 from conformance.files.tensors import Stored
-from conformance.formats import E4M3FNUZ, FLOAT32, Array
-from conformance.formats.dtypes import HALF_DTYPES, float_format, load, store
+from conformance.formats import E4M3FNUZ, FLOAT32, HALF_DTYPES, Array, float_format, load, store
 from conformance.op import Arguments, Hypothesis, Op, Outputs, Problem, Relation, Rng, shuffled
 from conformance.ops import data
 from conformance.ops.attention.inputs import PATTERNS, Batch, assemble

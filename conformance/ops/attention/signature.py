@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from conformance.formats.dtypes import FLOAT_DTYPES, HALF_DTYPES
+from conformance.formats import FLOAT_DTYPES, HALF_DTYPES
 from conformance.op import Arguments
 from conformance.op.signature import Extent, Objections, Signature, Tensor, Tensors
 from conformance.op.signature.params import axis, choice, flag, number, sequence_lengths

@@ -6,8 +6,7 @@ import numpy as np
 
 from conformance.api import Numerics
 from conformance.bounds import MATRIX, Estimate, Expected
-from conformance.formats import E4M3FN, E4M3FNUZ, FLOAT32, FP8_FORMATS, load, numpy_dtype, store
-from conformance.formats.blocks import scaled
+from conformance.formats import E4M3FN, E4M3FNUZ, FLOAT32, FP8_FORMATS, load, numpy_dtype, scaled, store
 from conformance.op import Arguments, Comparison, Hypothesis, Outputs, Pattern, Problem, Rng
 from conformance.op.signature import Operand, Tensors, axis, choice
 from conformance.ops import data

@@ -5,8 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from conformance.files.tensors import Stored
-from conformance.formats import E4M3FN, FLOAT16, Array
-from conformance.formats.mx import decode_e8m0
+from conformance.formats import E4M3FN, FLOAT16, Array, decode_e8m0
 from conformance.op import Arguments, Hypothesis, Outputs, Pattern, Problem, Rng
 from conformance.op.signature import OUT_DTYPE, Operand, axis
 from conformance.ops import data

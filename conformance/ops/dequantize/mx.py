@@ -4,10 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from conformance.formats import E4M3FN, Array, store
-from conformance.formats.blocks import NVFP4
-from conformance.formats.mx import BLOCK
-from conformance.formats.packing import pack_bits, unpack_bits
+from conformance.formats import BLOCK, E4M3FN, NVFP4, Array, pack_bits, store, unpack_bits
 from conformance.op import Arguments, Hypothesis, Outputs, Pattern, Problem, Rng
 from conformance.op.signature import axis
 from conformance.ops import data

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from conformance.formats import FP8_FORMATS, INT8, NumberFormat, float_format
-from conformance.formats.blocks import BlockFormat, scaled
+from conformance.formats import FP8_FORMATS, BlockFormat, NumberFormat, float_format, scaled
+from conformance.formats.numbers import INT8
 from conformance.op import Hypothesis, Outputs, Problem
 from conformance.op.signature import DTYPE, OUT_DTYPE, Objections, Operand, choice, flag
 from conformance.ops.matmul.model import dropped_terms

@@ -5,8 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from conformance.files.tensors import Stored
-from conformance.formats.blocks import FORMATS
-from conformance.formats.mx import BLOCK
+from conformance.formats import BLOCK, FORMATS
 from conformance.op import Arguments, Hypothesis, Outputs, Pattern, Problem, Rng
 from conformance.op.signature import OUT_DTYPE, Operand
 from conformance.ops.matmul.scaled import QUANTIZED_RELAXATIONS, ScaledProduct, ScaledSignature, real_operands

@@ -5,10 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from conformance.formats import E4M3FN, E4M3FNUZ, FLOAT32, FP8_FORMATS, Array, Groups, store
-from conformance.op import Hypothesis, Op, Outputs, Problem, Rng
-from conformance.op.relations import Relation, scaled_exactly, shuffled
+from conformance.op import LEAST_EVIDENCE, Hypothesis, Op, Outputs, Problem, Relation, Rng, scaled_exactly, shuffled
 from conformance.op.signature import Extent, Objections, Tensors, count, flag, number
-from conformance.op.verdict import LEAST_EVIDENCE
 from conformance.ops.huge import huge
 from conformance.ops.quantize.family import Quantize, QuantizeSignature
 from conformance.ops.quantize.model import amax_features

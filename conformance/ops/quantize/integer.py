@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from conformance.formats.blocks import BlockFormat, scaled
+from conformance.formats import BlockFormat, scaled
 from conformance.formats.numbers import INT4, INT8
 from conformance.op import Hypothesis, Op, Outputs, Problem
 from conformance.op.signature import Tensors, choice, flag

@@ -8,8 +8,7 @@ import numpy as np
 from conformance.api import Numerics
 from conformance.bounds import RECIPROCAL_ERROR, Arithmetic, Estimate, Expected
 from conformance.files.tensors import Stored
-from conformance.formats import Array, load, store
-from conformance.formats.blocks import NVFP4
+from conformance.formats import NVFP4, Array, load, store
 from conformance.formats.numbers import E2M1, E4M3FN, is_power_of_two
 from conformance.op import Arguments, Comparison, Hypothesis, Op, Outputs, Problem, Rng
 from conformance.op.signature import Tensor, Tensors

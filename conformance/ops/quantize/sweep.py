@@ -10,8 +10,7 @@ import numpy as np
 from conformance.api import Numerics
 from conformance.bounds import Measure, check_elements
 from conformance.formats import numpy_dtype
-from conformance.op import Finding, Pattern, Problem, Rng, Verdict
-from conformance.op.calls import Arguments, Call, Caller, Sweep
+from conformance.op import Arguments, Call, Caller, Finding, Pattern, Problem, Rng, Sweep, Verdict
 
 _SIGN, _INFINITY = 1 << 31, 0x7F800000
 # The bit patterns of the finite values. Inf and NaN are swept too, but no rule binds their codes.

@@ -1,10 +1,7 @@
 """The parameters that name a block format, shared by the families' signatures."""
 
-from conformance.formats import FP8_FORMATS, FloatFormat
+from conformance.formats import BLOCK_TYPES, FP8_FORMATS, HALF_DTYPES, MX_FORMATS, BlockType, FloatFormat
 from conformance.formats.blocks import FORMATS, BlockFormat, awq, int4, microscaling, scaled
-from conformance.formats.dtypes import HALF_DTYPES
-from conformance.formats.gguf import BLOCK_TYPES, BlockType
-from conformance.formats.mx import MX_FORMATS
 from conformance.op.signature import Objections, Signature, choice, count
 from conformance.references.numpy.integer import INT4_FORMATS
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from conformance.formats import Array, BlockFormat, IntFormat, Quantized
 from conformance.op import Rng
-from conformance.op.signature.operand import stored_parts
+from conformance.op.signature import stored_parts
 from conformance.ops import data
 from conformance.references.numpy.blocks import assemble, block_values, quantize
 

@@ -7,11 +7,8 @@ import numpy as np
 
 from conformance.errors import InputError
 from conformance.files.tensors import Stored
-from conformance.formats import Array
-from conformance.formats.gguf import BLOCK_TYPES, BlockType
-from conformance.formats.mx import E8M0_BIAS
+from conformance.formats import BLOCK_TYPES, E8M0_BIAS, Array, BlockType, unpack_bits
 from conformance.formats.numbers import E4M3FN, FLOAT16, binade
-from conformance.formats.packing import unpack_bits
 from conformance.op import Arguments, Hypothesis, Problem, Rng
 from conformance.ops import data
 from conformance.ops.weights.formats import Gguf

@@ -5,9 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from conformance.formats import FLOAT16, Array, BlockFormat, load, store
-from conformance.formats.mx import MX_FORMATS
-from conformance.formats.packing import Packing, pack_bits, unpack_bits
+from conformance.formats import FLOAT16, MX_FORMATS, Array, BlockFormat, Packing, load, pack_bits, store, unpack_bits
 from conformance.op import Hypothesis, Problem
 from conformance.op.signature import Operand
 

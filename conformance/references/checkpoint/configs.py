@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from conformance.errors import InputError, suggest
-from conformance.formats.mx import SCALE_RULES
+from conformance.formats import SCALE_RULES
 from conformance.references.checkpoint.schemes import Scheme, Spec, mx
 
 # Engines fuse these layers, and an ignore list may use the fused name.

@@ -7,8 +7,7 @@ import gguf
 import numpy as np
 
 from conformance.errors import InputError
-from conformance.formats import FLOAT_DTYPES, Array, FloatFormat, load
-from conformance.formats.mx import decode_e8m0
+from conformance.formats import FLOAT_DTYPES, Array, FloatFormat, decode_e8m0, load
 from conformance.formats.packing import AWQ_ORDER, unpack_int32
 from conformance.references.checkpoint.schemes import Scheme, Spec
 from conformance.references.checkpoint.tensors import Tensor

@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from conformance.formats import E4M3FN, Array, FloatFormat
-from conformance.formats.mx import decode_e8m0
+from conformance.formats import E4M3FN, Array, FloatFormat, decode_e8m0
 from conformance.references.checkpoint.schemes import Spec
 from conformance.references.numpy import mx
 

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-from conformance.formats import E2M1, FP8_FORMATS, INT8, Groups, NumberFormat
-from conformance.formats.mx import MX_FORMATS
-from conformance.formats.numbers import INT4, UINT4
+from conformance.formats import E2M1, FP8_FORMATS, MX_FORMATS, Groups, NumberFormat
+from conformance.formats.numbers import INT4, INT8, UINT4
 
 UNQUANTIZED = "unquantized"
 METHODS = ("none", "fp8", "quark", "awq", "compressed-tensors", "gguf")

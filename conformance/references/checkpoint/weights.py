@@ -4,8 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from conformance.formats import Array, FloatFormat, load
-from conformance.formats.packing import unpack_bits
+from conformance.formats import Array, FloatFormat, load, unpack_bits
 from conformance.references import gguf
 from conformance.references.checkpoint.schemes import Spec
 

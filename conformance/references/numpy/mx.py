@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from conformance.formats import Array, FloatFormat
-from conformance.formats.mx import BLOCK, E8M0_BIAS, decode_e8m0
+from conformance.formats import BLOCK, E8M0_BIAS, Array, FloatFormat, decode_e8m0
 
 
 def block_amax(x: Array) -> Array:

@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from conformance.formats import Array, float_format
-from conformance.formats.blocks import NVFP4, BlockFormat
+from conformance.formats import NVFP4, Array, BlockFormat, float_format
 
 
 def usual_global_scale(fmt: BlockFormat, x: Array) -> float:

@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from conformance.files.results.model import STATUSES
+from conformance.files.results import STATUSES
 from conformance.reports.markup import markdown, markdown_table, spreadsheet
 from conformance.reports.matrix.cells import LABELS, Cell, State
 from conformance.reports.matrix.model import Column, Matrix
