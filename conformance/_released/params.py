@@ -8,12 +8,12 @@ from conformance.op.signature import Param, Signature, params
 Params = Signature
 
 
-def choice(name: str, choices: Iterable[str], default: str | None, **rest: Any) -> Param:
-    return params.choice(choices, default, **rest).named(name)
+def choice(name: str, choices: Iterable[str], default: str | None, *, label: str = "", **rest: Any) -> Param:
+    return params.choice(choices, default, label=label, **rest).named(name)
 
 
-def count(name: str, default: int | None = None, **rest: Any) -> Param:
-    return params.count(default, **rest).named(name)
+def count(name: str, default: int | None = None, *, least: int = 1, **rest: Any) -> Param:
+    return params.count(default, least=least, **rest).named(name)
 
 
 def dimension(name: str, default: int, *, least: int = 1) -> Param:

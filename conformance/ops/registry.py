@@ -15,6 +15,7 @@ from conformance.op import Op
 
 ENTRY_POINT_GROUP = "conformance.extensions"
 
+_FAMILIES = ("quantize", "dequantize", "matmul", "moe", "attention")  # the order of lists and tables
 _NAME = re.compile(r"[a-z][a-z0-9_]*")
 _loaded: dict[str, list[Op]] = {}
 
@@ -31,9 +32,9 @@ def get_op(name: object) -> Op:
 def all_ops() -> Mapping[str, Op]:
     """Every op, by name."""
     own = importlib.import_module(__package__)
-    modules = (importlib.import_module(found.name) for found in pkgutil.walk_packages(own.__path__, f"{__package__}."))
-    shipped = [op for module in modules for op in getattr(module, "OPS", ())]
-    ops = {op.name: op for op in shipped}
+    names = [found.name for found in pkgutil.walk_packages(own.__path__, f"{__package__}.")]
+    names.sort(key=lambda name: (*_FAMILIES, family := name.split(".")[2]).index(family))
+    ops = {op.name: op for name in names for op in getattr(importlib.import_module(name), "OPS", ())}
     for place, added in (*_installed().items(), *_loaded.items()):
         for op in added:
             if ops.setdefault(op.name, op) is not op:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from conformance.engine.processes import spread
-from conformance.engine.runner import Runner
 from conformance.engine.scheduler import Scheduler
 from conformance.errors import InputError
 from conformance.executors.executor import Executor
@@ -25,4 +24,4 @@ def run_trials(selection: Selection, seeds: Sequence[int], processes: int) -> It
 
 
 def _prepare(selection: Selection, first_seed: int, executor: Executor) -> Callable[[tuple[str, int]], list[Outcome]]:
-    return lambda job: try_op(selection, job[0], Runner(executor, job[1], keep=1), job[1] == first_seed)
+    return lambda job: try_op(selection, *job, job[1] == first_seed, executor)

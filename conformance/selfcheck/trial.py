@@ -12,6 +12,8 @@ from conformance.api import Unavailable
 from conformance.cases import PROFILES, Case, Declined, Method, load_cases
 from conformance.engine.foreground import Foreground
 from conformance.engine.runner import Runner
+from conformance.executors.executor import Executor
+from conformance.executors.in_process import InProcess
 from conformance.op import Finding, Problem
 from conformance.ops import all_ops
 from conformance.ops.models import ModelOp
@@ -75,7 +77,8 @@ def ops_to_try(selection: Selection) -> list[str]:
     return sorted(dict.fromkeys(ops), key=ops.count, reverse=True)
 
 
-def try_op(selection: Selection, op: str, runner: Runner, with_upstream: bool) -> list[Outcome]:
+def try_op(selection: Selection, op: str, seed: int, with_upstream: bool, on: Executor | None = None) -> list[Outcome]:
+    runner = Runner(on or InProcess(), seed, keep=1)
     contestants = [_Contestant(kernel, runner) for kernel in _selected(selection) if kernel.op == op]
     # No case of a model op is in quick.
     profile = "standard" if isinstance(all_ops()[op], ModelOp) and selection.profile == "quick" else selection.profile
@@ -92,7 +95,7 @@ def try_op(selection: Selection, op: str, runner: Runner, with_upstream: bool) -
             contestant.run(case, method, problems)
     faulty = [contestant for contestant in contestants if contestant.kernel.kind]
     if with_upstream and op in upstream.TESTS:
-        failed = upstream.failing(op, {each.kernel.name: each.backend for each in faulty}, runner.seed)
+        failed = upstream.failing(op, {each.kernel.name: each.backend for each in faulty}, seed)
         for contestant in faulty:
             if upstream.applies(op, contestant.backend):
                 contestant.outcome.upstream = contestant.kernel.name in failed

@@ -145,15 +145,16 @@ class Signature:
             yield axis, f"{axis} = {size} is no multiple of {extent.unit or extent.per}; the nearest is {nearest}"
 
     def read(self, arguments: Arguments) -> Mapping[str, Any]:
-        """The parameters that a user's own arguments decide. Raises `KeyError` if no tensor gives some axis."""
+        """Each axis's length, from the largest argument that has it. Raises `KeyError` if there is none."""
         found: dict[str, list[tuple[int, int]]] = {}
         for name, tensor in self.input_tensors.items():
             shape = getattr(arguments.get(name), "shape", ())
             for place, extent in tensor.extents if len(shape) == len(tensor.lengths) else ():
                 if not (extent.padded_to or extent.plus) and (extent.per == 1 or not extent.ragged):
-                    found.setdefault(extent.axis, []).append((extent.per, shape[place] // extent.times * extent.per))
+                    length = shape[place] // extent.times * extent.per
+                    found.setdefault(extent.axis, []).append((math.prod(shape), length))
         axes = (name for name, param in self.fields.items() if param.kind == "count" and param.from_source)
-        return {axis: min(found[axis], key=lambda pair: pair[0])[1] for axis in axes}
+        return {axis: max(found[axis], key=lambda pair: pair[0])[1] for axis in axes}
 
 
 @lru_cache(maxsize=256)
