@@ -18,6 +18,14 @@ Run: TypeAlias = Callable[..., Any]
 
 
 @dataclass(frozen=True)
+class Declared:
+    """A kernel that brings keywords of `implements`, and `without`, to its entry. The entry's own keywords win."""
+
+    declaration: Mapping[str, Any] = field(default_factory=dict, kw_only=True, compare=False)
+    without: Sequence[str] = field(default=(), kw_only=True, compare=False)
+
+
+@dataclass(frozen=True)
 class Kernel:
     """One entry of the catalogue.
 
@@ -111,8 +119,11 @@ class Shelf:
             if len(owners) != 1:
                 raise ValueError(f"{choice!r} is a choice of {len(owners)} parameters of {self.op}; use a keyword")
             chosen.setdefault(owners[0], []).append(choice)
-        return self._shared | chosen | declaration
+        return chosen | declaration
 
     def _add(self, kernel: Kernel) -> None:
+        brought = kernel.run if isinstance(kernel.run, Declared) else Declared()
+        declaration = {**self._shared, **brought.declaration, **kernel.declaration}
+        kernel = replace(kernel, declaration=declaration, without=kernel.without or brought.without)
         if self.kernels.setdefault(kernel.name, kernel) is not kernel:
             raise ValueError(f"two kernels are named {kernel.name}")

@@ -106,6 +106,15 @@ def test_a_choice_claims_its_own_parameter():
         shelf.legal("typo", print, on="tokn")
 
 
+def test_a_derived_kernel_keeps_its_declaration_unless_the_entry_gives_another():
+    shelf = Shelf("mx_dequant", format=["mxfp4"], where="m > 1")
+    block = MxDequant().declaring(without=["scale"], format=["mxfp6_e2m3"], out_dtype=["float16"])
+    shelf.legal("k", block.but(codes=abs).given(scale=abs), on="float32")
+    kernel = shelf.kernels["mx_dequant_k"]
+    assert kernel.declaration == {"where": "m > 1", "format": ["mxfp6_e2m3"], "out_dtype": ["float32"]}
+    assert kernel.without == ["scale"]
+
+
 @pytest.mark.parametrize(
     ("flags", "said"),
     [(["--op", "mx_quand"], "mx_quant"), (["--only", "lgeal"], "legal"), (["-k", "("], "no regular expression")],

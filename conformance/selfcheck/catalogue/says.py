@@ -29,3 +29,13 @@ SHORT_BY_ONE_LEVEL = r"output is 0\.992[12]\d*×"
 LAST_SUB_BLOCK = "only columns 224 to 255 mod 256$"
 # Of 2310 × 2304, the rows from tile 132 on.
 LATE_ROWS = "only the last 518 rows"
+
+TWICE_F16 = "rounds twice, first to float16"
+TWICE_BF16 = "rounds twice, first to bfloat16"
+ZERO_SCALE = "divides by a scale of zero"
+SIGNED_AMAX = "takes amax without the absolute value"
+NO_MAXIMUM = "subtracts no maximum"
+LAST_COLUMN = "only the last column$"
+ODD_ROWS = "only rows 1 mod 2$"
+SUBNORMAL_SCALES = "flushes subnormal block scales"
+LAST_BLOCK = "only the last 32 columns"

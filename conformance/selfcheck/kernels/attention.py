@@ -8,7 +8,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from conformance.selfcheck.kernels.steps import Step, Store, cast, same
+from conformance.selfcheck.kernels.block import Block
+from conformance.selfcheck.kernels.steps import Binary, Step, Store, cast, same
 from conformance.selfcheck.kernels.sums import Dot, plain
 
 
@@ -17,7 +18,7 @@ def _finite(peak: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Attention:
+class Attention(Block):
     """Keys go in chunks that are merged by log-sum-exp, and within a chunk in tiles.
 
     Attributes:
@@ -35,11 +36,11 @@ class Attention:
     scaled_q: Step | None = None
     visible: Callable[[Tensor, Tensor, int], Tensor] = lambda query, key, more: key <= query + more
     keys: Callable[[int, int], slice] = slice
-    masked: Callable[[Tensor, Tensor], Tensor] = lambda s, visible: s.masked_fill(~visible, -torch.inf)
+    masked: Binary = lambda s, visible: s.masked_fill(~visible, -torch.inf)
     qk: Dot = plain
     pv: Dot = plain
     logits: Step = same
-    peak: Callable[[Tensor, Tensor], Tensor] = torch.maximum
+    peak: Binary = torch.maximum
     shift: Step = _finite
     exp: Step = torch.exp
     probabilities: Step = same
@@ -49,7 +50,7 @@ class Attention:
     total: Step = same
     partial: Step = same
     shares: Step = lambda lse: lse.softmax(0)
-    lse: Callable[[Tensor, Tensor], Tensor] = lambda peak, total: peak + total.log()
+    lse: Binary = lambda peak, total: peak + total.log()
     store: Store = cast
 
     def __call__(

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from conformance.selfcheck.kernels.steps import F32, Stage, Step, Store, cast, same, staged
+from conformance.selfcheck.kernels.block import Block
+from conformance.selfcheck.kernels.steps import F32, Allocate, Binary, Stage, Step, Store, cast, same, staged
 from conformance.selfcheck.kernels.sums import Dot, plain
 
 # The nibble that holds each of eight columns.
@@ -55,7 +56,7 @@ class Awq:
     stage: Stage = F32
     store: Store = cast
     served: Step = same
-    buffer: Callable[[tuple[int, ...]], Tensor] = torch.zeros
+    buffer: Allocate = torch.zeros
 
     def dequant(self, weight: Tensor, scales: Tensor, zeros: Tensor, **_: object) -> Tensor:
         return self.store(self.layer.matrix(weight, scales, zeros), scales.dtype)
@@ -74,19 +75,19 @@ class Awq:
 
 
 @dataclass(frozen=True)
-class Moe:
+class Moe(Block):
     """`served` picks which of an expert's (token, slot) pairs are computed, and `source` whose weights it uses."""
 
     first: Layer = field(default_factory=Layer)
     second: Layer = field(default_factory=Layer)
     stage: Stage = F32
-    local: Callable[[Tensor, Tensor], Tensor] = lambda ids, table: torch.where(ids < 0, -1, table[ids])
+    local: Binary = lambda ids, table: torch.where(ids < 0, -1, table[ids])
     served: Step = same
     source: Callable[[int], int] = int
     gate: Step = silu
     hidden: Step = same
     weight_first: bool = False
-    slots: Callable[[tuple[int, ...]], Tensor] = torch.zeros
+    slots: Allocate = torch.zeros
     combine: Step = lambda slots: slots.sum(1)
     store: Store = cast
 
@@ -116,6 +117,10 @@ class Moe:
             out = keep(self.second(hidden, w2[e], w2_scales[e], w2_zeros[e], keep))
             slots[token, slot] = out if self.weight_first else keep(out * keep(weight))
         return self.store(self.combine(slots), x.dtype)
+
+    def layers(self, **steps: Any) -> "Moe":
+        """With these steps in both projections."""
+        return self.but(first=Layer(**steps), second=Layer(**steps))
 
 
 def both(layer: Layer, **steps: Any) -> Moe:

@@ -7,23 +7,25 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from conformance.selfcheck.kernels.steps import GRIDS, TINY, Step, Store, cast, same
+from conformance.backends.torch.layout import tiles
+from conformance.selfcheck.kernels.block import Block
+from conformance.selfcheck.kernels.steps import GRIDS, TINY, Binary, Clamp, Step, Store, cast, clamp_to, same
 
 
 @dataclass(frozen=True)
-class Fp8Quant:
+class Fp8Quant(Block):
     """`limit` sets dynamic scales, and `clamp` gets the format's own maximum."""
 
     load: Step = same
     magnitude: Step = torch.abs
     amax: Step = same
-    bounded: Callable[[Tensor, float], Tensor] = torch.clamp_max
+    bounded: Clamp = torch.clamp_max
     limit: Callable[[str], float] = lambda name: GRIDS[name].greatest
     scale_of: Callable[[Tensor, float], Tensor] = torch.div
     guard: Step = lambda scale: torch.where(scale < TINY, 1.0, scale)
     applied: Step = same
-    divide: Callable[[Tensor, Tensor], Tensor] = torch.div
-    clamp: Callable[[Tensor, float], Tensor] = lambda t, most: t.clamp(-most, most)
+    divide: Binary = torch.div
+    clamp: Clamp = clamp_to
     rounding: Step = torch.round
     rounded: Step = same
     store: Store = cast
@@ -39,17 +41,13 @@ class Fp8Quant:
         pad_rows_to: int | None,
     ) -> tuple[Tensor, Tensor]:
         (m, k), grid, values = x.shape, GRIDS[format], self.load(x.float())
-        rows = {"tensor": max(m, 1), "block": group_size or 1}.get(granularity, 1)
-        columns = group_size or k
         if scale is None:
-            size = pad(self.magnitude(values), (0, -k % columns, 0, -m % rows if m or granularity != "tensor" else 1))
-            tiles = size.reshape(len(size) // rows, rows, size.shape[1] // columns, columns)
-            amax = self.amax(tiles.amax((1, 3)))
+            amax = self.amax(tiles(self.magnitude(values), granularity, group_size).amax((1, 3)))
             amax = amax if scale_ub is None else self.bounded(amax, scale_ub)
             scale = self.guard(self.scale_of(amax, self.limit(format)))
         each = self.applied(scale)
-        each = each.repeat_interleave(rows, 0)[:m] if granularity == "block" else each
-        each = each.repeat_interleave(columns, 1)[:, :k] if group_size else each
+        each = each.repeat_interleave(group_size or 1, 0)[:m] if granularity == "block" else each
+        each = each.repeat_interleave(group_size, 1)[:, :k] if group_size else each
         rounded = self.rounded(grid.snap(self.clamp(self.divide(values, each), grid.greatest), self.rounding))
         extra = (0, 0, 0, max((pad_rows_to or 0) - m, 0))
         q = self.store(pad(rounded, extra), getattr(torch, f"float8_{format}"))

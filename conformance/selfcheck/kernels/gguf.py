@@ -8,13 +8,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from conformance.selfcheck.kernels.gguf_blocks import LAYOUTS, Fields
-from conformance.selfcheck.kernels.steps import F16, F32, TINY, Stage, Step, Store, cast, put, same, staged, through
+from conformance.api import Numerics
+from conformance.selfcheck.kernels.block import Block
+from conformance.selfcheck.kernels.gguf_blocks import Fields, read_blocks
+from conformance.selfcheck.kernels.steps import F32, TINY, Stage, Step, Store, cast, edited, same, staged, to_f16
 from conformance.selfcheck.kernels.sums import Dot, plain
 
 
 @dataclass(frozen=True)
-class Decoder:
+class Decoder(Block):
     """`raw` gets the bytes as integers, one row for each block."""
 
     raw: Step = same
@@ -24,8 +26,7 @@ class Decoder:
 
     def split(self, blocks: Tensor, qtype: str, own: torch.dtype, fold_zero: bool = False) -> tuple[Tensor, Tensor]:
         """Two matrices whose difference is the weights. With `fold_zero`, the zero point is in the second."""
-        size, read = LAYOUTS[qtype]
-        f, keep = self.fields(read(self.raw(blocks.reshape(-1, size).int()))), staged(self.stage, own)
+        f, keep = self.fields(read_blocks(blocks, qtype, self.raw)), staged(self.stage, own)
         codes = f.codes.float().unflatten(1, (f.sub.shape[1], -1))
         scale, offset = keep(f.d * f.sub)[..., None], keep(f.dmin * f.low)[..., None]
         if fold_zero:
@@ -47,7 +48,7 @@ def reading(**changes: Callable[[Any], Any]) -> Decoder:
 
 
 def bytes_changed(where: slice, change: Step) -> Decoder:
-    return Decoder(raw=lambda b: put(b, (..., where), change(b[:, where])))
+    return Decoder(raw=edited(where, change))
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,9 @@ class Int8Blocks:
         return (codes * self.stored_scale(scale)).flatten(1)[:, :k]
 
 
-INT8 = Int8Blocks(stored_scale=through(F16))
+Q8_1 = Numerics(activation_block=32, intermediates="float16")
+Q8_K = Numerics(activation_block=256)
+INT8 = Int8Blocks(stored_scale=to_f16)
 
 
 def int8_runs(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -81,7 +84,7 @@ def int8_runs(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 @dataclass(frozen=True)
-class Product:
+class Product(Block):
     """With `block_sums`, offsets meet the sums of 32 unquantized activations, stored through that step."""
 
     decoder: Decoder = field(default_factory=Decoder)
@@ -100,10 +103,15 @@ class Product:
         sums = self.block_sums(values.unflatten(1, (x.shape[1] // 32, 32)).sum(-1))
         return self.store(self.dot(self.activations(values), scaled) - plain(sums, offset[:, ::32]), x.dtype)
 
+    def quantizing(self, **steps: Any) -> "Product":
+        """With other steps in its quantizer of activations."""
+        assert isinstance(self.activations, Int8Blocks)
+        return self.but(activations=replace(self.activations, **steps))
+
 
 def int8(decoder: Decoder | None = None, **steps: Any) -> Product:
-    return Product(decoder or Decoder(), **{"activations": INT8, **steps})
+    return Product(decoder or Decoder(), **{"activations": INT8, **steps}).declaring(numerics=Q8_1)
 
 
 def q8_k(decoder: Decoder | None = None, **steps: Any) -> Product:
-    return int8(decoder, activations=Int8Blocks(256), **steps)
+    return int8(decoder, activations=Int8Blocks(256), **steps).declaring(numerics=Q8_K)

@@ -8,7 +8,9 @@ import gguf.quants
 import torch
 from torch import Tensor
 
+from conformance.backends.torch.layout import fields
 from conformance.selfcheck.kernels.mx import element_values, power_of_two
+from conformance.selfcheck.kernels.steps import Step, same
 
 _NON_LINEAR = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113]
 _ONE, _ZERO = torch.ones(1, 1), torch.zeros(1, 1)
@@ -32,8 +34,7 @@ def _half(b: Tensor, at: int) -> Tensor:
 
 def _planes(b: Tensor, bits: int, run: int) -> Tensor:
     """Each `run` bytes give their lowest fields first, then their next, and so on."""
-    shifts = torch.arange(0, 8, bits, dtype=torch.int32)[:, None]
-    return (b.unflatten(1, (b.shape[1] // run, 1, run)) >> shifts & (1 << bits) - 1).flatten(1)
+    return fields(b, bits, 8 // bits, run)
 
 
 def _signed(b: Tensor) -> Tensor:
@@ -122,3 +123,8 @@ LAYOUTS: dict[str, tuple[int, Callable[[Tensor], Fields]]] = {
     "MXFP4": (17, _mxfp4),
 }
 K_QUANTS = ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"]
+
+
+def read_blocks(blocks: Tensor, qtype: str, raw: Step = same) -> Fields:
+    size, read = LAYOUTS[qtype]
+    return read(raw(blocks.reshape(-1, size).int()))

@@ -8,7 +8,9 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from conformance.selfcheck.kernels.steps import GRIDS, Grid, Step, Store, cast, same
+from conformance.backends.torch.layout import fields, joined
+from conformance.selfcheck.kernels.block import Block
+from conformance.selfcheck.kernels.steps import GRIDS, Binary, Clamp, Grid, Step, Store, cast, clamp_to, same
 
 # Each format's elements, and their width in bits.
 ELEMENTS = {
@@ -28,8 +30,8 @@ def element_values(format: str) -> Tensor:
         dtype = torch.float8_e5m2 if format.endswith("e5m2") else torch.float8_e4m3fn
         return torch.arange(256, dtype=torch.uint8).view(dtype).float()
     one = 1 << grid.fraction_bits
-    fields = (divmod(code, one) for code in range(1 << bits - 1))
-    sizes = [(low + one * (high > 0)) / one * 2.0 ** (max(high - 1, 0) + grid.least_exponent) for high, low in fields]
+    parts = (divmod(code, one) for code in range(1 << bits - 1))
+    sizes = [(low + one * (high > 0)) / one * 2.0 ** (max(high - 1, 0) + grid.least_exponent) for high, low in parts]
     return torch.tensor(sizes + [-size for size in sizes])
 
 
@@ -38,9 +40,7 @@ def repack(codes: Tensor, bits: int, into: int) -> Tensor:
     if bits == into:
         return codes.int()
     word = math.lcm(bits, into)
-    fields = codes.int().unflatten(-1, (codes.shape[-1] * bits // word, word // bits))
-    words = (fields << torch.arange(0, word, bits, dtype=torch.int32)).sum(-1, keepdim=True, dtype=torch.int32)
-    return (words >> torch.arange(0, word, into, dtype=torch.int32) & (1 << into) - 1).flatten(-2)
+    return fields(joined(codes, bits, word // bits), into, word // into)
 
 
 def pack_nibbles(codes: Tensor) -> Tensor:
@@ -69,14 +69,14 @@ def power_of_two(exponent: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class MxQuant:
+class MxQuant(Block):
     load: Step = same
     magnitude: Step = torch.abs
     amax: Step = same
     exponent: Callable[[Tensor, Grid, str], Tensor] = shared_exponent
     bounded: Step = lambda exponent: exponent.clamp(-127, 127)
-    divide: Callable[[Tensor, Tensor], Tensor] = torch.div
-    clamp: Callable[[Tensor, float], Tensor] = lambda t, most: t.clamp(-most, most)
+    divide: Binary = torch.div
+    clamp: Clamp = clamp_to
     rounding: Step = torch.round
     rounded: Step = same
     codes: Step = same
@@ -99,11 +99,11 @@ def e8m0(scale: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class MxDequant:
+class MxDequant(Block):
     codes: Step = same
     table: Step = same
     scale: Step = e8m0
-    multiply: Callable[[Tensor, Tensor], Tensor] = torch.mul
+    multiply: Binary = torch.mul
     store: Store = cast
 
     def __call__(self, packed: Tensor, scale: Tensor, format: str, out_dtype: torch.dtype) -> Tensor:
@@ -113,7 +113,7 @@ class MxDequant:
 
 
 @dataclass(frozen=True)
-class MxQdq:
+class MxQdq(Block):
     quantize: MxQuant = field(default_factory=MxQuant)
     dequantize: MxDequant = field(default_factory=MxDequant)
 

@@ -8,6 +8,9 @@ import torch
 from torch import Tensor
 
 Step: TypeAlias = Callable[[Tensor], Tensor]
+Binary: TypeAlias = Callable[[Tensor, Tensor], Tensor]
+Clamp: TypeAlias = Callable[[Tensor, float], Tensor]
+Allocate: TypeAlias = Callable[[tuple[int, ...]], Tensor]
 Store: TypeAlias = Callable[[Tensor, torch.dtype], Tensor]
 # The type that a stage's results are rounded to; "own" is that of the activations.
 Stage: TypeAlias = torch.dtype | Literal["own"]
@@ -78,7 +81,7 @@ def product_in_bfloat16(q: Tensor, scale: Tensor) -> Tensor:
     return (q.to(BF16) * scale.to(BF16)).float()
 
 
-def quotient_through(dtype: torch.dtype) -> Callable[[Tensor, Tensor], Tensor]:
+def quotient_through(dtype: torch.dtype) -> Binary:
     return lambda x, scale: (x / scale).to(dtype).float()
 
 
@@ -104,6 +107,23 @@ def saturated(most: float) -> Step:
     return lambda x: x.clamp(-most, most)
 
 
+def at_least(least: float) -> Step:
+    return lambda x: x.clamp_min(least)
+
+
+def at_most(most: float) -> Step:
+    return lambda x: x.clamp_max(most)
+
+
+def clamp_to(x: Tensor, most: float) -> Tensor:
+    return x.clamp(-most, most)
+
+
+def clamp_at(most: float) -> Clamp:
+    """Whatever the format's own maximum is."""
+    return lambda x, _: x.clamp(-most, most)
+
+
 def replaced(old: float, new: float) -> Step:
     return lambda x: torch.where(x == old, new, x)
 
@@ -115,6 +135,10 @@ def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
 def cast_with(rounding: Step) -> Store:
     """Store to 16 bits by another rounding than to nearest even."""
     return lambda x, dtype: x if dtype == F32 else GRIDS[str(dtype)[6:]].snap(x, rounding).to(dtype)
+
+
+def cast_through(first: torch.dtype) -> Store:
+    return lambda x, dtype: x.to(first).to(dtype)
 
 
 def cast_saturating(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -130,6 +154,11 @@ def put(x: Tensor, index: Any, value: Tensor | float) -> Tensor:
     result = x.clone()
     result[index] = value
     return result
+
+
+def edited(columns: int | slice, change: Step = torch.zeros_like) -> Step:
+    """Change some places of the last axis."""
+    return lambda x: put(x, (..., columns), change(x[..., columns]))
 
 
 def whole(length: int, tile: int) -> int:
@@ -159,3 +188,8 @@ def no_carry(t: Tensor, most: float) -> Tensor:
     """A mantissa that rounds up to the next binade stays in its own."""
     fraction, exponent = torch.frexp(t.clamp(-most, most))
     return torch.ldexp(fraction.clamp(-0.9375, 0.9375), exponent)
+
+
+to_f16, to_bf16, to_e4m3 = through(F16), through(BF16), through_fp8("e4m3fn")
+flush_f16, flush_f32 = flush(2.0**-14), flush(TINY)
+cast_truncating = cast_with(torch.trunc)

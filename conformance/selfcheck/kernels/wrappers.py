@@ -36,6 +36,10 @@ def shape_is(name: str, axis: int, test: Callable[[int], bool]) -> Callable[[dic
     return lambda arguments: test(arguments[name].shape[axis])
 
 
+def tokens(test: Callable[[int], bool]) -> Callable[[dict[str, Any]], bool]:
+    return shape_is("x", 0, test)
+
+
 def then(kernel: Run, change: Step, output: int = 0) -> Run:
     """`kernel`, with one of its outputs changed, unless that is empty or absent."""
 

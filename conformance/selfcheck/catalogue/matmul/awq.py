@@ -2,25 +2,17 @@
 
 import torch
 
-from conformance.api import Numerics
-from conformance.selfcheck.catalogue import says
 from conformance.selfcheck.catalogue.declared import BFLOAT, HALF
-from conformance.selfcheck.kernels import steps as s
-from conformance.selfcheck.kernels import sums
-from conformance.selfcheck.kernels import wrappers as w
+from conformance.selfcheck.catalogue.kit import Numerics, Shelf, put, s, says, sums, w
 from conformance.selfcheck.kernels.awq import Awq, Layer, folded_in_half, unpack
-from conformance.selfcheck.kernels.steps import BF16, F16, put
-from conformance.selfcheck.shelf import Shelf
 
 matmul = Shelf("awq_matmul")
 matmul.legal("plain", Awq().matmul)
 matmul.legal("folded_in_half", Awq(Layer(decode=folded_in_half)).matmul, on="float16", numerics=HALF)
-matmul.legal(
-    "bfloat16_parts", Awq(Layer(dot=sums.split_k(8, s.through(BF16))), "own").matmul, on="bfloat16", numerics=BFLOAT
-)
+matmul.legal("bfloat16_parts", Awq(Layer(dot=sums.split_k(8, s.to_bf16)), "own").matmul, on="bfloat16", numerics=BFLOAT)
 matmul.legal(
     "half_parts",
-    Awq(Layer(dot=sums.split_k(8, s.through(F16))), "own").matmul,
+    Awq(Layer(dot=sums.split_k(8, s.to_f16)), "own").matmul,
     on="float16",
     numerics=Numerics(intermediates="float16", split_k=8),
 )
@@ -28,14 +20,14 @@ matmul.faulty(
     "bfloat16_accumulator",
     "narrow",
     says.ACCUMULATOR,
-    Awq(Layer(dot=sums.running(32, s.through(BF16)))).matmul,
+    Awq(Layer(dot=sums.running(32, s.to_bf16))).matmul,
     on="bfloat16",
     numerics=BFLOAT,
 )
 matmul.faulty(
     "one_zero_point",
     "packing",
-    "only the last column$",
+    says.LAST_COLUMN,
     Awq(Layer(zeros=lambda words: put(unpack(words), (-1, -1), unpack(words)[-1, -1] + 1)), "own").matmul,
     on="bfloat16",
     numerics=BFLOAT,
@@ -44,7 +36,7 @@ matmul.faulty(
     "one_group_as_128",
     "sentinel",
     "leaves the last 128 of K out",
-    Awq(Layer(activations=lambda x: put(x, (..., slice(128, None)), 0))).matmul,
+    Awq(Layer(activations=s.edited(slice(128, None)))).matmul,
     group_size=[-1],
 )
 matmul.faulty("unaligned", "strides", says.UNALIGNED, w.given(Awq().matmul, x=w.aligned_down))

@@ -5,15 +5,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from conformance.api import Numerics
-from conformance.selfcheck.catalogue import says
-from conformance.selfcheck.catalogue.declared import BFLOAT, HALF, HOPPER, Q8_1, Q8_K
-from conformance.selfcheck.kernels import indexing as ix
-from conformance.selfcheck.kernels import steps as s
-from conformance.selfcheck.kernels import sums
-from conformance.selfcheck.kernels import wrappers as w
+from conformance.selfcheck.catalogue.declared import BFLOAT, HALF, HOPPER
+from conformance.selfcheck.catalogue.kit import BF16, F16, Numerics, Shelf, ix, put, s, says, sums, w
 from conformance.selfcheck.kernels.gguf import (
     INT8,
+    Q8_1,
+    Q8_K,
     Decoder,
     Int8Blocks,
     Product,
@@ -23,14 +20,12 @@ from conformance.selfcheck.kernels.gguf import (
     q8_k,
     reading,
 )
-from conformance.selfcheck.kernels.gguf_blocks import K_QUANTS, LAYOUTS
-from conformance.selfcheck.kernels.steps import BF16, F16, put
-from conformance.selfcheck.shelf import Shelf
+from conformance.selfcheck.kernels.gguf_blocks import K_QUANTS, LAYOUTS, read_blocks
 
 
 def int16_sums(x: Tensor, blocks: Tensor, qtype: str) -> Tensor:
     """Q8_0 by int8, with each sum of four products saturated to int16."""
-    fields = LAYOUTS[qtype][1](blocks.reshape(-1, 34).int())
+    fields = read_blocks(blocks, qtype)
     codes, d = fields.codes.float().view(len(blocks), -1, 32), fields.d.view(len(blocks), -1)
     _, integers, scale = int8_runs(x)
     quads = torch.einsum("mbqj,nbqj->mnbq", integers.unflatten(-1, (8, 4)), codes.unflatten(-1, (8, 4)))
@@ -52,134 +47,83 @@ def second_pass_on_the_tail(x: Tensor) -> Tensor:
 shelf = Shelf("gguf_matvec", qtype=list(LAYOUTS))
 shelf.legal("plain", Product())
 shelf.legal("serial", Product(dot=sums.running(4)), on="Q4_1 Q6_K")
-shelf.legal("q8_0_activations", int8(), on="Q4_0 Q5_0 Q8_0 IQ4_NL MXFP4", numerics=Q8_1)
-shelf.legal(
-    "q8_k_activations",
-    Product(activations=Int8Blocks(256, rounding=s.ties_away)),
-    numerics=Q8_K,
-    qtype=[*K_QUANTS, "IQ1_S", "TQ2_0"],
-)
-shelf.legal("offsets_by_block_sums", int8(block_sums=s.same), on="Q4_0 Q4_1 Q5_1 Q4_K", numerics=Q8_1)
+shelf.legal("q8_0_activations", int8(), on="Q4_0 Q5_0 Q8_0 IQ4_NL MXFP4")
+shelf.legal("q8_k_activations", q8_k().quantizing(rounding=s.ties_away), qtype=[*K_QUANTS, "IQ1_S", "TQ2_0"])
+shelf.legal("offsets_by_block_sums", int8(block_sums=s.same), on="Q4_0 Q4_1 Q5_1 Q4_K")
 shelf.legal("tensor_core", Product(dot=sums.tensor_core(14, 128)), on="Q8_0 Q4_K", numerics=HOPPER)
 
 faulty = shelf.of_kind("saturation")
-faulty(
-    "activation_of_128",
-    says.SHORT_BY_ONE_LEVEL,
-    Product(activations=Int8Blocks(256, levels=128)),
-    on="Q6_K",
-    numerics=Q8_K,
-)
-faulty(
-    "activation_minus_127",
-    says.SHORT_BY_ONE_LEVEL,
-    int8(activations=replace(INT8, codes=lambda q: q.clamp_min(-126))),
-    on="Q8_0",
-    numerics=Q8_1,
-)
-faulty("activations_clamped", "clamps x at ±1000$", w.given(int8(), x=s.saturated(1000)), on="IQ3_XXS", numerics=Q8_1)
+faulty("activation_of_128", says.SHORT_BY_ONE_LEVEL, q8_k().quantizing(levels=128), on="Q6_K")
+faulty("activation_minus_127", says.SHORT_BY_ONE_LEVEL, int8().quantizing(codes=s.at_least(-126)), on="Q8_0")
+faulty("activations_clamped", "clamps x at ±1000$", int8().given(x=s.saturated(1000)), on="IQ3_XXS")
 faulty(
     "infinity_becomes_zero",
     "zero where the result overflows",
-    w.then(Product(), lambda y: y.nan_to_num(0, 0, 0)),
+    Product().then(lambda y: y.nan_to_num(0, 0, 0)),
     on="Q4_K",
 )
 
 faulty = shelf.of_kind("zero")
-faulty(
-    "zero_block",
-    "divides by a scale of zero",
-    int8(activations=replace(INT8, guard=s.same)),
-    on="IQ4_NL bfloat16",
-    numerics=Q8_1,
-)
+faulty("zero_block", says.ZERO_SCALE, int8().quantizing(guard=s.same), on="IQ4_NL bfloat16")
 faulty(
     "zero_sub_scale_skips_its_minimum",
     "only where the sub-scale is 0$",
     q8_k(Decoder(fields=lambda f: replace(f, low=f.low * (f.sub != 0)))),
     on="Q4_K",
-    numerics=Q8_K,
 )
 faulty(
     "faint_blocks_skipped",
     "skips blocks of small activations",
-    int8(activations=Int8Blocks(stored_scale=s.flush(1e-5))),
+    int8().quantizing(stored_scale=s.flush(1e-5)),
     on="Q8_0",
-    numerics=Q8_1,
 )
 
 faulty = shelf.of_kind("rounding")
 faulty(
     "activations_truncated",
     "truncates when it quantizes activations",
-    int8(activations=replace(INT8, rounding=torch.trunc)),
+    int8().quantizing(rounding=torch.trunc),
     on="Q4_0",
-    numerics=Q8_1,
 )
 faulty(
     "subnormal_scale",
-    "flushes subnormal block scales",
-    int8(reading(d=s.flush(2.0**-14))),
+    says.SUBNORMAL_SCALES,
+    int8(reading(d=s.flush_f16)),
     on="Q6_K",
     legal_under=replace(Q8_1, flush_subnormals=True),
-    numerics=Q8_1,
 )
-faulty(
-    "activations_round_down",
-    "rounds down when it quantizes",
-    int8(activations=replace(INT8, rounding=torch.floor)),
-    on="Q3_K",
-    numerics=Q8_1,
-)
+faulty("activations_round_down", "rounds down when it quantizes", int8().quantizing(rounding=torch.floor), on="Q3_K")
 faulty(
     "activation_scale_flushed",
     "flushes subnormal scales of x",
-    int8(activations=replace(INT8, stored_scale=s.flush(2.0**-14))),
+    int8().quantizing(stored_scale=s.flush_f16),
     on="Q4_0",
     legal_under=replace(Q8_1, flush_subnormals=True),
-    numerics=Q8_1,
 )
 faulty(
     "sum_stored_twice",
-    "rounds twice, first to bfloat16",
-    Product(store=lambda y, dtype: y.to(BF16).to(dtype)),
+    says.TWICE_BF16,
+    Product(store=s.cast_through(BF16)),
     on="Q2_K float16",
     legal_under=BFLOAT,
     numerics=HALF,
 )
 
 faulty = shelf.of_kind("codes")
+faulty("table_entry", "only where the code's value is -104$", int8(reading(codes=s.replaced(-104, -103))), on="IQ4_NL")
 faulty(
-    "table_entry",
-    "only where the code's value is -104$",
-    int8(reading(codes=s.replaced(-104, -103))),
-    on="IQ4_NL",
-    numerics=Q8_1,
-)
-faulty(
-    "codebook_entry",
-    "only where the code is 77$",
-    q8_k(bytes_changed(slice(2, 66), s.replaced(77, 76))),
-    on="IQ3_XXS",
-    numerics=Q8_K,
+    "codebook_entry", "only where the code is 77$", q8_k(bytes_changed(slice(2, 66), s.replaced(77, 76))), on="IQ3_XXS"
 )
 faulty(
     "last_sub_block_unsigned",
     r", 255\] counts as (-(\S+), not \2|(\S+), not -\3)$",
-    q8_k(reading(sub=lambda sub: put(sub, (..., -1), sub[:, -1].abs()))),
+    q8_k(reading(sub=s.edited(-1, torch.abs))),
     on="IQ4_XS float32",
-    numerics=Q8_K,
 )
-faulty(
-    "greatest_sub_scale",
-    "only where the sub-scale is 63$",
-    q8_k(reading(sub=s.replaced(63, 62))),
-    on="Q5_K",
-    numerics=Q8_K,
-)
+faulty("greatest_sub_scale", "only where the sub-scale is 63$", q8_k(reading(sub=s.replaced(63, 62))), on="Q5_K")
 
 faulty = shelf.of_kind("narrow")
-faulty("block_sums_overflow", says.OVERFLOW, int8(block_sums=s.through(F16)), on="Q5_1 float16", numerics=Q8_1)
+faulty("block_sums_overflow", says.OVERFLOW, int8(block_sums=s.to_f16), on="Q5_1 float16")
 faulty("int16_sums", "saturates sums to int16", int16_sums, on="Q8_0", numerics=Q8_1)
 faulty(
     "longer_blocks",
@@ -197,14 +141,8 @@ faulty(
     legal_under=Q8_1,
     numerics=HALF,
 )
-faulty(
-    "block_sums_saturated",
-    "clamps block sums at ±2048$",
-    int8(block_sums=s.saturated(2048)),
-    on="Q4_K bfloat16",
-    numerics=Q8_1,
-)
-faulty("levels_of_int7", "quantizes x to 7 bits", int8(activations=Int8Blocks(levels=63)), on="Q4_1", numerics=Q8_1)
+faulty("block_sums_saturated", "clamps block sums at ±2048$", int8(block_sums=s.saturated(2048)), on="Q4_K bfloat16")
+faulty("levels_of_int7", "quantizes x to 7 bits", int8(activations=Int8Blocks(levels=63)), on="Q4_1")
 faulty(
     "products_in_float16",
     "multiplies in float16",
@@ -215,101 +153,64 @@ faulty(
 faulty(
     "activation_scale_in_bfloat16",
     "rounds the scale of x to bfloat16",
-    Product(activations=Int8Blocks(256, stored_scale=s.through(BF16))),
+    q8_k().quantizing(stored_scale=s.to_bf16),
     on="Q3_K",
     legal_under=replace(Q8_K, intermediates="bfloat16"),
-    numerics=Q8_K,
 )
 faulty(
     "one_activation_scale",
     "quantizes x in blocks of 1024$",
-    int8(activations=Int8Blocks(1024)),
+    q8_k().quantizing(length=1024),
     on="TQ2_0",
     legal_under=Numerics(activation_block=1024),
-    numerics=Q8_K,
 )
 faulty(
     "warps_joined_in_bfloat16",
     "rounds partial sums to bfloat16",
-    Product(dot=sums.split_k(4, s.through(BF16))),
+    Product(dot=sums.split_k(4, s.to_bf16)),
     on="IQ1_S bfloat16",
     legal_under=BFLOAT,
 )
 
 faulty = shelf.of_kind("scale")
-faulty(
-    "amax_without_abs",
-    "takes amax without the absolute value",
-    int8(activations=replace(INT8, magnitude=torch.relu)),
-    on="Q5_0",
-    numerics=Q8_1,
-)
+faulty("amax_without_abs", says.SIGNED_AMAX, int8().quantizing(magnitude=torch.relu), on="Q5_0")
 faulty(
     "epsilon_in_the_activation_scale",
     "adds an epsilon to the scale of x",
-    Product(activations=Int8Blocks(256, guard=lambda scale: scale + 1e-7)),
+    q8_k().quantizing(guard=lambda scale: scale + 1e-7),
     on="Q2_K",
-    numerics=Q8_K,
 )
 
 faulty = shelf.of_kind("factor")
-faulty("delta_dropped", "drops the block's delta", int8(reading(codes=torch.round)), on="IQ1_S", numerics=Q8_1)
+faulty("delta_dropped", "drops the block's delta", int8(reading(codes=torch.round)), on="IQ1_S")
 faulty(
     "scale_for_128_levels",
     says.SHORT_BY_ONE_LEVEL,
-    int8(activations=Int8Blocks(stored_scale=lambda d: d * 127 / 128)),
+    int8().quantizing(stored_scale=lambda d: d * 127 / 128),
     on="IQ2_XXS bfloat16",
-    numerics=Q8_1,
 )
 
 faulty = shelf.of_kind("packing")
-faulty(
-    "fifth_minimum",
-    r", (12[89]|1[3-5]\d)\] counts as",
-    q8_k(reading(low=ix.repeated(1, 4))),
-    on="Q5_K float32",
-    numerics=Q8_K,
-)
+faulty("fifth_minimum", r", (12[89]|1[3-5]\d)\] counts as", q8_k(reading(low=ix.repeated(1, 4))), on="Q5_K float32")
 
 faulty = shelf.of_kind("tails")
-faulty("odd_block_dropped", "leaves the last 32 of K out", int8(weights=s.without_tail(64)), on="Q4_1", numerics=Q8_1)
-faulty(
-    "odd_super_block_dropped",
-    "leaves the last 256 of K out",
-    q8_k(weights=s.without_tail(512)),
-    on="IQ2_XXS",
-    numerics=Q8_K,
-)
-faulty("last_row_unwritten", says.UNWRITTEN, w.then(Product(), w.unwritten_tail(1, 2)), on="Q2_K", where="k % 512 == 0")
-faulty(
-    "split_k_remainder",
-    "leaves the last 96 of K out",
-    int8(dot=sums.remainder_dropped),
-    on="Q5_0 float16",
-    numerics=Q8_1,
-)
-faulty("one_term_twice", r", 256\] counts as", q8_k(dot=sums.one_term_twice), on="Q2_K bfloat16", numerics=Q8_K)
-faulty(
-    "last_row_repeats", "only the last column$", w.then(int8(), ix.repeated(-1, -1)), on="TQ2_0 float32", numerics=Q8_1
-)
+faulty("odd_block_dropped", "leaves the last 32 of K out", int8(weights=s.without_tail(64)), on="Q4_1")
+faulty("odd_super_block_dropped", "leaves the last 256 of K out", q8_k(weights=s.without_tail(512)), on="IQ2_XXS")
+faulty("last_row_unwritten", says.UNWRITTEN, Product().then(w.unwritten_tail(1, 2)), on="Q2_K", where="k % 512 == 0")
+faulty("split_k_remainder", "leaves the last 96 of K out", int8(dot=sums.remainder_dropped), on="Q5_0 float16")
+faulty("one_term_twice", r", 256\] counts as", q8_k(dot=sums.one_term_twice), on="Q2_K bfloat16")
+faulty("last_row_repeats", says.LAST_COLUMN, int8().then(ix.repeated(-1, -1)), on="TQ2_0 float32")
 faulty(
     "tail_overlaps",
     "counts the last 128 of K twice",
     int8(activations=lambda x: second_pass_on_the_tail(INT8(x))),
     on="MXFP4",
-    numerics=Q8_1,
 )
 
 faulty = shelf.of_kind("index")
-faulty("activations_past_8192", "only K from 8192 on", w.given(int8(), x=ix.wrapped(1, 8192)), on="Q5_0", numerics=Q8_1)
-faulty("activation_2048", r", 2048\] counts as", w.given(int8(), x=ix.repeated(1, 2048)), on="Q5_1", numerics=Q8_1)
-faulty(
-    "rows_stop_at_255",
-    "only the last 4 columns",
-    w.given(int8(), blocks=ix.clamped(0, 255)),
-    on="IQ4_NL",
-    numerics=Q8_1,
-)
+faulty("activations_past_8192", "only K from 8192 on", int8().given(x=ix.wrapped(1, 8192)), on="Q5_0")
+faulty("activation_2048", r", 2048\] counts as", int8().given(x=ix.repeated(1, 2048)), on="Q5_1")
+faulty("rows_stop_at_255", "only the last 4 columns", int8().given(blocks=ix.clamped(0, 255)), on="IQ4_NL")
 faulty(
     "32_bit_index",
     says.INDEX_32,
@@ -319,12 +220,11 @@ faulty(
     where="k == 7168",
 )
 
-faulty = shelf.of_kind("strides")
-faulty("inner_stride", says.INNER_STRIDE, w.given(Product(), x=w.as_if_unit_stride))
+shelf.faulty("inner_stride", "strides", says.INNER_STRIDE, Product().given(x=w.as_if_unit_stride))
 
 faulty = shelf.of_kind("memory")
 faulty("reads_past_x", says.STALE, w.masking_by_product(Product(), "x", 256), on="Q8_0")
-faulty("weights_of_the_last_call", says.EARLIER_CALL, w.remembering(int8(), "blocks"), on="Q8_0", numerics=Q8_1)
+faulty("weights_of_the_last_call", says.EARLIER_CALL, int8().remembering("blocks"), on="Q8_0")
 
 shelf.record(
     undiagnosed="""activation_of_128 activations_clamped infinity_becomes_zero zero_block

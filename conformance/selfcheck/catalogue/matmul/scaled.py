@@ -7,15 +7,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from conformance.api import Numerics
-from conformance.selfcheck.catalogue import says
-from conformance.selfcheck.catalogue.declared import BFLOAT, HALF, HOPPER
-from conformance.selfcheck.kernels import persistent, sums
-from conformance.selfcheck.kernels import steps as s
-from conformance.selfcheck.kernels import wrappers as w
+from conformance.selfcheck.catalogue.declared import BFLOAT, HALF, HOPPER, UNPROMOTED
+from conformance.selfcheck.catalogue.kit import (
+    Binary,
+    Block,
+    Numerics,
+    Shelf,
+    Step,
+    Store,
+    persistent,
+    put,
+    s,
+    says,
+    sums,
+    w,
+)
 from conformance.selfcheck.kernels.mx import MxDequant
-from conformance.selfcheck.kernels.steps import BF16, F16, F32, Step, Store, put
-from conformance.selfcheck.shelf import Shelf
 
 BLOCK = 128
 
@@ -25,13 +32,13 @@ def by_row(scale: Tensor, rows: int) -> Tensor:
 
 
 @dataclass(frozen=True)
-class ScaledMm:
+class ScaledMm(Block):
     """Sums the codes of each block of K and scales the sum, or if `scale_first` scales the codes."""
 
     dot: sums.Dot = sums.plain
     scale_first: Step | None = None
     rows: Callable[[Tensor, int], Tensor] = by_row
-    add_bias: Callable[[Tensor, Tensor], Tensor] = torch.add
+    add_bias: Binary = torch.add
     store: Store = s.cast
 
     def __call__(
@@ -66,7 +73,7 @@ def in_int16(a: Tensor, b: Tensor) -> Tensor:
 
 
 def keeps_column_scales(**arguments: Any) -> Tensor:
-    out: Tensor = w.rewired(ScaledMm(), lambda _: {"out_dtype": torch.float32, "bias": None})(**arguments)
+    out: Tensor = ScaledMm().rewired(lambda _: {"out_dtype": torch.float32, "bias": None})(**arguments)
     scales = arguments["b_scale"].T.expand_as(out)
     for (tile, _), (own, stale) in zip(
         persistent.successors(persistent.tiles_of(out)), persistent.successors(persistent.tiles_of(scales)), strict=True
@@ -83,26 +90,24 @@ def rounds_blocks_down(scale: Tensor, rows: int) -> Tensor:
 scaled = Shelf("scaled_mm")
 scaled.legal("plain", ScaledMm())
 scaled.legal("scales_first", ScaledMm(scale_first=s.same, dot=sums.backwards))
-scaled.legal("dequantizes_to_bfloat16", ScaledMm(scale_first=s.through(BF16)), numerics=BFLOAT)
+scaled.legal("dequantizes_to_bfloat16", ScaledMm(scale_first=s.to_bf16), numerics=BFLOAT)
 scaled.legal("hopper", ScaledMm(dot=sums.tensor_core(14, 128)), on="e4m3fn e5m2", numerics=HOPPER)
-scaled.legal(
-    "fast_accumulation", ScaledMm(dot=sums.tensor_core(14)), on="e4m3fn", numerics=Numerics(accumulator_bits=14)
-)
+scaled.legal("fast_accumulation", ScaledMm(dot=sums.tensor_core(14)), on="e4m3fn", numerics=UNPROMOTED)
 scaled.faulty(
     "bias_after_rounding",
     "rounding",
-    "rounds twice, first to float16",
+    says.TWICE_F16,
     ScaledMm(add_bias=lambda y, bias: y.half().float() + bias),
     legal_under=HALF,
 )
-scaled.faulty("truncates_output", "rounding", says.TRUNCATES, ScaledMm(store=s.cast_with(torch.trunc)), numerics=HOPPER)
+scaled.faulty("truncates_output", "rounding", says.TRUNCATES, ScaledMm(store=s.cast_truncating), numerics=HOPPER)
 scaled.faulty(
     "never_promotes",
     "narrow",
     says.ACCUMULATOR,
     ScaledMm(dot=sums.tensor_core(14)),
     on="e4m3fn",
-    legal_under=Numerics(accumulator_bits=14),
+    legal_under=UNPROMOTED,
     numerics=HOPPER,
 )
 scaled.faulty(
@@ -118,39 +123,35 @@ scaled.faulty(
     "first_channel_scale",
     "scale",
     "uses b_scale of the first row throughout",
-    w.given(ScaledMm(), b_scale=lambda scale: scale[:1]),
+    ScaledMm().given(b_scale=lambda scale: scale[:1]),
     numerics=HOPPER,
 )
 scaled.faulty("keeps_column_scales", "scale", says.LATE_ROWS, keeps_column_scales, on="int8 token")
 scaled.faulty(
-    "zero_point_added",
-    "factor",
-    "adds a_zero instead of subtracting it",
-    w.given(ScaledMm(), a_zero=torch.neg),
-    on="int8",
+    "zero_point_added", "factor", "adds a_zero instead of subtracting it", ScaledMm().given(a_zero=torch.neg), on="int8"
 )
 scaled.faulty(
     "partial_block_scale", "tails", "only the last (16|3) columns", ScaledMm(rows=rounds_blocks_down), on="block"
 )
 scaled.faulty(
-    "first_round_only", "tails", says.UNWRITTEN, w.then(ScaledMm(), persistent.first_round_only), on="e4m3fn token"
+    "first_round_only", "tails", says.UNWRITTEN, ScaledMm().then(persistent.first_round_only), on="e4m3fn token"
 )
-scaled.faulty("ignores_strides", "strides", says.STRIDES, w.given(ScaledMm(), a=w.as_if_contiguous))
+scaled.faulty("ignores_strides", "strides", says.STRIDES, ScaledMm().given(a=w.as_if_contiguous))
 scaled.faulty(
-    "keeps_sums", "memory", says.LATE_ROWS, w.then(ScaledMm(), persistent.carrying(Tensor.add_)), on="e4m3fn token"
+    "keeps_sums", "memory", says.LATE_ROWS, ScaledMm().then(persistent.carrying(Tensor.add_)), on="e4m3fn token"
 )
 scaled.faulty(
     "stores_a_stale_row",
     "race",
     "only rows 0 mod 128$",
-    w.then(ScaledMm(), persistent.carrying(lambda tile, before: tile[:1].copy_(before[:1]))),
+    ScaledMm().then(persistent.carrying(lambda tile, before: tile[:1].copy_(before[:1]))),
     on="int8 token",
 )
 scaled.record(undiagnosed="int16_pairs", misdiagnosed="truncates_output")
 
 
 @dataclass(frozen=True)
-class WeightMatmul:
+class WeightMatmul(Block):
     decode: Step = Tensor.float
     product: ScaledMm = field(default_factory=ScaledMm)
 
@@ -160,12 +161,10 @@ class WeightMatmul:
 
 weight_only = Shelf("fp8_weight_matmul")
 weight_only.legal("plain", WeightMatmul())
-weight_only.legal(
-    "half_weights", WeightMatmul(product=ScaledMm(scale_first=s.through(F16))), on="float16", numerics=HALF
-)
+weight_only.legal("half_weights", WeightMatmul(product=ScaledMm(scale_first=s.to_f16)), on="float16", numerics=HALF)
 weight_only.legal(
     "bfloat16_atomics",
-    WeightMatmul(product=ScaledMm(sums.atomics(4, s.through(BF16)), s.through(BF16))),
+    WeightMatmul(product=ScaledMm(sums.atomics(4, s.to_bf16), s.to_bf16)),
     on="bfloat16",
     numerics=Numerics(intermediates="bfloat16", deterministic=False),
 )
@@ -184,17 +183,17 @@ weight_only.faulty(
     "half_accumulator",
     "narrow",
     says.HALF_ACCUMULATOR,
-    WeightMatmul(product=ScaledMm(sums.running(64, s.through(F16)), s.same)),
+    WeightMatmul(product=ScaledMm(sums.running(64, s.to_f16), s.same)),
     on="float16",
     numerics=HALF,
 )
-weight_only.faulty("drops_bias", "factor", "ignores the bias", w.given(WeightMatmul(), bias=torch.zeros_like))
-weight_only.faulty("drops_tail", "tails", "leaves the last 11 of K out", w.given(WeightMatmul(), x=s.without_tail(16)))
+weight_only.faulty("drops_bias", "factor", "ignores the bias", WeightMatmul().given(bias=torch.zeros_like))
+weight_only.faulty("drops_tail", "tails", "leaves the last 11 of K out", WeightMatmul().given(x=s.without_tail(16)))
 weight_only.record(undiagnosed="flushes_subnormal_codes half_accumulator")
 
 
 @dataclass(frozen=True)
-class MxMatmul:
+class MxMatmul(Block):
     left: MxDequant = field(default_factory=MxDequant)
     keep: Step = s.same
     dot: sums.Dot = sums.plain
@@ -209,13 +208,13 @@ class MxMatmul:
         b_format: str,
         out_dtype: torch.dtype,
     ) -> Tensor:
-        operands = self.left(a, a_scale, a_format, F32), MxDequant()(b, b_scale, b_format, F32)
+        operands = self.left(a, a_scale, a_format, s.F32), MxDequant()(b, b_scale, b_format, s.F32)
         return self.dot(*map(self.keep, operands)).to(out_dtype)
 
 
 mx = Shelf("mx_matmul")
 mx.legal("plain", MxMatmul())
-mx.legal("through_bfloat16", MxMatmul(keep=s.through(BF16), dot=sums.split_k(4)))
+mx.legal("through_bfloat16", MxMatmul(keep=s.to_bf16, dot=sums.split_k(4)))
 mx.legal("tensor_core", MxMatmul(dot=sums.tensor_core(26)), b_format=["mxfp4"])
 mx.faulty(
     "one_code",
@@ -225,14 +224,14 @@ mx.faulty(
     a_format=["mxfp4"],
     numerics=BFLOAT,
 )
-mx.faulty("through_float16", "narrow", says.OVERFLOW, MxMatmul(keep=s.through(F16)))
+mx.faulty("through_float16", "narrow", says.OVERFLOW, MxMatmul(keep=s.to_f16))
 mx.faulty(
     "last_block_scale",
     "scale",
-    "only the last column$",
-    w.given(MxMatmul(), b_scale=lambda scale: put(scale, (-1, -1), scale[-1, 0])),
+    says.LAST_COLUMN,
+    MxMatmul().given(b_scale=lambda scale: put(scale, (-1, -1), scale[-1, 0])),
     b_format=["mxfp4"],
 )
 mx.faulty("nibbles_swapped", "packing", says.NIBBLES, MxMatmul(MxDequant(codes=s.swap_pairs)), a_format=["mxfp4"])
-mx.faulty("unwritten_rows", "memory", says.UNWRITTEN, w.then(MxMatmul(), w.unwritten_tail(0, 128)))
+mx.faulty("unwritten_rows", "memory", says.UNWRITTEN, MxMatmul().then(w.unwritten_tail(0, 128)))
 mx.record(undiagnosed="through_float16")
