@@ -5,16 +5,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from conformance.selfcheck.catalogue import says
 from conformance.selfcheck.catalogue.declared import BFLOAT
-from conformance.selfcheck.kernels import steps as s
-from conformance.selfcheck.kernels import wrappers as w
-from conformance.selfcheck.kernels.steps import BF16, Step
-from conformance.selfcheck.shelf import Shelf
+from conformance.selfcheck.catalogue.kit import Block, Shelf, Step, s, says, w
 
 
 @dataclass(frozen=True)
-class Merge:
+class Merge(Block):
     peak: Step = lambda lse: lse.amax(0).nan_to_num(neginf=0.0)
     exp: Step = torch.exp
     log: Step = torch.log
@@ -39,19 +35,19 @@ class Merge:
 shelf = Shelf("attention_merge")
 shelf.legal("plain", Merge())
 shelf.legal("base_2_inside", Merge(exp=lambda x: torch.exp2(x * 1.4426950408889634)))
-shelf.legal("in_bfloat16", Merge(keep=s.through(BF16)), numerics=BFLOAT)
+shelf.legal("in_bfloat16", Merge(keep=s.to_bf16), numerics=BFLOAT)
 shelf.faulty("multiplies_empty_part", "zero", "multiplies an empty part by zero", Merge(skips_empty=False))
 shelf.faulty("both_empty", "zero", "only where both parts are empty", Merge(least_total=0.0))
 shelf.faulty(
     "undeclared_bfloat16",
     "narrow",
     "rounds the shares to bfloat16",
-    Merge(keep=s.through(BF16)),
+    Merge(keep=s.to_bf16),
     on="bfloat16",
     legal_under=BFLOAT,
 )
 shelf.faulty("base_2", "mask", "takes the log-sum-exps to be in base 2", Merge(exp=torch.exp2, log=torch.log2))
-shelf.faulty("no_peak_taken_off", "mask", "subtracts no maximum", Merge(peak=lambda lse: torch.zeros_like(lse[0])))
-shelf.faulty("whole_vectors", "tails", says.UNWRITTEN, w.then(Merge(), w.unwritten_tail(2, 16)))
-shelf.faulty("dense_lse", "strides", says.STRIDES, w.given(Merge(), lse_b=w.as_if_contiguous))
+shelf.faulty("no_peak_taken_off", "mask", says.NO_MAXIMUM, Merge(peak=lambda lse: torch.zeros_like(lse[0])))
+shelf.faulty("whole_vectors", "tails", says.UNWRITTEN, Merge().then(w.unwritten_tail(2, 16)))
+shelf.faulty("dense_lse", "strides", says.STRIDES, Merge().given(lse_b=w.as_if_contiguous))
 shelf.record(undiagnosed="multiplies_empty_part both_empty no_peak_taken_off")
