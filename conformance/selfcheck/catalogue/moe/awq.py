@@ -7,22 +7,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, silu
 
-from conformance.api import Numerics
-from conformance.selfcheck.catalogue import says
-from conformance.selfcheck.catalogue.declared import BFLOAT, HALF
-from conformance.selfcheck.kernels import steps as s
-from conformance.selfcheck.kernels import sums
-from conformance.selfcheck.kernels import wrappers as w
+from conformance.selfcheck.catalogue.declared import BFLOAT, HALF, UNORDERED
+from conformance.selfcheck.catalogue.kit import BF16, Numerics, Shelf, put, s, says, sums, w
 from conformance.selfcheck.kernels.awq import Layer, Moe, both, unpack
 from conformance.selfcheck.kernels.gguf import Int8Blocks
-from conformance.selfcheck.kernels.steps import BF16, F16, put
-from conformance.selfcheck.shelf import Shelf
 
-IN_F16: dict[str, Any] = {"numerics": HALF, "dtype": ["float16"]}
-IN_BF16: dict[str, Any] = {"numerics": BFLOAT, "dtype": ["bfloat16"]}
 # One declaration for both dtypes, as a kernel that computes in its input's type would give.
-OWN: dict[str, Any] = {"numerics": BFLOAT}
-NARROW = Moe(stage="own")
+OWN = Moe(stage="own").declaring(numerics=BFLOAT)
+IN_F16 = OWN.declaring(numerics=HALF, dtype=["float16"])
+IN_BF16 = OWN.declaring(numerics=BFLOAT, dtype=["bfloat16"])
 
 
 def added_in_turn(slots: Tensor) -> Tensor:
@@ -33,24 +26,25 @@ def added_in_turn(slots: Tensor) -> Tensor:
 
 
 def rows_of_zeros_skipped(**arguments: Any) -> Tensor:
-    out, busy = NARROW(**arguments), arguments["x"].any(1)
+    out, busy = OWN(**arguments), arguments["x"].any(1)
     return put(torch.empty_like(out), busy, out[busy])
+
+
+def weight_before_the_gate(arguments: dict[str, Any]) -> dict[str, Any]:
+    x, weights = arguments["x"], arguments["topk_weights"]
+    return {"x": (x * weights).to(x.dtype), "topk_weights": torch.ones_like(weights)} if weights.shape[1] == 1 else {}
 
 
 shelf = Shelf("awq_moe")
 shelf.legal("plain", Moe())
 shelf.legal("backwards", both(Layer(dot=sums.backwards), gate=lambda g: g / (1 + torch.exp(-g))), on="float16")
-shelf.legal("float16_stages", NARROW, **IN_F16)
-shelf.legal("stages_in_own_dtype", NARROW, **OWN)
-shelf.legal("weight_before_second_product", Moe(stage="own", weight_first=True), **IN_BF16)
-shelf.legal("slots_added_in_bfloat16", Moe(stage="own", combine=added_in_turn), **IN_BF16)
-shelf.legal(
-    "offset_apart",
-    both(Layer(decode=lambda q, z, d: (q * d).half().float() - (z * d).half().float()), stage=F16),
-    **IN_F16,
-)
-shelf.legal("atomics", both(Layer(dot=sums.atomics(4))), on="bfloat16", numerics=Numerics(deterministic=False))
-shelf.legal("split_k_in_bfloat16", both(Layer(dot=sums.split_k(4, s.through(BF16))), stage="own"), **IN_BF16)
+shelf.legal("float16_stages", IN_F16)
+shelf.legal("stages_in_own_dtype", OWN)
+shelf.legal("weight_before_second_product", IN_BF16.but(weight_first=True))
+shelf.legal("slots_added_in_bfloat16", IN_BF16.but(combine=added_in_turn))
+shelf.legal("offset_apart", IN_F16.layers(decode=lambda q, z, d: (q * d).half().float() - (z * d).half().float()))
+shelf.legal("atomics", both(Layer(dot=sums.atomics(4))), on="bfloat16", numerics=UNORDERED)
+shelf.legal("split_k_in_bfloat16", IN_BF16.layers(dot=sums.split_k(4, s.to_bf16)))
 shelf.legal(
     "int8_activations",
     both(Layer(activations=Int8Blocks())),
@@ -59,21 +53,14 @@ shelf.legal(
 )
 
 faulty = shelf.of_kind("saturation")
-faulty("gate_clamped", "clamps the gate at ±10$", Moe(gate=lambda g: silu(g.clamp(-10, 10)), stage="own"), **IN_BF16)
-faulty(
-    "hidden_saturates",
-    "clamps the hidden units at ±448$",
-    Moe(hidden=s.saturated(448), stage="own"),
-    group_size=[32],
-    **IN_F16,
-)
+faulty("gate_clamped", "clamps the gate at ±10$", IN_BF16.but(gate=lambda g: silu(g.clamp(-10, 10))))
+faulty("hidden_saturates", "clamps the hidden units at ±448$", IN_F16.but(hidden=s.saturated(448)), group_size=[32])
 faulty(
     "large_gates_pass_a_table",
     "clamps the gate at -8$",
-    replace(NARROW, gate=lambda g: torch.where(g < -8, silu(g.new_tensor(-8.0)), silu(g))),
-    **IN_F16,
+    IN_F16.but(gate=lambda g: torch.where(g < -8, silu(g.new_tensor(-8.0)), silu(g))),
 )
-faulty("hidden_clamped_at_100", "clamps the hidden units at ±100$", replace(NARROW, hidden=s.saturated(100)), **IN_BF16)
+faulty("hidden_clamped_at_100", "clamps the hidden units at ±100$", IN_BF16.but(hidden=s.saturated(100)))
 faulty(
     "exponent_clamped_at_minus_5",
     "only where the gate is over 5$",
@@ -85,92 +72,61 @@ faulty = shelf.of_kind("zero")
 faulty(
     "lone_token_dropped",
     "only experts with one token",
-    w.only_if(
-        w.shape_is("x", 0, lambda m: m > 16), replace(NARROW, served=lambda p: p[: len(p) * (len(p) > 1)]), NARROW
-    ),
-    **IN_BF16,
+    IN_BF16.unless(w.tokens(lambda m: m > 16), IN_BF16.but(served=lambda p: p[: len(p) * (len(p) > 1)])),
 )
-faulty("silent_tokens_unwritten", says.UNWRITTEN, rows_of_zeros_skipped, **IN_F16)
+faulty("silent_tokens_unwritten", says.UNWRITTEN, rows_of_zeros_skipped, on="float16", numerics=HALF)
 faulty("faint_hidden_skipped", "flushes small hidden units", Moe(hidden=s.flush(2.0**-10)), on="float16")
 
 faulty = shelf.of_kind("rounding")
 faulty(
     "subnormal_scales",
     "flushes subnormal scales",
-    both(Layer(scales=s.flush(2.0**-14)), stage="own"),
+    IN_F16.layers(scales=s.flush_f16),
     legal_under=replace(HALF, flush_subnormals=True),
-    **IN_F16,
 )
-faulty("truncates", says.TRUNCATES, Moe(store=s.cast_with(torch.trunc)))
-faulty("truncates_in_bfloat16", says.TRUNCATES, Moe(stage="own", store=s.cast_with(torch.trunc)), **IN_BF16)
+faulty("truncates", says.TRUNCATES, Moe(store=s.cast_truncating))
+faulty("truncates_in_bfloat16", says.TRUNCATES, IN_BF16.but(store=s.cast_truncating))
 faulty(
     "int8_hidden_truncated",
     "truncates when it quantizes activations",
     Moe(second=Layer(activations=Int8Blocks(rounding=torch.trunc))),
     numerics=Numerics(activation_block=32),
 )
-faulty(
-    "negative_gates_dropped",
-    "only where the gate is under -8$",
-    Moe(gate=lambda g: silu(g) * (g > -8), stage="own"),
-    **IN_F16,
-)
+faulty("negative_gates_dropped", "only where the gate is under -8$", IN_F16.but(gate=lambda g: silu(g) * (g > -8)))
 
 faulty = shelf.of_kind("codes")
-faulty(
-    "zero_point_of_zero",
-    "only where the zero point is 0$",
-    both(Layer(zeros=lambda z: (unpack(z) - 1) % 16 + 1), stage="own"),
-    **OWN,
-)
+faulty("zero_point_of_zero", "only where the zero point is 0$", OWN.layers(zeros=lambda z: (unpack(z) - 1) % 16 + 1))
 faulty(
     "zero_point_15",
     "only where the zero point is 15$",
-    Moe(first=Layer(zeros=lambda z: unpack(z).clamp_max(14)), stage="own"),
+    OWN.but(first=Layer(zeros=lambda z: unpack(z).clamp_max(14))),
     group_size=[-1],
-    **OWN,
 )
 faulty(
-    "code_15",
-    "only where the code is 15$",
-    both(Layer(codes=lambda q: unpack(q).clamp_max(14)), stage="own"),
-    group_size=[64],
-    **IN_BF16,
+    "code_15", "only where the code is 15$", IN_BF16.layers(codes=lambda q: unpack(q).clamp_max(14)), group_size=[64]
 )
-faulty("scales_without_sign", "drops the sign of the scales", both(Layer(scales=torch.abs), stage="own"), **IN_F16)
+faulty("scales_without_sign", "drops the sign of the scales", IN_F16.layers(scales=torch.abs))
 
 faulty = shelf.of_kind("narrow")
 faulty(
     "weights_in_bfloat16",
     "rounds the top-k weights to bfloat16",
-    w.given(Moe(), topk_weights=s.through(BF16)),
+    Moe().given(topk_weights=s.to_bf16),
     on="float16",
     legal_under=BFLOAT,
 )
 faulty("silu_overflows", says.OVERFLOW, Moe(gate=lambda g: g * g.exp() / (1 + g.exp())))
-faulty("hidden_in_float16", says.OVERFLOW, Moe(hidden=s.through(F16), stage="own"), **IN_BF16)
-faulty(
-    "float16_accumulator",
-    says.HALF_ACCUMULATOR,
-    both(Layer(dot=sums.running(16, s.through(F16))), stage="own"),
-    **IN_F16,
-)
-faulty(
-    "bfloat16_accumulator", says.ACCUMULATOR, both(Layer(dot=sums.running(8, s.through(BF16))), stage="own"), **IN_BF16
-)
-faulty("undeclared_bfloat16", "rounds its stages to bfloat16", Moe(stage=BF16), legal_under=BFLOAT, **IN_F16)
-faulty(
-    "scales_through_bfloat16",
-    "rounds the scales to bfloat16",
-    both(Layer(scales=s.through(BF16)), stage="own"),
-    legal_under=BFLOAT,
-    **IN_F16,
-)
+faulty("hidden_in_float16", says.OVERFLOW, IN_BF16.but(hidden=s.to_f16))
+faulty("float16_accumulator", says.HALF_ACCUMULATOR, IN_F16.layers(dot=sums.running(16, s.to_f16)))
+faulty("bfloat16_accumulator", says.ACCUMULATOR, IN_BF16.layers(dot=sums.running(8, s.to_bf16)))
+faulty("undeclared_bfloat16", "rounds its stages to bfloat16", IN_F16.but(stage=BF16), legal_under=BFLOAT)
+faulty("scales_through_bfloat16", "rounds the scales to bfloat16", IN_F16.layers(scales=s.to_bf16), legal_under=BFLOAT)
 faulty(
     "magic_number_in_bfloat16",
     "adds 128 to the codes in bfloat16",
     both(Layer(decode=lambda q, zero, scale: ((q + 128) * scale).to(BF16) - ((zero + 128) * scale).to(BF16).float())),
-    **IN_BF16,
+    on="bfloat16",
+    numerics=BFLOAT,
 )
 faulty(
     "gate_read_from_bfloat16",
@@ -183,102 +139,43 @@ faulty(
 faulty(
     "sigmoid_by_a_coarse_table",
     "approximates the sigmoid",
-    replace(NARROW, gate=lambda g: g * torch.sigmoid((g * 16).round() / 16)),
-    **IN_F16,
+    IN_F16.but(gate=lambda g: g * torch.sigmoid((g * 16).round() / 16)),
 )
 
 faulty = shelf.of_kind("scale")
 faulty(
-    "scales_floored",
-    "floors the weights' scales",
-    both(Layer(scales=lambda d: d.sign() * d.abs().clamp_min(1e-4)), stage="own"),
-    **IN_BF16,
+    "scales_floored", "floors the weights' scales", IN_BF16.layers(scales=lambda d: d.sign() * d.abs().clamp_min(1e-4))
 )
 
 faulty = shelf.of_kind("factor")
-faulty(
-    "renormalizes", "renormalizes the top-k weights", w.given(Moe(), topk_weights=lambda p: p / p.sum(1, keepdim=True))
-)
-faulty(
-    "weights_twice",
-    "applies the top-k weights twice",
-    w.given(NARROW, topk_weights=torch.square),
-    group_size=[-1],
-    **IN_F16,
-)
+faulty("renormalizes", "renormalizes the top-k weights", Moe().given(topk_weights=lambda p: p / p.sum(1, keepdim=True)))
+faulty("weights_twice", "applies the top-k weights twice", IN_F16.given(topk_weights=torch.square), group_size=[-1])
 faulty(
     "no_weight_for_top_1",
     "ignores the top-k weights",
-    w.given(Moe(), topk_weights=lambda p: torch.ones_like(p) if p.shape[1] == 1 else p),
+    Moe().given(topk_weights=lambda p: torch.ones_like(p) if p.shape[1] == 1 else p),
 )
+faulty("small_weights_skipped", r"skips top-k weights under 0\.001$", OWN.given(topk_weights=s.flush(1e-3)))
+faulty("one_percent_high", r"output is 1\.(0099|01|010\d+)×", IN_BF16.then(lambda y: (y.float() * 1.01).to(y.dtype)))
+faulty("gelu", "uses GELU in place of SiLU", OWN.but(gate=gelu))
 faulty(
-    "small_weights_skipped", r"skips top-k weights under 0\.001$", w.given(NARROW, topk_weights=s.flush(1e-3)), **OWN
+    "quick_sigmoid", "uses a hard sigmoid", IN_BF16.but(gate=lambda g: g * (g / 6 + 0.5).clamp(0, 1)), group_size=[64]
 )
-faulty(
-    "one_percent_high",
-    r"output is 1\.(0099|01|010\d+)×",
-    w.then(NARROW, lambda y: (y.float() * 1.01).to(y.dtype)),
-    **IN_BF16,
-)
-faulty("gelu", "uses GELU in place of SiLU", Moe(gate=gelu, stage="own"), **OWN)
-faulty(
-    "quick_sigmoid",
-    "uses a hard sigmoid",
-    Moe(gate=lambda g: g * (g / 6 + 0.5).clamp(0, 1), stage="own"),
-    group_size=[64],
-    **IN_BF16,
-)
-faulty(
-    "weights_sorted",
-    "sorts the top-k weights",
-    w.given(NARROW, topk_weights=lambda p: p.sort(descending=True).values),
-    **OWN,
-)
-faulty(
-    "weights_clamped_to_one",
-    "clamps the top-k weights at 1$",
-    w.given(NARROW, topk_weights=lambda p: p.clamp_max(1)),
-    **IN_F16,
-)
-faulty(
-    "gate_of_swiglu_oai",
-    r"scales the gate by 1\.05 in",
-    replace(NARROW, gate=lambda g: g * torch.sigmoid(1.05 * g)),
-    **IN_BF16,
-)
+faulty("weights_sorted", "sorts the top-k weights", OWN.given(topk_weights=lambda p: p.sort(descending=True).values))
+faulty("weights_clamped_to_one", "clamps the top-k weights at 1$", IN_F16.given(topk_weights=s.at_most(1)))
+faulty("gate_of_swiglu_oai", r"scales the gate by 1\.05 in", IN_BF16.but(gate=lambda g: g * torch.sigmoid(1.05 * g)))
 faulty(
     "mean_of_the_slots",
     "the wrong part of output is 2×",
-    replace(
-        NARROW, combine=lambda slots: slots.sum(1) * (slots.shape[1] / slots.any(-1).sum(1, keepdim=True).clamp_min(1))
-    ),
-    **IN_F16,
+    IN_F16.but(combine=lambda slots: slots.sum(1) * (slots.shape[1] / slots.any(-1).sum(1, keepdim=True).clamp_min(1))),
 )
 faulty(
     "scale_before_the_zero_point",
     "only where the scale is negative",
-    both(Layer(decode=lambda q, zero, scale: q * scale - zero * scale.abs()), stage="own"),
-    **IN_BF16,
+    IN_BF16.layers(decode=lambda q, zero, scale: q * scale - zero * scale.abs()),
 )
-faulty(
-    "weights_floored", "floors the top-k weights", w.given(NARROW, topk_weights=lambda p: p.clamp_min(1e-4)), **IN_F16
-)
-faulty(
-    "weight_before_the_gate",
-    "applies the top-k weight to the input",
-    w.only_if(
-        lambda a: a["topk_ids"].shape[1] == 1,
-        w.rewired(
-            NARROW,
-            lambda a: {
-                "x": (a["x"] * a["topk_weights"]).to(a["x"].dtype),
-                "topk_weights": torch.ones_like(a["topk_weights"]),
-            },
-        ),
-        NARROW,
-    ),
-    **IN_F16,
-)
+faulty("weights_floored", "floors the top-k weights", IN_F16.given(topk_weights=s.at_least(1e-4)))
+faulty("weight_before_the_gate", "applies the top-k weight to the input", IN_F16.rewired(weight_before_the_gate))
 
 shelf.record(
     undiagnosed="""hidden_saturates large_gates_pass_a_table hidden_clamped_at_100 exponent_clamped_at_minus_5

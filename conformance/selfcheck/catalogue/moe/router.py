@@ -7,14 +7,11 @@ import torch
 from torch import Tensor
 
 from conformance.selfcheck.catalogue.declared import BFLOAT
-from conformance.selfcheck.kernels import steps as s
-from conformance.selfcheck.kernels import wrappers as w
-from conformance.selfcheck.kernels.steps import BF16, Step
-from conformance.selfcheck.shelf import Shelf
+from conformance.selfcheck.catalogue.kit import BF16, Block, Shelf, Step, s, says
 
 
 @dataclass(frozen=True)
-class Router:
+class Router(Block):
     softmax: Step = lambda x: x.softmax(1)
     pick: Callable[[Tensor, int], Tensor] = lambda p, topk: p.topk(topk, 1).indices
     renormalize: Step = lambda p: p / p.sum(1, keepdim=True)
@@ -48,8 +45,6 @@ shelf.legal("in_bfloat16", Router(lambda x: x.to(BF16).softmax(1).float()), nume
 shelf.faulty("repeats_after_underflow", "zero", "being distinct experts is zero", Router(pick=by_zeroing))
 shelf.faulty("repeats_ties", "rounding", "being distinct experts is zero", Router(pick=by_value))
 shelf.faulty("ignores_renormalize", "factor", "ignores renormalize", Router(renormalize=s.same))
-shelf.faulty(
-    "no_peak_taken_off", "mask", "subtracts no maximum", Router(lambda x: x.exp() / x.exp().sum(1, keepdim=True))
-)
-shelf.faulty("byte_ids", "index", "only experts from 256 on", w.then(Router(), lambda ids: ids % 256, 1))
+shelf.faulty("no_peak_taken_off", "mask", says.NO_MAXIMUM, Router(lambda x: x.exp() / x.exp().sum(1, keepdim=True)))
+shelf.faulty("byte_ids", "index", "only experts from 256 on", Router().then(lambda ids: ids % 256, 1))
 shelf.record(undiagnosed="no_peak_taken_off byte_ids")
