@@ -3,19 +3,14 @@
 import torch
 from torch import Tensor
 
-from conformance.api import Numerics
-from conformance.selfcheck.catalogue import says
-from conformance.selfcheck.catalogue.declared import BFLOAT, FLUSH, HALF
-from conformance.selfcheck.kernels import steps as s
-from conformance.selfcheck.kernels import wrappers as w
+from conformance.selfcheck.catalogue.declared import BFLOAT, FLUSH, HALF, MAX_224
+from conformance.selfcheck.catalogue.kit import BF16, F16, Numerics, Shelf, s, says, w
 from conformance.selfcheck.kernels.fp8 import Fp8Quant
-from conformance.selfcheck.kernels.steps import BF16, F16, GRIDS, no_carry
-from conformance.selfcheck.shelf import Shelf
 
 VLLM_FLOOR = 1 / (448 * 512)
 UNCLAMPED = Fp8Quant(clamp=lambda t, _: t)
-FLOORED = Fp8Quant(guard=lambda scale: scale.clamp_min(VLLM_FLOOR))
-UP_TO_224 = Fp8Quant(limit=lambda _: 224.0, clamp=lambda t, _: t.clamp(-224, 224))
+FLOORED = Fp8Quant(guard=s.at_least(VLLM_FLOOR))
+UP_TO_224 = Fp8Quant(limit=lambda _: 224.0, clamp=s.clamp_at(224))
 NO_OPTIONS = ["scale", "group_size", "scale_ub", "pad_rows_to"]
 
 
@@ -34,19 +29,15 @@ shelf.legal(
     "inverse_scale_first", Fp8Quant(scale_of=lambda amax, most: 1 / (most / amax)), on="e4m3fn", without=["scale"]
 )
 shelf.legal("scale_floor", FLOORED, on="token group", numerics=Numerics(min_scale=VLLM_FLOOR))
-shelf.legal("maximum_of_224", UP_TO_224, on="e4m3fnuz", numerics=Numerics(fp8_max=224))
+shelf.legal("maximum_of_224", UP_TO_224, on="e4m3fnuz", numerics=MAX_224)
 shelf.legal(
     "bfloat16_stages",
     Fp8Quant(scale_of=scale_in_bfloat16, divide=lambda x, scale: (x / scale.to(BF16)).to(BF16).float()),
     on="bfloat16",
     numerics=BFLOAT,
 )
-shelf.legal("flushing", Fp8Quant(load=s.flush(s.TINY)), on="e5m2", numerics=FLUSH)
-shelf.legal(
-    "positive_zero",
-    Fp8Quant(rounded=lambda t: t + 0.0, guard=lambda scale: scale.clamp_min(s.TINY)),
-    on="e5m2 e5m2fnuz",
-)
+shelf.legal("flushing", Fp8Quant(load=s.flush_f32), on="e5m2", numerics=FLUSH)
+shelf.legal("positive_zero", Fp8Quant(rounded=lambda t: t + 0.0, guard=s.at_least(s.TINY)), on="e5m2 e5m2fnuz")
 
 faulty = shelf.of_kind("saturation")
 faulty("no_saturation", says.UNSATURATED, UNCLAMPED, on="e5m2")
@@ -61,7 +52,7 @@ faulty(
 faulty(
     "unit_scale_skips_the_clamp",
     says.UNSATURATED,
-    w.only_if(lambda a: a["scale"] is not None and (a["scale"] == 1).all(), UNCLAMPED, Fp8Quant()),
+    Fp8Quant().unless(lambda a: a["scale"] is not None and (a["scale"] == 1).all(), UNCLAMPED),
     on="e5m2",
 )
 faulty("clamps_before_scaling", "clamps x at ±65504$", Fp8Quant(load=s.saturated(65504)), on="bfloat16")
@@ -85,12 +76,12 @@ faulty(
 )
 
 faulty = shelf.of_kind("zero")
-faulty("zero_group", "divides by a scale of zero", Fp8Quant(guard=s.same), on="e4m3fn group bfloat16")
-faulty("zero_tensor", "divides by a scale of zero", Fp8Quant(guard=s.same), on="tensor float16", without=NO_OPTIONS)
+faulty("zero_group", says.ZERO_SCALE, Fp8Quant(guard=s.same), on="e4m3fn group bfloat16")
+faulty("zero_tensor", says.ZERO_SCALE, Fp8Quant(guard=s.same), on="tensor float16", without=NO_OPTIONS)
 faulty(
     "reciprocal_overflows",
     "in a zero or tiny group is NaN or Inf",
-    Fp8Quant(guard=lambda scale: torch.where(scale == 0, 1.0, scale), divide=s.by_reciprocal),
+    Fp8Quant(guard=s.replaced(0, 1.0), divide=s.by_reciprocal),
     on="token",
 )
 faulty("no_rows", "raises .* on an empty input", Fp8Quant(load=lambda x: x + 0 * x.nan_to_num().max()), on="token")
@@ -102,20 +93,13 @@ faulty("ties_away_in_bfloat16", says.TIES_AWAY, Fp8Quant(rounding=s.ties_away), 
 faulty("truncates", says.TRUNCATES, Fp8Quant(rounding=torch.trunc), on="e5m2fnuz", numerics=BFLOAT)
 faulty(
     "through_float16",
-    "rounds twice, first to float16",
+    says.TWICE_F16,
     Fp8Quant(divide=s.quotient_through(F16)),
     on="e4m3fn",
     legal_under=HALF,
     without=NO_OPTIONS,
 )
-faulty(
-    "flushes",
-    says.SUBNORMALS,
-    Fp8Quant(rounded=s.flush(2.0**-14)),
-    on="e5m2 group",
-    legal_under=FLUSH,
-    without=["scale"],
-)
+faulty("flushes", says.SUBNORMALS, Fp8Quant(rounded=s.flush_f16), on="e5m2 group", legal_under=FLUSH, without=["scale"])
 faulty(
     "ties_toward_zero_if_negative",
     "rounds ties up",
@@ -123,22 +107,22 @@ faulty(
     on="e4m3fnuz group float32",
     numerics=HALF,
 )
-faulty("no_carry", says.NO_CARRY, Fp8Quant(clamp=no_carry), on="e4m3fn block float16", numerics=BFLOAT)
+faulty("no_carry", says.NO_CARRY, Fp8Quant(clamp=s.no_carry), on="e4m3fn block float16", numerics=BFLOAT)
 faulty(
     "coarse_reciprocal",
     "rounds the reciprocal to 15 bits",
-    Fp8Quant(divide=lambda x, scale: x * s.Grid(14, -126, 0).snap(1 / scale)),
+    Fp8Quant(divide=lambda x, scale: x * s.to_bits(15)(1 / scale)),
     on="e4m3fn token bfloat16",
 )
 faulty(
     "one_row_truncates",
     says.TRUNCATES,
-    w.only_if(w.shape_is("x", 0, lambda m: m == 1), Fp8Quant(rounding=torch.trunc), Fp8Quant()),
+    Fp8Quant().unless(w.tokens(lambda m: m == 1), Fp8Quant(rounding=torch.trunc)),
     on="group",
 )
 faulty(
     "quotient_in_the_inputs_type",
-    "rounds twice, first to bfloat16",
+    says.TWICE_BF16,
     Fp8Quant(divide=s.quotient_through(BF16)),
     on="e5m2fnuz bfloat16",
     legal_under=BFLOAT,
@@ -166,15 +150,15 @@ faulty(
 faulty(
     "one_input",
     r"only where x is 0\.0123456$",
-    Fp8Quant(load=lambda x: torch.where(x == 0.0123456, 0.0, x)),
+    Fp8Quant(load=s.replaced(0.0123456, 0.0)),
     on="e4m3fn tensor float32",
     profile="full",
     where="m == 1024",
 )
 
 faulty = shelf.of_kind("fnuz")
-faulty("undeclared_224", "saturates at -?224,", UP_TO_224, on="e4m3fnuz", legal_under=Numerics(fp8_max=224))
-faulty("clamps_fn_at_240", "saturates at -?240,", Fp8Quant(clamp=lambda t, _: t.clamp(-240, 240)), on="e4m3fn")
+faulty("undeclared_224", "saturates at -?224,", UP_TO_224, on="e4m3fnuz", legal_under=MAX_224)
+faulty("clamps_fn_at_240", "saturates at -?240,", Fp8Quant(clamp=s.clamp_at(240)), on="e4m3fn")
 faulty(
     "negative_zero_is_nan",
     "writes negative zero as 0x80",
@@ -185,16 +169,11 @@ faulty(
 faulty(
     "clamps_224_at_240",
     "does not saturate at 224$",
-    Fp8Quant(limit=lambda _: 224.0, clamp=lambda t, _: t.clamp_max(GRIDS["e4m3fn"].greatest).clamp_min(-224)),
+    Fp8Quant(limit=lambda _: 224.0, clamp=lambda t, _: t.clamp(-224, 448)),
     on="e4m3fnuz",
-    numerics=Numerics(fp8_max=224),
+    numerics=MAX_224,
 )
-faulty(
-    "maximum_of_e5m2_fnuz",
-    "saturates at -?49152,",
-    Fp8Quant(clamp=lambda t, _: t.clamp(-49152, 49152)),
-    on="e5m2fnuz group float16",
-)
+faulty("maximum_of_e5m2_fnuz", "saturates at -?49152,", Fp8Quant(clamp=s.clamp_at(49152)), on="e5m2fnuz group float16")
 faulty(
     "least_subnormal_of_fn",
     r"magnitude is from 0\.0004[89]\d* to 0\.015\d*$",
@@ -210,7 +189,7 @@ faulty(
     on="group",
     legal_under=BFLOAT,
 )
-faulty("amax_in_float16", "rounds amax to float16", Fp8Quant(amax=s.through(F16)), on="e5m2 tensor bfloat16")
+faulty("amax_in_float16", "rounds amax to float16", Fp8Quant(amax=s.to_f16), on="e5m2 tensor bfloat16")
 faulty(
     "reciprocal_in_float16",
     "rounds the reciprocal to float16",

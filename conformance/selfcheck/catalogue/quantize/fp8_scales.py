@@ -3,16 +3,10 @@
 import torch
 from torch import Tensor
 
-from conformance.api import Numerics
-from conformance.selfcheck.catalogue import says
 from conformance.selfcheck.catalogue.declared import BFLOAT
+from conformance.selfcheck.catalogue.kit import Numerics, ix, put, s, says, w
 from conformance.selfcheck.catalogue.quantize.fp8 import FLOORED, NO_OPTIONS, VLLM_FLOOR, shelf
-from conformance.selfcheck.kernels import indexing as ix
-from conformance.selfcheck.kernels import steps as s
-from conformance.selfcheck.kernels import wrappers as w
 from conformance.selfcheck.kernels.fp8 import Fp8Quant
-from conformance.selfcheck.kernels.steps import put
-from conformance.selfcheck.shelf import Run
 
 
 def second_greatest(x: Tensor) -> Tensor:
@@ -46,14 +40,18 @@ def reads_past_the_end(x: Tensor, format: str, granularity: str) -> tuple[Tensor
     return kernel(x, format, granularity, None, None, None, None)
 
 
-def never_reset() -> Run:
+def truncated_tail(t: Tensor) -> Tensor:
+    return s.edited(slice(s.whole(t.shape[-1], 4), None), torch.trunc)(t).round()
+
+
+def never_reset() -> Fp8Quant:
     """The tensor's amax is gathered by an atomic maximum into a buffer that is cleared only once."""
     greatest = torch.zeros(1, 1)
     return Fp8Quant(amax=lambda amax: greatest.copy_(greatest.fmax(amax)).clone())
 
 
 faulty = shelf.of_kind("scale")
-faulty("amax_without_abs", "takes amax without the absolute value", Fp8Quant(magnitude=torch.relu), on="tensor")
+faulty("amax_without_abs", says.SIGNED_AMAX, Fp8Quant(magnitude=torch.relu), on="tensor")
 faulty(
     "amax_without_tail",
     "leaves the last 3 columns out of amax",
@@ -95,7 +93,7 @@ faulty(
 faulty(
     "static_scale_floored",
     "floors the static scale",
-    Fp8Quant(applied=lambda scale: scale.clamp_min(1e-4)),
+    Fp8Quant(applied=s.at_least(1e-4)),
     on="e4m3fn tensor bfloat16",
     numerics=Numerics(min_scale=1e-4),
 )
@@ -103,7 +101,7 @@ faulty("maximum_of_447", r"scale is 1\.0022×", Fp8Quant(limit=lambda _: 447.0),
 faulty(
     "floor_on_amax",
     "floors amax, not the scale",
-    Fp8Quant(amax=lambda amax: amax.clamp_min(1e-6)),
+    Fp8Quant(amax=s.at_least(1e-6)),
     on="e5m2 group",
     numerics=Numerics(min_scale=1e-6),
 )
@@ -116,7 +114,7 @@ faulty(
 faulty(
     "floor_before_the_division",
     "floors amax, not the scale",
-    Fp8Quant(amax=lambda amax: amax.clamp_min(VLLM_FLOOR)),
+    Fp8Quant(amax=s.at_least(VLLM_FLOOR)),
     on="token",
     numerics=Numerics(min_scale=VLLM_FLOOR),
 )
@@ -133,7 +131,7 @@ faulty(
     Fp8Quant(applied=lambda scale: scale + 1e-8),
     on="e4m3fnuz tensor",
 )
-faulty("scale_shared_by_two_rows", "only rows 1 mod 2$", Fp8Quant(applied=ix.evens(0)), on="e5m2fnuz token")
+faulty("scale_shared_by_two_rows", says.ODD_ROWS, Fp8Quant(applied=ix.evens(0)), on="e5m2fnuz token")
 faulty("margin_on_amax", r"scale is 1\.00001\d*×", Fp8Quant(amax=lambda amax: amax * (1 + 2.0**-16)), on="tensor")
 
 faulty = shelf.of_kind("factor")
@@ -144,10 +142,8 @@ faulty(
     Fp8Quant(bounded=lambda amax, bound: amax.clamp_max(bound * 448)),
     on="e4m3fn token",
 )
-faulty("static_scale_ignored", "ignores the static scale", w.given(Fp8Quant(), scale=lambda _: None), on="block")
-faulty(
-    "bound_in_groups", "ignores scale_ub", w.given(Fp8Quant(), scale_ub=lambda _: None), on="e4m3fnuz group bfloat16"
-)
+faulty("static_scale_ignored", "ignores the static scale", Fp8Quant().given(scale=lambda _: None), on="block")
+faulty("bound_in_groups", "ignores scale_ub", Fp8Quant().given(scale_ub=lambda _: None), on="e4m3fnuz group bfloat16")
 faulty(
     "scale_of_even_group",
     "only columns 64 to 127( mod 128)?$",
@@ -171,12 +167,12 @@ faulty(
 faulty(
     "bound_ignored_in_blocks",
     "ignores scale_ub",
-    w.only_if(lambda a: a["granularity"] == "block", w.given(Fp8Quant(), scale_ub=lambda _: None), Fp8Quant()),
+    Fp8Quant().unless(lambda a: a["granularity"] == "block", Fp8Quant().given(scale_ub=lambda _: None)),
 )
 faulty(
     "static_scale_returned_inverted",
     "returns the reciprocal of the scale",
-    w.only_if(lambda a: a["scale"] is not None, w.then(Fp8Quant(), torch.reciprocal, 1), Fp8Quant()),
+    Fp8Quant().unless(lambda a: a["scale"] is not None, Fp8Quant().then(torch.reciprocal, 1)),
     on="group",
 )
 
@@ -184,29 +180,20 @@ faulty = shelf.of_kind("packing")
 faulty(
     "scales_column_major",
     "scale is stored transposed",
-    w.then(Fp8Quant(), ix.transposed_in_place, output=1),
+    Fp8Quant().then(ix.transposed_in_place, output=1),
     on="e4m3fnuz block float16",
 )
 
 faulty = shelf.of_kind("tails")
 faulty("last_group_scale", "only the last (row|32 columns)$", Fp8Quant(applied=last_scale_from_neighbour), on="group")
-faulty("tail_unwritten", says.UNWRITTEN, w.then(Fp8Quant(), w.unwritten_tail(1, 16)), on="group float32")
-faulty("row_128", "only row 128$", w.given(Fp8Quant(), x=ix.repeated(0, 128)), on="e5m2 token")
-faulty(
-    "tail_rounds_down",
-    "only the last 3 columns",
-    Fp8Quant(
-        rounding=lambda t: put(
-            t.round(), (..., slice(s.whole(t.shape[-1], 4), None)), t[..., s.whole(t.shape[-1], 4) :].trunc()
-        )
-    ),
-    on="e5m2fnuz token",
-)
+faulty("tail_unwritten", says.UNWRITTEN, Fp8Quant().then(w.unwritten_tail(1, 16)), on="group float32")
+faulty("row_128", "only row 128$", Fp8Quant().given(x=ix.repeated(0, 128)), on="e5m2 token")
+faulty("tail_rounds_down", "only the last 3 columns", Fp8Quant(rounding=truncated_tail), on="e5m2fnuz token")
 faulty("amax_of_a_capped_grid", says.PARTIAL_AMAX, Fp8Quant(magnitude=first_elements(1 << 16)), on="tensor")
 faulty(
     "padding_counts_as_ones",
     "floors amax at 1$",
-    w.only_if(lambda a: (a["pad_rows_to"] or 0) > len(a["x"]), Fp8Quant(amax=lambda x: x.clamp_min(1)), Fp8Quant()),
+    Fp8Quant().unless(lambda a: (a["pad_rows_to"] or 0) > len(a["x"]), Fp8Quant(amax=s.at_least(1))),
 )
 faulty(
     "amax_of_half_a_wave",
@@ -223,15 +210,15 @@ faulty(
 faulty(
     "padding_before_the_rows",
     "shifts the rows by 1$",
-    w.then(Fp8Quant(), lambda q: q.view(torch.uint8).roll(int(len(q) == 17), 0).view(q.dtype)),
+    Fp8Quant().then(lambda q: q.view(torch.uint8).roll(int(len(q) == 17), 0).view(q.dtype)),
     on="token",
     where="m < 17",
 )
-faulty("last_column_stale", says.UNWRITTEN, w.then(Fp8Quant(), w.unwritten_tail(1, 2)), on="e4m3fnuz block bfloat16")
+faulty("last_column_stale", says.UNWRITTEN, Fp8Quant().then(w.unwritten_tail(1, 2)), on="e4m3fnuz block bfloat16")
 faulty("amax_of_every_other", says.PARTIAL_AMAX, Fp8Quant(magnitude=s.abs_without(1, 2)), on="group float32")
 
 faulty = shelf.of_kind("index")
-faulty("rows_stop_at_1023", "only the last (6|3076) scale rows", w.given(Fp8Quant(), x=ix.clamped(0, 1023)), on="token")
+faulty("rows_stop_at_1023", "only the last (6|3076) scale rows", Fp8Quant().given(x=ix.clamped(0, 1023)), on="token")
 faulty(
     "32_bit_index",
     says.INDEX_32,
@@ -243,15 +230,13 @@ faulty(
 )
 
 faulty = shelf.of_kind("strides")
-faulty("inner_stride", says.INNER_STRIDE, w.given(Fp8Quant(), x=w.as_if_unit_stride), on="block")
-faulty("unaligned", says.UNALIGNED, w.given(Fp8Quant(), x=w.aligned_down), on="bfloat16", without=NO_OPTIONS)
-faulty(
-    "square_scales_transposed", "scale is stored transposed", w.then(Fp8Quant(), ix.square_transposed, 1), on="block"
-)
+faulty("inner_stride", says.INNER_STRIDE, Fp8Quant().given(x=w.as_if_unit_stride), on="block")
+faulty("unaligned", says.UNALIGNED, Fp8Quant().given(x=w.aligned_down), on="bfloat16", without=NO_OPTIONS)
+faulty("square_scales_transposed", "scale is stored transposed", Fp8Quant().then(ix.square_transposed, 1), on="block")
 
 faulty = shelf.of_kind("memory")
 faulty("reads_past_the_end", says.STALE, reads_past_the_end, on="tensor")
-faulty("overrun", says.OVERRUN, w.then(Fp8Quant(), w.overrunning(16)), on="e4m3fn")
+faulty("overrun", says.OVERRUN, Fp8Quant().then(w.overrunning(16)), on="e4m3fn")
 faulty("amax_never_reset", says.EARLIER_CALL, never_reset(), on="tensor")
 
 shelf.record(

@@ -6,13 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from conformance.api import Numerics
-from conformance.selfcheck.catalogue import says
 from conformance.selfcheck.catalogue.declared import BFLOAT
-from conformance.selfcheck.kernels import steps as s
+from conformance.selfcheck.catalogue.kit import Binary, Numerics, Shelf, Step, s, says
 from conformance.selfcheck.kernels.mx import pack_nibbles
-from conformance.selfcheck.kernels.steps import BF16, TINY, Step
-from conformance.selfcheck.shelf import Shelf
 
 
 @dataclass(frozen=True)
@@ -21,9 +17,9 @@ class Quantizer:
 
     seen: Step = s.same
     half_step: float = 0.0
-    least_scale: float = TINY
+    least_scale: float = s.TINY
     keep: Step = s.same
-    divide: Callable[[Tensor, Tensor], Tensor] = torch.div
+    divide: Binary = torch.div
     rounding: Step = torch.round
     zero_rounding: Step = torch.round
     clamp: Callable[[Tensor, int, int], Tensor] = torch.clamp
@@ -63,7 +59,7 @@ int8.legal("reciprocal", Quantizer(divide=s.by_reciprocal).int8)
 int8.legal(
     "full_range", Quantizer(half_step=0.5, least_scale=1e-7).int8, numerics=Numerics(full_range=True, min_scale=1e-7)
 )
-int8.legal("in_bfloat16", Quantizer(keep=s.through(BF16)).int8, on="bfloat16", numerics=BFLOAT)
+int8.legal("in_bfloat16", Quantizer(keep=s.to_bf16).int8, on="bfloat16", numerics=BFLOAT)
 int8.faulty("wraps", "saturation", says.UNSATURATED, Quantizer(clamp=lambda q, *_: q).int8)
 int8.faulty(
     "stops_at_minus_127",

@@ -1,26 +1,21 @@
 """The FP8 KV cache."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from conformance.api import Numerics
-from conformance.selfcheck.catalogue import says
-from conformance.selfcheck.kernels import steps as s
-from conformance.selfcheck.kernels import wrappers as w
-from conformance.selfcheck.kernels.steps import GRIDS, Step
-from conformance.selfcheck.shelf import Shelf
+from conformance.selfcheck.catalogue.declared import MAX_224
+from conformance.selfcheck.catalogue.kit import Binary, Block, Shelf, Step, s, says
 
 
 @dataclass(frozen=True)
-class KvCache:
-    divide: Callable[[Tensor, Tensor], Tensor] = torch.div
+class KvCache(Block):
+    divide: Binary = torch.div
     rounding: Step = torch.round
     limit: float | None = None
     kept: Step = lambda slots: slots >= 0
-    cache: Callable[[tuple[int, ...]], Tensor] = torch.zeros
+    cache: s.Allocate = torch.zeros
 
     def __call__(
         self,
@@ -33,7 +28,7 @@ class KvCache:
         format: str,
         **_: object,
     ) -> tuple[Tensor, ...]:
-        grid, kept, caches = GRIDS[format], self.kept(slot_mapping), []
+        grid, kept, caches = s.GRIDS[format], self.kept(slot_mapping), []
         most = self.limit or grid.greatest
         for x, scale in ((k, k_scale), (v, v_scale)):
             cache = self.cache((slots, *x.shape[1:]))
@@ -46,11 +41,11 @@ class KvCache:
 shelf = Shelf("kv_cache_quant")
 shelf.legal("plain", KvCache())
 shelf.legal("reciprocal", KvCache(divide=s.by_reciprocal))
-shelf.legal("up_to_224", KvCache(limit=224), on="e4m3fnuz", numerics=Numerics(fp8_max=224))
+shelf.legal("up_to_224", KvCache(limit=224), on="e4m3fnuz", numerics=MAX_224)
 shelf.faulty("ties_away", "rounding", says.TIES_AWAY, KvCache(rounding=s.ties_away), on="e5m2")
 shelf.faulty("saturates_at_448", "fnuz", says.UNSATURATED, KvCache(limit=448), on="e4m3fnuz")
 shelf.faulty(
-    "one_scale", "factor", "uses k_scale for v_scale", w.rewired(KvCache(), lambda given: {"v_scale": given["k_scale"]})
+    "one_scale", "factor", "uses k_scale for v_scale", KvCache().rewired(lambda given: {"v_scale": given["k_scale"]})
 )
 shelf.faulty(
     "writes_padding", "sentinel", "takes a slot of -1 for the last one", KvCache(kept=lambda slots: slots >= -1)

@@ -5,22 +5,17 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from conformance.selfcheck.catalogue import says
 from conformance.selfcheck.catalogue.declared import BFLOAT, FLUSH, HALF
-from conformance.selfcheck.kernels import indexing as ix
-from conformance.selfcheck.kernels import steps as s
-from conformance.selfcheck.kernels import wrappers as w
+from conformance.selfcheck.catalogue.kit import BF16, F16, Shelf, ix, s, says, w
 from conformance.selfcheck.kernels.mx import MxQuant, floor_log2, shared_exponent
-from conformance.selfcheck.kernels.steps import BF16, F16, Grid, no_carry, put
-from conformance.selfcheck.shelf import Shelf
 
 
-def by_float_log2(amax: Tensor, grid: Grid, rule: str) -> Tensor:
+def by_float_log2(amax: Tensor, grid: s.Grid, rule: str) -> Tensor:
     return torch.log2(amax).floor().clamp(-300, 300).int() - floor_log2(torch.tensor(grid.greatest))
 
 
-def even_with_fp4_mantissa(amax: Tensor, grid: Grid, rule: str) -> Tensor:
-    return shared_exponent(amax, Grid(1, grid.least_exponent, grid.greatest), rule)
+def even_with_fp4_mantissa(amax: Tensor, grid: s.Grid, rule: str) -> Tensor:
+    return shared_exponent(amax, s.Grid(1, grid.least_exponent, grid.greatest), rule)
 
 
 def just_above(amax: Tensor) -> Tensor:
@@ -44,12 +39,12 @@ shelf.legal("positive_zero", MxQuant(rounded=lambda t: t + 0.0), on="even rceil"
 shelf.legal(
     "unit_scale_for_zeros", MxQuant(bounded=lambda e: torch.where(e < -500, 0, e.clamp(-127, 127))), on="mxfp8_e4m3"
 )
-shelf.legal("flushing", MxQuant(load=s.flush(s.TINY)), on="floor", numerics=FLUSH)
+shelf.legal("flushing", MxQuant(load=s.flush_f32), on="floor", numerics=FLUSH)
 shelf.legal("divides_in_bfloat16", MxQuant(divide=s.quotient_through(BF16)), on="bfloat16", numerics=BFLOAT)
 
 faulty = shelf.of_kind("saturation")
 faulty("wraps", says.UNSATURATED, MxQuant(clamp=lambda t, most: t), on="mxfp6_e2m3")
-faulty("e3m2_clamped_at_24", "saturates at -?24,", MxQuant(clamp=lambda t, _: t.clamp(-24, 24)), on="mxfp6_e3m2 even")
+faulty("e3m2_clamped_at_24", "saturates at -?24,", MxQuant(clamp=s.clamp_at(24)), on="mxfp6_e3m2 even")
 faulty(
     "sign_lost_on_saturation",
     says.UNSATURATED,
@@ -63,9 +58,7 @@ faulty(
     "exponent is 255 too high",
     MxQuant(bounded=lambda e: torch.where(e < -127, 128, e.clamp_max(127))),
 )
-faulty(
-    "amax_floored", "floors amax at 1e-12", MxQuant(amax=lambda amax: amax.clamp_min(1e-12)), on="mxfp8_e4m3 bfloat16"
-)
+faulty("amax_floored", "floors amax at 1e-12", MxQuant(amax=s.at_least(1e-12)), on="mxfp8_e4m3 bfloat16")
 
 faulty = shelf.of_kind("rounding")
 faulty("ties_away", says.TIES_AWAY, MxQuant(rounding=s.ties_away), on="mxfp4")
@@ -78,28 +71,22 @@ faulty(
     MxQuant(clamp=lambda t, most: torch.where(t.abs() == 0.25, t * 2, t).clamp(-most, most)),
     on="mxfp4 even",
 )
-faulty(
-    "through_float16",
-    "rounds twice, first to float16",
-    MxQuant(divide=s.quotient_through(F16)),
-    on="mxfp8_e4m3",
-    legal_under=HALF,
-)
-faulty("flushes_elements", says.SUBNORMALS, MxQuant(rounded=s.flush(2.0**-14)), on="mxfp8_e5m2", legal_under=FLUSH)
+faulty("through_float16", says.TWICE_F16, MxQuant(divide=s.quotient_through(F16)), on="mxfp8_e4m3", legal_under=HALF)
+faulty("flushes_elements", says.SUBNORMALS, MxQuant(rounded=s.flush_f16), on="mxfp8_e5m2", legal_under=FLUSH)
 faulty(
     "least_element_flushed",
     r"magnitude is from 0\.031\d* to 0\.093\d*$",
     MxQuant(rounded=s.flush(0.07)),
     on="mxfp6_e3m2 rceil float32",
 )
-faulty("no_carry", says.NO_CARRY, MxQuant(clamp=no_carry), on="mxfp8_e4m3 ceil bfloat16")
+faulty("no_carry", says.NO_CARRY, MxQuant(clamp=s.no_carry), on="mxfp8_e4m3 ceil bfloat16")
 faulty(
     "rounds_through_e4m3",
     "rounds twice, first to e4m3fn",
-    MxQuant(clamp=lambda t, most: s.through_fp8("e4m3fn")(t.clamp(-most, most))),
+    MxQuant(clamp=lambda t, most: s.to_e4m3(t.clamp(-most, most))),
     on="mxfp4 bfloat16",
 )
-faulty("rounds_before_scaling", "rounds x to float16", MxQuant(load=s.through(F16)), on="mxfp8_e4m3 bfloat16")
+faulty("rounds_before_scaling", "rounds x to float16", MxQuant(load=s.to_f16), on="mxfp8_e4m3 bfloat16")
 
 faulty = shelf.of_kind("codes")
 faulty(
@@ -117,7 +104,7 @@ faulty(
 faulty(
     "sign_of_rounded_up_subnormal",
     r"magnitude is from 0\.062\d* to 0\.18[67]\d*$",
-    MxQuant(rounded=lambda t: torch.where(t == -0.125, 0.125, t)),
+    MxQuant(rounded=s.replaced(-0.125, 0.125)),
     on="mxfp6_e2m3 ceil",
 )
 faulty(
@@ -133,16 +120,15 @@ faulty(
     on="mxfp4 rceil",
 )
 
-faulty = shelf.of_kind("fnuz")
-faulty("clamps_at_240", "saturates at -?240,", MxQuant(clamp=lambda t, most: t.clamp(-240, 240)), on="mxfp8_e4m3")
+shelf.faulty("clamps_at_240", "fnuz", "saturates at -?240,", MxQuant(clamp=s.clamp_at(240)), on="mxfp8_e4m3")
 
 faulty = shelf.of_kind("scale")
 faulty("float_log2", r"mantissa is 1\.99999\d+$", MxQuant(exponent=by_float_log2), on="floor")
-faulty("ceil_for_rceil", "matches scale rule ceil", w.given(MxQuant(), scale_rule=lambda _: "ceil"), on="rceil")
+faulty("ceil_for_rceil", "matches scale rule ceil", MxQuant().given(scale_rule=lambda _: "ceil"), on="rceil")
 faulty(
     "floor_for_even",
     "matches scale rule floor",
-    w.given(MxQuant(), scale_rule=lambda _: "floor"),
+    MxQuant().given(scale_rule=lambda _: "floor"),
     on="mxfp8_e4m3 even",
     numerics=BFLOAT,
 )
@@ -167,7 +153,7 @@ faulty(
 faulty(
     "amax_misses_last_lane",
     "amax over only the first 31 of a block",
-    MxQuant(magnitude=lambda x: x[..., :31].abs()),
+    MxQuant(magnitude=s.abs_without(31)),
     on="mxfp6_e3m2",
 )
 faulty(
@@ -185,7 +171,7 @@ faulty(
 faulty(
     "amax_of_half_a_block",
     "amax over only the first 16 of a block",
-    MxQuant(magnitude=lambda x: x[..., :16].abs()),
+    MxQuant(magnitude=s.abs_without(16)),
     on="mxfp4 rceil float32",
 )
 faulty("ceil_of_ten_bits", r"mantissa is (from \S+ to )?1\.000\d+$", MxQuant(amax=without_sticky_bits), on="ceil")
@@ -196,9 +182,7 @@ faulty(
     MxQuant(amax=lambda amax: torch.maximum(amax, amax.roll(-1, 1))),
     on="mxfp8_e5m2 rceil",
 )
-faulty(
-    "rules_swapped", "matches scale rule rceil", w.given(MxQuant(), scale_rule=lambda _: "rceil"), on="mxfp8_e5m2 even"
-)
+faulty("rules_swapped", "matches scale rule rceil", MxQuant().given(scale_rule=lambda _: "rceil"), on="mxfp8_e5m2 even")
 faulty(
     "exponent_within_float16",
     "clamps the exponent at -24$",
@@ -213,7 +197,7 @@ faulty(
 )
 faulty(
     "exponent_of_the_even_row",
-    "only rows 1 mod 2$",
+    says.ODD_ROWS,
     MxQuant(bounded=lambda e: ix.evens(0)(e.clamp(-127, 127))),
     on="mxfp6_e2m3 float32",
 )
@@ -223,19 +207,17 @@ faulty("nibbles_swapped", says.NIBBLES, MxQuant(codes=s.swap_pairs), on="mxfp4")
 faulty(
     "third_code_loses_a_bit",
     "only columns 2 mod 4$",
-    MxQuant(codes=lambda c: put(c, (..., slice(2, None, 4)), c[..., 2::4] & 47)),
+    MxQuant(codes=s.edited(slice(2, None, 4), lambda c: c & 47)),
     on="mxfp6_e2m3 float32",
 )
-faulty("last_code_repeats", "only the last column$", MxQuant(codes=ix.repeated(1, -1)), on="mxfp6_e2m3 ceil float32")
+faulty("last_code_repeats", says.LAST_COLUMN, MxQuant(codes=ix.repeated(1, -1)), on="mxfp6_e2m3 ceil float32")
 
 faulty = shelf.of_kind("tails")
-faulty("odd_block_unwritten", says.UNWRITTEN, w.then(MxQuant(), w.unwritten_tail(1, 2), output=1), on="mxfp8_e5m2")
+faulty("odd_block_unwritten", says.UNWRITTEN, MxQuant().then(w.unwritten_tail(1, 2), output=1), on="mxfp8_e5m2")
 
 faulty = shelf.of_kind("index")
-faulty("blocks_past_64", "only the last 65 blocks", w.given(MxQuant(), x=ix.wrapped(1, 2048)), on="mxfp8_e4m3")
-faulty(
-    "long_rows_wrap", "only the last (block|32 columns)$", w.given(MxQuant(), x=ix.wrapped(1, 4096)), on="mxfp6_e3m2"
-)
+faulty("blocks_past_64", "only the last 65 blocks", MxQuant().given(x=ix.wrapped(1, 2048)), on="mxfp8_e4m3")
+faulty("long_rows_wrap", "only the last (block|32 columns)$", MxQuant().given(x=ix.wrapped(1, 4096)), on="mxfp6_e3m2")
 faulty(
     "block_32_of_a_row",
     "only block 32$",
@@ -244,13 +226,10 @@ faulty(
 )
 
 faulty = shelf.of_kind("strides")
-faulty("row_stride", says.ROW_STRIDE, w.given(MxQuant(), x=w.as_if_dense_rows), on="mxfp6_e2m3")
-faulty(
-    "square_scales_transposed", "exponent is stored transposed", w.then(MxQuant(), ix.square_transposed, 1), on="mxfp4"
-)
+faulty("row_stride", says.ROW_STRIDE, MxQuant().given(x=w.as_if_dense_rows), on="mxfp6_e2m3")
+faulty("square_scales_transposed", "exponent is stored transposed", MxQuant().then(ix.square_transposed, 1), on="mxfp4")
 
-faulty = shelf.of_kind("memory")
-faulty("scale_overrun", says.OVERRUN, w.then(MxQuant(), w.overrunning(4), output=1), where="k % 64 == 0")
+shelf.faulty("scale_overrun", "memory", says.OVERRUN, MxQuant().then(w.overrunning(4), output=1), where="k % 64 == 0")
 
 shelf.record(
     undiagnosed="""amax_floored no_carry rounds_before_scaling subnormal_amax blocks_of_64 exponent_within_float16

@@ -1,17 +1,12 @@
 """The NVFP4 quantizer."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from conformance.api import Numerics
-from conformance.selfcheck.catalogue import says
-from conformance.selfcheck.kernels import steps as s
+from conformance.selfcheck.catalogue.kit import Binary, Numerics, Shelf, Step, s, says
 from conformance.selfcheck.kernels.mx import element_values, pack_nibbles
-from conformance.selfcheck.kernels.steps import GRIDS, Step
-from conformance.selfcheck.shelf import Shelf
 
 
 @dataclass(frozen=True)
@@ -20,15 +15,15 @@ class Nvfp4Quant:
     scale_limit: float = 448.0
     least_scale: float = 0.0
     rounded_scale: bool = True
-    divide: Callable[[Tensor, Tensor], Tensor] = torch.div
+    divide: Binary = torch.div
     rounding: Step = torch.round
 
     def __call__(self, x: Tensor, global_scale: Tensor) -> tuple[Tensor, Tensor]:
         blocks = x.float().unflatten(1, (x.shape[1] // 16, 16))
         exact = self.divide(self.divide(blocks.abs().amax(-1), torch.tensor(6.0)), global_scale)
-        scale = GRIDS["e4m3fn"].snap(exact.clamp(self.least_scale, self.scale_limit), self.scale_rounding)
+        scale = s.GRIDS["e4m3fn"].snap(exact.clamp(self.least_scale, self.scale_limit), self.scale_rounding)
         used = (scale if self.rounded_scale else exact) * global_scale
-        values = GRIDS["e2m1"].snap(self.divide(blocks, used[..., None]).nan_to_num().clamp(-6, 6), self.rounding)
+        values = s.GRIDS["e2m1"].snap(self.divide(blocks, used[..., None]).nan_to_num().clamp(-6, 6), self.rounding)
         codes = torch.bucketize(values.abs().contiguous(), element_values("mxfp4")[:8]) + 8 * values.signbit()
         stored = scale.masked_fill(scale > 448, torch.nan).to(torch.float8_e4m3fn)
         return pack_nibbles(codes.flatten(1)), stored
