@@ -6,18 +6,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from conformance.selfcheck.catalogue import says
 from conformance.selfcheck.catalogue.declared import HALF
-from conformance.selfcheck.kernels import steps as s
-from conformance.selfcheck.kernels import wrappers as w
+from conformance.selfcheck.catalogue.kit import Block, Shelf, Step, Store, put, s, says, w
 from conformance.selfcheck.kernels.awq import Awq, Layer, folded_in_half, plain_order
 from conformance.selfcheck.kernels.mx import element_values, repack
-from conformance.selfcheck.kernels.steps import F16, Step, Store, put
-from conformance.selfcheck.shelf import Shelf
 
 
 @dataclass(frozen=True)
-class Int4Dequant:
+class Int4Dequant(Block):
     extend: Step = lambda q: (q ^ 8) - 8
     decode: Callable[[Tensor, Tensor, Tensor], Tensor] = lambda q, zero, scale: (q - zero) * scale
     store: Store = s.cast
@@ -39,25 +35,21 @@ class Int4Dequant:
 int4 = Shelf("int4_dequant")
 int4.legal("plain", Int4Dequant())
 int4.legal("folded_zero", Int4Dequant(decode=lambda q, zero, scale: q * scale - zero * scale))
-int4.legal("half_scales", w.given(Int4Dequant(), scale=s.through(F16)), numerics=HALF)
+int4.legal("half_scales", Int4Dequant().given(scale=s.to_f16), numerics=HALF)
 int4.faulty("unsigned", "codes", "does not extend the sign", Int4Dequant(extend=s.same), on="int4")
 int4.faulty(
-    "half_scale",
-    "narrow",
-    "rounds the scale to float16",
-    w.given(Int4Dequant(), scale=s.through(F16)),
-    legal_under=HALF,
+    "half_scale", "narrow", "rounds the scale to float16", Int4Dequant().given(scale=s.to_f16), legal_under=HALF
 )
 int4.faulty(
     "last_zero_point",
     "packing",
     "only the last 128 columns",
-    w.given(Int4Dequant(), zero_point=lambda z: put(z, (..., -1), z[..., 0])),
+    Int4Dequant().given(zero_point=lambda z: put(z, (..., -1), z[..., 0])),
 )
 
 
 @dataclass(frozen=True)
-class Nvfp4Dequant:
+class Nvfp4Dequant(Block):
     product: Callable[[Tensor, Tensor, Tensor], Tensor] = lambda q, scale, whole: q * scale * whole
 
     def __call__(self, packed: Tensor, scale: Tensor, global_scale: Tensor, out_dtype: torch.dtype) -> Tensor:
@@ -71,7 +63,7 @@ nvfp4.legal("scales_first", Nvfp4Dequant(lambda q, scale, whole: q * (scale * wh
 nvfp4.faulty(
     "flushes_scales",
     "codes",
-    "flushes subnormal block scales",
+    says.SUBNORMAL_SCALES,
     Nvfp4Dequant(lambda q, scale, whole: q * s.flush(2.0**-6)(scale) * whole),
 )
 nvfp4.faulty(
@@ -80,13 +72,13 @@ nvfp4.faulty(
     "takes global_scale for its reciprocal",
     Nvfp4Dequant(lambda q, scale, whole: q * scale / whole),
 )
-nvfp4.faulty("dense_scales", "strides", says.STRIDES, w.given(Nvfp4Dequant(), scale=w.as_if_contiguous))
+nvfp4.faulty("dense_scales", "strides", says.STRIDES, Nvfp4Dequant().given(scale=w.as_if_contiguous))
 nvfp4.record(undiagnosed="flushes_scales", misdiagnosed="flushes_scales")
 
 awq = Shelf("awq_dequant")
 awq.legal("plain", Awq().dequant)
 awq.legal("folded_in_half", Awq(Layer(decode=folded_in_half)).dequant, on="float16", numerics=HALF)
-awq.faulty("truncates", "rounding", says.TRUNCATES, Awq(store=s.cast_with(torch.trunc)).dequant, on="bfloat16")
+awq.faulty("truncates", "rounding", says.TRUNCATES, Awq(store=s.cast_truncating).dequant, on="bfloat16")
 awq.faulty(
     "zeros_in_plain_order", "packing", "zero points' nibbles in plain order", Awq(Layer(zeros=plain_order)).dequant
 )

@@ -1,23 +1,18 @@
 """The FP8 decoder, and the conversion to fnuz."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from conformance.selfcheck.catalogue import says
 from conformance.selfcheck.catalogue.declared import BFLOAT
-from conformance.selfcheck.kernels import steps as s
-from conformance.selfcheck.kernels import wrappers as w
-from conformance.selfcheck.kernels.steps import Step, Store
-from conformance.selfcheck.shelf import Shelf
+from conformance.selfcheck.catalogue.kit import Binary, Block, Shelf, Step, Store, s, says, w
 
 
 @dataclass(frozen=True)
-class Dequant:
+class Dequant(Block):
     decode: Step = Tensor.float
-    multiply: Callable[[Tensor, Tensor], Tensor] = torch.mul
+    multiply: Binary = torch.mul
     store: Store = s.cast
 
     def __call__(
@@ -52,7 +47,7 @@ dequant.faulty(
     on="bfloat16",
     legal_under=BFLOAT,
 )
-dequant.faulty("overruns", "memory", says.OVERRUN, w.then(Dequant(), w.overrunning(8)))
+dequant.faulty("overruns", "memory", says.OVERRUN, Dequant().then(w.overrunning(8)))
 
 
 def to_fnuz(q: Tensor, scale: Tensor, zero: int = 0, factor: float = 2.0) -> tuple[Tensor, Tensor]:

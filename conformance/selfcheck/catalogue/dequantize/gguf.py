@@ -5,20 +5,15 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from conformance.selfcheck.catalogue import says
 from conformance.selfcheck.catalogue.declared import BFLOAT, HALF
-from conformance.selfcheck.kernels import indexing as ix
-from conformance.selfcheck.kernels import steps as s
-from conformance.selfcheck.kernels import wrappers as w
+from conformance.selfcheck.catalogue.kit import BF16, F16, Shelf, ix, put, s, says, w
 from conformance.selfcheck.kernels.gguf import Decoder, bytes_changed, reading
-from conformance.selfcheck.kernels.gguf_blocks import K_QUANTS, LAYOUTS
-from conformance.selfcheck.kernels.steps import BF16, F16, put
-from conformance.selfcheck.shelf import Shelf
+from conformance.selfcheck.kernels.gguf_blocks import K_QUANTS, LAYOUTS, read_blocks
 
 
 def integer_product_in_float16(blocks: Tensor, out_dtype: torch.dtype) -> Tensor:
     """Q6_K as `half(d) * half(sub * code)`."""
-    f = LAYOUTS["Q6_K"][1](blocks.reshape(-1, 210).int())
+    f = read_blocks(blocks, "Q6_K")
     integers = (f.codes.unflatten(1, (16, 16)) - f.zero) * f.sub[..., None]
     return (integers.flatten(1).half() * f.d.half()).view(len(blocks), blocks.shape[1] // 210 * 256).to(out_dtype)
 
@@ -42,24 +37,22 @@ faulty(
     Decoder(fields=lambda f: replace(f, dmin=f.dmin * (f.d != 0))),
     on="Q4_1",
 )
-faulty(
-    "zero_sub_scale_is_one", "sub-scale is -?0$", reading(sub=lambda sub: torch.where(sub == 0, 1, sub)), on="IQ4_XS"
-)
+faulty("zero_sub_scale_is_one", "sub-scale is -?0$", reading(sub=s.replaced(0, 1)), on="IQ4_XS")
 
 faulty = shelf.of_kind("rounding")
 faulty(
     "subnormal_scale",
-    "flushes subnormal block scales",
-    reading(d=s.flush(2.0**-14), dmin=s.flush(2.0**-14)),
+    says.SUBNORMAL_SCALES,
+    reading(d=s.flush_f16, dmin=s.flush_f16),
     on="Q4_K",
     legal_under=replace(HALF, flush_subnormals=True),
     numerics=HALF,
 )
-faulty("truncates", says.TRUNCATES, Decoder(store=s.cast_with(torch.trunc)), on="TQ2_0 bfloat16")
-faulty("subnormal_minimum", "flushes subnormal minimums", reading(dmin=s.flush(2.0**-14)), on="Q2_K")
+faulty("truncates", says.TRUNCATES, Decoder(store=s.cast_truncating), on="TQ2_0 bfloat16")
+faulty("subnormal_minimum", "flushes subnormal minimums", reading(dmin=s.flush_f16), on="Q2_K")
 faulty(
     "stored_through_float16",
-    "rounds twice, first to float16",
+    says.TWICE_F16,
     Decoder(store=lambda x, dtype: s.GRIDS["float16"].snap(x).to(dtype)),
     on="IQ4_XS bfloat16",
     legal_under=HALF,
@@ -85,7 +78,7 @@ faulty(
 )
 faulty("code_minus_128", "sub-scale is -128$", reading(codes=s.replaced(-128, -127)), on="Q8_0")
 faulty("scale_without_sign", "drops the sign of the block's scale", reading(d=torch.abs), on="IQ2_XXS")
-faulty("least_exponents", r"magnitude is from \S+ to 7\.05\d*e-38", reading(d=s.flush(s.TINY)), on="MXFP4")
+faulty("least_exponents", r"magnitude is from \S+ to 7\.05\d*e-38", reading(d=s.flush_f32), on="MXFP4")
 faulty(
     "minimum_without_sign",
     "drops the sign of the block's minimum",
@@ -94,37 +87,24 @@ faulty(
     numerics=BFLOAT,
 )
 faulty(
-    "parity_bit",
-    "only columns 7 mod 8$",
-    reading(codes=lambda q: put(q, (..., slice(7, None, 8)), q[:, 7::8].abs())),
-    on="IQ2_XXS float32",
+    "parity_bit", "only columns 7 mod 8$", reading(codes=s.edited(slice(7, None, 8), torch.abs)), on="IQ2_XXS float32"
 )
 faulty("last_delta_positive", says.LAST_SUB_BLOCK, bytes_changed(slice(49, 50), lambda b: b & 127), on="IQ1_S")
 faulty("halved_elements", r"sub-scale is -0\.5$", reading(codes=s.replaced(-1, 0)), on="MXFP4")
-faulty(
-    "minimum_never_positive",
-    "only where the minimum is positive",
-    reading(dmin=lambda dmin: dmin.clamp_min(0)),
-    on="Q5_1",
-)
+faulty("minimum_never_positive", "only where the minimum is positive", reading(dmin=s.at_least(0)), on="Q5_1")
 
 faulty = shelf.of_kind("narrow")
 faulty("undeclared_float16", "rounds its stages to float16", Decoder(stage=F16), on="Q2_K float16", legal_under=HALF)
 faulty(
     "scale_through_bfloat16",
     "rounds the scale to bfloat16",
-    reading(d=s.through(BF16)),
+    reading(d=s.to_bf16),
     on="IQ1_S float16",
     legal_under=BFLOAT,
     numerics=HALF,
 )
 faulty("minimum_slightly_high", r"minimum is 1\.0005×", reading(low=lambda m: m * (1 + 2.0**-11)), on="Q4_K bfloat16")
-faulty(
-    "scale_as_bfloat16",
-    says.TRUNCATES,
-    reading(d=lambda d: s.GRIDS["bfloat16"].snap(d, torch.trunc)),
-    on="TQ2_0 bfloat16",
-)
+faulty("scale_as_bfloat16", says.TRUNCATES, reading(d=s.to_bits(8, torch.trunc)), on="TQ2_0 bfloat16")
 faulty(
     "zero_point_after_the_scale",
     "rounds the offset to bfloat16",
@@ -141,8 +121,7 @@ faulty(
     numerics=HALF,
 )
 
-faulty = shelf.of_kind("factor")
-faulty("doubled", "^output is 2×", reading(d=lambda d: 2 * d), on="MXFP4")
+shelf.faulty("doubled", "factor", "^output is 2×", reading(d=lambda d: 2 * d), on="MXFP4")
 
 faulty = shelf.of_kind("packing")
 faulty("nibbles_swapped", says.NIBBLES, bytes_changed(slice(2, None), s.swap_nibbles), on="Q4_0")
@@ -176,7 +155,7 @@ faulty(
 faulty("sub_scale_hoisted", "only columns 16 to 31 mod 32$", reading(sub=ix.evens(1)), on="Q3_K")
 
 faulty = shelf.of_kind("tails")
-faulty("odd_block_unwritten", says.UNWRITTEN, w.then(Decoder(), w.unwritten_tail(1, 64)), on="Q4_1")
+faulty("odd_block_unwritten", says.UNWRITTEN, Decoder().then(w.unwritten_tail(1, 64)), on="Q4_1")
 faulty(
     "last_block_of_a_pair",
     "only the last 256 columns",
@@ -185,14 +164,13 @@ faulty(
 )
 
 faulty = shelf.of_kind("index")
-faulty("rows_past_64", "only the last 196 rows", w.given(Decoder(), blocks=ix.wrapped(0, 64)), on="Q4_K")
-faulty("row_256", "only row 256$", w.given(reading(), blocks=ix.repeated(0, 256)), on="Q5_K")
+faulty("rows_past_64", "only the last 196 rows", Decoder().given(blocks=ix.wrapped(0, 64)), on="Q4_K")
+faulty("row_256", "only row 256$", Decoder().given(blocks=ix.repeated(0, 256)), on="Q5_K")
 faulty(
     "32_bit_index", says.INDEX_32, w.wrapping(Decoder(), "blocks", 7168), on="Q8_0", profile="full", where="k == 7168"
 )
 
-faulty = shelf.of_kind("memory")
-faulty("overrun", says.OVERRUN, w.then(Decoder(), w.overrunning(256)), on="Q8_0")
+shelf.faulty("overrun", "memory", says.OVERRUN, Decoder().then(w.overrunning(256)), on="Q8_0")
 
 shelf.record(
     undiagnosed="""zero_scale_skips_the_block subnormal_minimum unsigned_sub_scales codebook_entry

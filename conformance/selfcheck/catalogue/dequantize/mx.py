@@ -3,14 +3,9 @@
 import torch
 from torch import Tensor
 
-from conformance.selfcheck.catalogue import says
 from conformance.selfcheck.catalogue.declared import BFLOAT, FLUSH, HALF
-from conformance.selfcheck.kernels import indexing as ix
-from conformance.selfcheck.kernels import steps as s
-from conformance.selfcheck.kernels import wrappers as w
+from conformance.selfcheck.catalogue.kit import BF16, Shelf, ix, put, s, says, w
 from conformance.selfcheck.kernels.mx import MxDequant, e8m0
-from conformance.selfcheck.kernels.steps import BF16, put
-from conformance.selfcheck.shelf import Shelf
 
 
 def by_shifting(scale: Tensor) -> Tensor:
@@ -24,17 +19,16 @@ shelf.legal("in_float64", MxDequant(multiply=lambda q, scale: (q.double() * scal
 shelf.legal("in_bfloat16", MxDequant(multiply=s.product_in_bfloat16), on="bfloat16", numerics=BFLOAT)
 shelf.legal("flushing", MxDequant(store=s.cast_flushing), numerics=FLUSH)
 
-faulty = shelf.of_kind("saturation")
-faulty("saturates", says.NO_INFINITY, MxDequant(store=s.cast_saturating), on="float16")
+shelf.faulty("saturates", "saturation", says.NO_INFINITY, MxDequant(store=s.cast_saturating), on="float16")
 
 faulty = shelf.of_kind("rounding")
-faulty("truncates", says.TRUNCATES, MxDequant(store=s.cast_with(torch.trunc)), on="float16")
+faulty("truncates", says.TRUNCATES, MxDequant(store=s.cast_truncating), on="float16")
 faulty("flushes", says.SUBNORMALS, MxDequant(store=s.cast_flushing), on="mxfp8_e5m2 bfloat16", legal_under=FLUSH)
 faulty("ties_away", says.TIES_AWAY, MxDequant(store=s.cast_with(s.ties_away)), on="mxfp4 float16")
 faulty(
     "through_bfloat16_subnormals",
-    "rounds twice, first to bfloat16",
-    MxDequant(store=lambda x, dtype: x.to(BF16).to(dtype)),
+    says.TWICE_BF16,
+    MxDequant(store=s.cast_through(BF16)),
     on="float32",
     legal_under=BFLOAT,
 )
@@ -42,9 +36,7 @@ faulty("ties_away_into_subnormals", says.TIES_AWAY, MxDequant(store=s.cast_with(
 
 faulty = shelf.of_kind("codes")
 faulty("least_scale_is_zero", "takes scale code 0 for zero", MxDequant(scale=by_shifting), on="mxfp4")
-faulty(
-    "nan_scale_is_a_number", "scale code is 255$", MxDequant(scale=lambda c: e8m0(c.clamp_max(254))), on="mxfp6_e2m3"
-)
+faulty("nan_scale_is_a_number", "scale code is 255$", MxDequant().given(scale=s.at_most(254)), on="mxfp6_e2m3")
 faulty("one_code", "the code is 33$", MxDequant(table=lambda t: put(t, 33, t[1])), on="mxfp6_e3m2 bfloat16")
 faulty(
     "top_binade_is_nan",
@@ -59,12 +51,7 @@ faulty(
     on="mxfp4",
     numerics=BFLOAT,
 )
-faulty(
-    "greatest_scale",
-    "scale code is 254$",
-    MxDequant(scale=lambda c: e8m0(torch.where(c == 254, 255, c))),
-    on="mxfp6_e3m2 float32",
-)
+faulty("greatest_scale", "scale code is 254$", MxDequant().given(scale=s.replaced(254, 255)), on="mxfp6_e3m2 float32")
 faulty(
     "inf_code_is_a_number",
     "without its sign, is 124$",
@@ -91,12 +78,7 @@ faulty(
 faulty(
     "nan_scale_gives_zero", "scale code is 255$", MxDequant(scale=lambda code: e8m0(code).nan_to_num()), on="mxfp6_e3m2"
 )
-faulty(
-    "scale_kept_normal",
-    "scale code is 0$",
-    MxDequant(scale=lambda code: e8m0(code.clamp_min(1))),
-    on="mxfp6_e2m3 bfloat16",
-)
+faulty("scale_kept_normal", "scale code is 0$", MxDequant().given(scale=s.at_least(1)), on="mxfp6_e2m3 bfloat16")
 
 faulty = shelf.of_kind("fnuz")
 faulty(
@@ -105,7 +87,7 @@ faulty(
 faulty(
     "formats_swapped",
     "decodes as mxfp6_e3m2",
-    w.given(MxDequant(), format=lambda _: "mxfp6_e3m2"),
+    MxDequant().given(format=lambda _: "mxfp6_e3m2"),
     on="mxfp6_e2m3 float32",
 )
 
@@ -124,43 +106,30 @@ faulty(
     on="mxfp8_e5m2 float16",
 )
 
-faulty = shelf.of_kind("scale")
-faulty("bias_128", r"^output is 0\.5×", MxDequant(scale=lambda c: e8m0(c) / 2), on="mxfp6_e3m2")
+shelf.faulty("bias_128", "scale", r"^output is 0\.5×", MxDequant(scale=lambda c: e8m0(c) / 2), on="mxfp6_e3m2")
 
 faulty = shelf.of_kind("packing")
 faulty("nibbles_swapped", says.NIBBLES, MxDequant(codes=s.swap_pairs), on="mxfp4", where="k % 128 == 0")
-faulty(
-    "scale_of_the_even_row",
-    "only rows 1 mod 2$",
-    MxDequant(scale=lambda code: e8m0(ix.evens(0)(code))),
-    on="mxfp8_e5m2 float32",
-)
+faulty("scale_of_the_even_row", says.ODD_ROWS, MxDequant().given(scale=ix.evens(0)), on="mxfp8_e5m2 float32")
 
 faulty = shelf.of_kind("tails")
-faulty("odd_block_scale", "only the last 32 columns", w.given(MxDequant(), scale=ix.lone_last_repeated(2)))
+faulty("odd_block_scale", says.LAST_BLOCK, MxDequant().given(scale=ix.lone_last_repeated(2)))
 faulty(
     "last_scale_of_row",
-    "only the last 32 columns",
-    w.given(MxDequant(), scale=ix.repeated(-1, -1)),
+    says.LAST_BLOCK,
+    MxDequant().given(scale=ix.repeated(-1, -1)),
     on="mxfp8_e4m3 float32",
     where="k % 256 == 0",
 )
-faulty("scales_in_fours", "only the last 32 columns", MxDequant(scale=lambda c: ix.lone_last_repeated(4)(e8m0(c))))
+faulty("scales_in_fours", says.LAST_BLOCK, MxDequant().given(scale=ix.lone_last_repeated(4)))
 
 faulty = shelf.of_kind("index")
-faulty("row_256", "only row 256$", w.given(MxDequant(), scale=ix.repeated(0, 256)), on="mxfp6_e3m2")
-faulty(
-    "scales_stop_at_127",
-    "only the last 32 columns",
-    MxDequant(scale=lambda code: e8m0(ix.clamped(1, 127)(code))),
-    on="mxfp8_e5m2",
-)
+faulty("row_256", "only row 256$", MxDequant().given(scale=ix.repeated(0, 256)), on="mxfp6_e3m2")
+faulty("scales_stop_at_127", says.LAST_BLOCK, MxDequant().given(scale=ix.clamped(1, 127)), on="mxfp8_e5m2")
 
-faulty = shelf.of_kind("strides")
-faulty("scale_stride", says.STRIDES, w.given(MxDequant(), scale=w.as_if_contiguous))
+shelf.faulty("scale_stride", "strides", says.STRIDES, MxDequant().given(scale=w.as_if_contiguous))
 
-faulty = shelf.of_kind("memory")
-faulty("scales_of_the_last_call", says.EARLIER_CALL, w.remembering(MxDequant(), "scale"), on="mxfp4")
+shelf.faulty("scales_of_the_last_call", "memory", says.EARLIER_CALL, MxDequant().remembering("scale"), on="mxfp4")
 
 shelf.record(
     undiagnosed="through_bfloat16_subnormals exponents_added scale_in_float16 scales_of_the_last_call",
