@@ -64,25 +64,19 @@ def _weight_only(plan: Plan, layer: Layer, weights: Weights) -> Loaded | None:
     """As Marlin holds a layer: with a 16-bit scale for each channel."""
     if layer.scheme.weight != FP8:
         return None
-    scale = load(
-        store(
-            np.broadcast_to(np.asarray(weights.scale), (layer.shape[0], 1)),
-            "bfloat16" if plan.checkpoint.dtype == "bfloat16" else "float16",
-        )
-    )
+    dtype = "bfloat16" if plan.checkpoint.dtype == "bfloat16" else "float16"
+    scale = load(store(np.broadcast_to(np.asarray(weights.scale), (layer.shape[0], 1)), dtype))
     return Scheme(FP8), replace(weights, spec=Spec("e4m3fn", "channel"), scale=scale, input_scale=None)
 
 
-def _only_split_kv_scales(self: Loader, plan: Plan) -> dict[str, tuple[float, float]]:
-    held = plan.checkpoint.kv_tensors
-    return {
-        owner: pair for owner, pair in plan.checkpoint.kv_scales().items() if "kv_scale" not in held[owner]["k"].name
-    }
+def _kv_only(single: bool) -> Any:
+    """Knows either `kv_scale` or the pair of `k_scale` and `v_scale`."""
 
+    def kv_scales(self: Loader, plan: Plan) -> dict[str, tuple[float, float]]:
+        held, scales = plan.checkpoint.kv_tensors, plan.checkpoint.kv_scales()
+        return {owner: pair for owner, pair in scales.items() if ("kv_scale" in held[owner]["k"].name) == single}
 
-def _only_single_kv_scale(self: Loader, plan: Plan) -> dict[str, tuple[float, float]]:
-    held = plan.checkpoint.kv_tensors
-    return {owner: pair for owner, pair in plan.checkpoint.kv_scales().items() if "kv_scale" in held[owner]["k"].name}
+    return kv_scales
 
 
 def _ignores_by_prefix(plan: Plan, layer: Layer, weights: Weights) -> Loaded | None:
@@ -168,8 +162,8 @@ _faulty(
     "shards are out of order",
     _swapped("gate_proj", "up_proj", ".experts."),
 )
-_faulty("kv_scale_unknown", "names", "KV scales are dropped", kv_scales=_only_split_kv_scales)
-_faulty("k_scale_unknown", "names", "KV scales are dropped", kv_scales=_only_single_kv_scale)
+_faulty("kv_scale_unknown", "names", "KV scales are dropped", kv_scales=_kv_only(single=False))
+_faulty("k_scale_unknown", "names", "KV scales are dropped", kv_scales=_kv_only(single=True))
 _faulty("ignores_by_prefix", "names", "a quantized layer is left unquantized", _ignores_by_prefix)
 _faulty("fused_name_not_ignored", "names", "ignored layer is quantized", _overlooks(lambda entry: "qkv_proj" in entry))
 _faulty("expression_not_ignored", "names", "ignored layer is quantized", _overlooks(lambda entry: entry[:3] == "re:"))
