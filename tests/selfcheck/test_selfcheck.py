@@ -9,9 +9,7 @@ from typer.testing import CliRunner
 
 from conformance import selfcheck
 from conformance.cli import build_app
-from conformance.engine.runner import Runner
 from conformance.errors import InputError
-from conformance.executors.in_process import InProcess
 from conformance.ops import all_ops
 from conformance.selfcheck import report, trial
 from conformance.selfcheck.catalogue import all_kernels
@@ -57,7 +55,7 @@ def test_wrong_verdicts_and_wrong_causes_are_counted(monkeypatch):
     shelf.legal("not_legal", swapped)
     shelf.faulty("mislabelled", "rounding", "ties away", swapped)
     monkeypatch.setattr("conformance.selfcheck.catalogue.all_kernels", lambda: shelf.kernels)
-    outcomes = trial.try_op(Selection(), "mx_dequant", Runner(InProcess()), with_upstream=True)
+    outcomes = trial.try_op(Selection(), "mx_dequant", 0, with_upstream=True)
     counts = tally(outcomes)
     assert (counts.faulty, counts.caught, counts.refused, counts.named, counts.misnamed) == (2, 1, 1, 0, 1)
     assert (counts.upstream_tried, counts.upstream_caught) == (2, 1)
@@ -93,9 +91,7 @@ def test_the_default_run_fails_on_a_diagnosis_that_is_worse_than_recorded(monkey
 
 
 def test_upstream_counts_only_for_a_kernel_that_claims_one_of_its_cases():
-    outcomes = trial.try_op(
-        Selection(names="dequant_(one_code|nibbles_swapped)"), "mx_dequant", Runner(InProcess()), with_upstream=True
-    )
+    outcomes = trial.try_op(Selection(names="dequant_(one_code|nibbles_swapped)"), "mx_dequant", 0, with_upstream=True)
     assert {outcome.name: outcome.upstream for outcome in outcomes} == {
         "mx_dequant_one_code": None,
         "mx_dequant_nibbles_swapped": True,
