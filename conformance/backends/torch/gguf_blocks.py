@@ -1,12 +1,27 @@
-"""A decoder for each GGUF block type, from uint8 `[blocks, bytes]` to float32. Only the codebooks are `gguf`'s."""
+"""The fields of each GGUF block type, from uint8 `[blocks, bytes]`. Only the codebooks are `gguf`'s."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache
 
 import torch
 from torch import Tensor
 
 from conformance.backends.torch.layout import fields, joined
+
+_ONE, _ZERO = torch.tensor(1.0), torch.tensor(0.0)
+
+
+@dataclass(frozen=True)
+class Fields:
+    """One row for each block. A weight is `d * sub * (code - zero) - dmin * low`, with `sub` and `low` for each run."""
+
+    d: Tensor
+    codes: Tensor
+    sub: Tensor = _ONE
+    zero: float = 0.0
+    dmin: Tensor = _ZERO
+    low: Tensor = _ONE
 
 
 @cache
@@ -43,18 +58,12 @@ def _even_signs(sevens: Tensor) -> Tensor:
     return _parity_table(sevens.device)[sevens].flatten(1)
 
 
-def _read(b: Tensor, start: int, stop: int, dtype: torch.dtype) -> Tensor:
+def _read(b: Tensor, start: int, stop: int, dtype: torch.dtype = torch.int32) -> Tensor:
     return b[:, start:stop].flatten().clone().view(dtype).view(len(b), -1)
 
 
 def _half(b: Tensor, start: int = 0) -> Tensor:
     return _read(b, start, start + 2, torch.float16).float()
-
-
-def _scaled(codes: Tensor, scales: Tensor, minima: Tensor | None = None) -> Tensor:
-    """Each scale, and each minimum, covers an equal run of the codes."""
-    weights = codes.unflatten(1, (scales.shape[1], -1)) * scales[..., None]
-    return weights if minima is None else weights - minima[..., None]
 
 
 def _nibbles(b: Tensor, run: int = 16) -> Tensor:
@@ -65,100 +74,99 @@ def _five_bits(b: Tensor) -> Tensor:
     return _nibbles(b[:, 4:]) | fields(b[:, :4], 1) << 4
 
 
-def _q2_k(b: Tensor) -> Tensor:
-    return _scaled(fields(b[:, 16:80], 2, run=32), _half(b, 80) * (b[:, :16] & 15), _half(b, 82) * (b[:, :16] >> 4))
+def _q2_k(b: Tensor) -> Fields:
+    return Fields(_half(b, 80), fields(b[:, 16:80], 2, run=32), b[:, :16] & 15, dmin=_half(b, 82), low=b[:, :16] >> 4)
 
 
-def _q3_k(b: Tensor) -> Tensor:
+def _q3_k(b: Tensor) -> Fields:
     codes = fields(b[:, 32:96], 2, run=32) | fields(b[:, :32], 1, run=32) << 2
     scales = _nibbles(b[:, 96:104], 8) | fields(b[:, 104:108], 2, run=4) << 4
-    return _scaled(codes - 4.0, _half(b, 108) * (scales - 32.0))
+    return Fields(_half(b, 108), codes, scales.int() - 32, zero=4)
 
 
-def _with_six_bit_scales(b: Tensor, codes: Tensor) -> Tensor:
+def _with_six_bit_scales(b: Tensor, codes: Tensor) -> Fields:
     """Q4_K and Q5_K: eight bytes hold the first four scales and minima, and the top bits of the other four."""
     first = b[:, 4:12].unflatten(1, (2, 4))
     both = torch.cat([first & 63, _nibbles(b[:, 12:16], 4).unflatten(1, (2, 4)) | (first >> 6) << 4], dim=2)
-    return _scaled(codes, _half(b) * both[:, 0], _half(b, 2) * both[:, 1])
+    return Fields(_half(b), codes, both[:, 0], dmin=_half(b, 2), low=both[:, 1])
 
 
-def _q6_k(b: Tensor) -> Tensor:
+def _q6_k(b: Tensor) -> Fields:
     codes = _nibbles(b[:, :128], 64) | fields(b[:, 128:192], 2, run=32) << 4
-    return _scaled(codes - 32.0, _half(b, 208) * b[:, 192:208].view(torch.int8))
+    return Fields(_half(b, 208), codes, b[:, 192:208].view(torch.int8), zero=32)
 
 
-def _iq1_s(b: Tensor) -> Tensor:
+def _iq1_s(b: Tensor) -> Fields:
     words = joined(b[:, 34:], 8, 2)
     points = _lookup("IQ1_S", b[:, 2:34] | fields(words, 3, 4) << 8).unflatten(1, (8, 32))
     shifted = points + (0.125 - 0.25 * (words >> 15))[..., None]
-    return _scaled(shifted.flatten(1), _half(b) * (2 * (words >> 12 & 7) + 1))
+    return Fields(_half(b), shifted.flatten(1), 2 * (words >> 12 & 7) + 1)
 
 
-def _iq1_m(b: Tensor) -> Tensor:
+def _iq1_m(b: Tensor) -> Fields:
     high, words = fields(b[:, 32:48], 4).int(), joined(b[:, 48:], 8, 2)
     scale = joined(words >> 12, 4, 4).short().view(torch.float16).float()
     points = _lookup("IQ1_S", b[:, :32] | (high & 7) << 8).unflatten(1, (32, 8))
     shifted = points + (0.125 - 0.25 * (high >> 3))[..., None]
-    return _scaled(shifted.flatten(1), scale * (2 * fields(words, 3, 4) + 1))
+    return Fields(scale, shifted.flatten(1), 2 * fields(words, 3, 4) + 1)
 
 
-def _with_packed_signs(b: Tensor, points: Tensor, words: Tensor, unit: float) -> Tensor:
+def _with_packed_signs(d: Tensor, points: Tensor, words: Tensor) -> Fields:
     """IQ2_XXS and IQ3_XXS: a word holds the signs and the scale of 32 weights."""
-    return _scaled(points * _even_signs(fields(words, 7, 4)), _half(b) * (((words >> 28 & 15) + 0.5) * unit))
+    return Fields(d, points * _even_signs(fields(words, 7, 4)), (words >> 28 & 15) + 0.5)
 
 
-def _iq2_xxs(b: Tensor) -> Tensor:
-    words = _read(b, 2, 66, torch.int32)
-    return _with_packed_signs(b, _lookup("IQ2_XXS", fields(words[:, ::2], 8)), words[:, 1::2], 0.25)
+def _iq2_xxs(b: Tensor) -> Fields:
+    words = _read(b, 2, 66)
+    return _with_packed_signs(_half(b) / 4, _lookup("IQ2_XXS", fields(words[:, ::2], 8)), words[:, 1::2])
 
 
-def _iq2_xs(b: Tensor) -> Tensor:
+def _iq2_xs(b: Tensor) -> Fields:
     words = joined(b[:, 2:66], 8, 2)
-    points = _lookup("IQ2_XS", words & 511) * _even_signs(words >> 9)
-    return _scaled(points, _half(b) * ((fields(b[:, 66:], 4) + 0.5) / 4))
+    return Fields(_half(b) / 4, _lookup("IQ2_XS", words & 511) * _even_signs(words >> 9), fields(b[:, 66:], 4) + 0.5)
 
 
-def _iq2_s(b: Tensor) -> Tensor:
+def _iq2_s(b: Tensor) -> Fields:
     points = _lookup("IQ2_S", b[:, 2:34] | fields(b[:, 66:74], 2).int() << 8) * _signs(b[:, 34:66])
-    return _scaled(points, _half(b) * ((fields(b[:, 74:], 4) + 0.5) / 4))
+    return Fields(_half(b) / 4, points, fields(b[:, 74:], 4) + 0.5)
 
 
-def _iq3_s(b: Tensor) -> Tensor:
+def _iq3_s(b: Tensor) -> Fields:
     points = _lookup("IQ3_S", b[:, 2:66] | fields(b[:, 66:74], 1).int() << 8) * _signs(b[:, 74:106])
-    return _scaled(points, _half(b) * (2 * fields(b[:, 106:], 4) + 1))
+    return Fields(_half(b), points, 2 * fields(b[:, 106:], 4) + 1)
 
 
-def _iq4_xs(b: Tensor) -> Tensor:
+def _iq4_xs(b: Tensor) -> Fields:
     scales = fields(b[:, 4:8], 4) | fields(b[:, 2:4], 2) << 4
-    return _scaled(_lookup("IQ4_NL", _nibbles(b[:, 8:])), _half(b) * (scales - 32.0))
+    return Fields(_half(b), _lookup("IQ4_NL", _nibbles(b[:, 8:])), scales.int() - 32)
 
 
-def _tq1_0(b: Tensor) -> Tensor:
+def _tq1_0(b: Tensor) -> Fields:
     """A byte is a base-3 fraction of 256. Multiplying by three, with wrap-around, brings up its next digit."""
     powers = torch.tensor([[1], [3], [9], [27], [81]], dtype=torch.uint8, device=b.device)
     runs = (b[:, None, :32] * powers, b[:, None, 32:48] * powers, b[:, None, 48:52] * powers[:4])
-    return ((torch.cat([run.flatten(1) for run in runs], dim=1).short() * 3 >> 8) - 1) * _half(b, 52)
+    return Fields(_half(b, 52), torch.cat([run.flatten(1) for run in runs], dim=1).short() * 3 >> 8, zero=1)
 
 
-def _mxfp4(b: Tensor) -> Tensor:
+def _mxfp4(b: Tensor) -> Fields:
     """The codebook is doubled. ggml reads the scale 255 as a number, 2^128."""
     halved = torch.where(b[:, :1] < 2, 0x200000 << b[:, :1].clamp(max=1).int(), (b[:, :1].int() - 1) << 23)
-    return _lookup("MXFP4", _nibbles(b[:, 1:])) * halved.view(torch.float32)
+    return Fields(halved.view(torch.float32), _lookup("MXFP4", _nibbles(b[:, 1:])))
 
 
-def _nvfp4(b: Tensor) -> Tensor:
+def _nvfp4(b: Tensor) -> Fields:
     """Scales are e4m3fn without a sign, and ggml reads NaN as zero."""
     scales = (b[:, :4] & 127).view(torch.float8_e4m3fn).float().nan_to_num(480).masked_fill(b[:, :4] == 127, 0)
-    return _scaled(_lookup("MXFP4", _nibbles(b[:, 4:], 8)), scales / 2)
+    return Fields(scales / 2, _lookup("MXFP4", _nibbles(b[:, 4:], 8)))
 
 
-# The bytes of a block, and its decoder.
-_TYPES: dict[str, tuple[int, Callable[[Tensor], Tensor]]] = {
-    "Q4_0": (18, lambda b: (_nibbles(b[:, 2:]) - 8.0) * _half(b)),
-    "Q4_1": (20, lambda b: _nibbles(b[:, 4:]) * _half(b) + _half(b, 2)),
-    "Q5_0": (22, lambda b: (_five_bits(b[:, 2:]) - 16.0) * _half(b)),
-    "Q5_1": (24, lambda b: _five_bits(b[:, 4:]) * _half(b) + _half(b, 2)),
-    "Q8_0": (34, lambda b: b[:, 2:].view(torch.int8) * _half(b)),
+# For each type: the bytes of a block, and how to read it.
+LAYOUTS: dict[str, tuple[int, Callable[[Tensor], Fields]]] = {
+    "Q4_0": (18, lambda b: Fields(_half(b), _nibbles(b[:, 2:]), zero=8)),
+    "Q4_1": (20, lambda b: Fields(_half(b), _nibbles(b[:, 4:]), dmin=-_half(b, 2))),
+    "Q5_0": (22, lambda b: Fields(_half(b), _five_bits(b[:, 2:]), zero=16)),
+    "Q5_1": (24, lambda b: Fields(_half(b), _five_bits(b[:, 4:]), dmin=-_half(b, 2))),
+    "Q8_0": (34, lambda b: Fields(_half(b), b[:, 2:].view(torch.int8))),
     "Q2_K": (84, _q2_k),
     "Q3_K": (110, _q3_k),
     "Q4_K": (144, lambda b: _with_six_bit_scales(b, _nibbles(b[:, 16:], 32))),
@@ -169,15 +177,12 @@ _TYPES: dict[str, tuple[int, Callable[[Tensor], Tensor]]] = {
     "IQ2_XXS": (66, _iq2_xxs),
     "IQ2_XS": (74, _iq2_xs),
     "IQ2_S": (82, _iq2_s),
-    "IQ3_XXS": (
-        98,
-        lambda b: _with_packed_signs(b, _lookup("IQ3_XXS", b[:, 2:66]), _read(b, 66, 98, torch.int32), 0.5),
-    ),
+    "IQ3_XXS": (98, lambda b: _with_packed_signs(_half(b) / 2, _lookup("IQ3_XXS", b[:, 2:66]), _read(b, 66, 98))),
     "IQ3_S": (110, _iq3_s),
-    "IQ4_NL": (18, lambda b: _lookup("IQ4_NL", _nibbles(b[:, 2:])) * _half(b)),
+    "IQ4_NL": (18, lambda b: Fields(_half(b), _lookup("IQ4_NL", _nibbles(b[:, 2:])))),
     "IQ4_XS": (136, _iq4_xs),
     "TQ1_0": (54, _tq1_0),
-    "TQ2_0": (66, lambda b: (fields(b[:, :64], 2, run=32) - 1.0) * _half(b, 64)),
+    "TQ2_0": (66, lambda b: Fields(_half(b, 64), fields(b[:, :64], 2, run=32), zero=1)),
     "MXFP4": (17, _mxfp4),
     "NVFP4": (36, _nvfp4),
 }
@@ -187,5 +192,8 @@ def decode(rows: Tensor, qtype: str) -> Tensor:
     """uint8 `[N, row bytes]` as float32 `[N,K]`."""
     if not len(rows):
         return decode(rows.new_zeros((1, rows.shape[1])), qtype)[:0]
-    size, decoder = _TYPES[qtype]
-    return decoder(rows.reshape(-1, size)).reshape(len(rows), -1)
+    size, read = LAYOUTS[qtype]
+    f = read(rows.reshape(-1, size))
+    scales, codes = f.d * f.sub, f.codes - float(f.zero) if f.zero else f.codes
+    weights = codes.unflatten(1, (scales.shape[1], -1)) * scales[..., None]
+    return (weights if f.dmin is _ZERO else weights - (f.dmin * f.low)[..., None]).reshape(len(rows), -1)
