@@ -7,8 +7,7 @@ from typing import Any, Literal
 
 from conformance.cases import Case, Task, make_case, tasks_of
 from conformance.cases.claims import BackendInfo, through_kernels
-from conformance.engine.outcome import Outcome
-from conformance.engine.runner import Runner
+from conformance.engine import Outcome, Runner
 from conformance.files.results import SKIPPED
 from conformance.models.plan import Plan
 from conformance.models.results import LayerOutcome

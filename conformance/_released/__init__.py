@@ -1,8 +1,9 @@
 """Modules of earlier releases, under their old names. Nothing in the package itself imports them."""
 
 import importlib
+import pkgutil
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 from typing import Any
@@ -18,11 +19,18 @@ def _homes(name: str) -> list[str] | None:
     return [f"{HOMES[package]}.{leaf}"] if HOMES.get(package) else None
 
 
+def _modules(homes: Sequence[str]) -> Iterator[ModuleType]:
+    for home in homes:
+        yield (module := importlib.import_module(f"conformance.{home.removesuffix('.*')}"))
+        inside = pkgutil.walk_packages(module.__path__, f"{module.__name__}.") if home.endswith(".*") else ()
+        yield from (importlib.import_module(found.name) for found in inside)
+
+
 def _forward(module: str, homes: Sequence[str]) -> Callable[[str], Any]:
     def find(name: str) -> Any:
-        for home in () if name.startswith("__") else homes:
-            if hasattr(found := importlib.import_module(f"conformance.{home}"), name):
-                return getattr(found, name)
+        for home in _modules(() if name.startswith("__") else homes):
+            if hasattr(home, name):
+                return getattr(home, name)
         raise AttributeError(f"module {module!r} has no attribute {name!r}")
 
     return find

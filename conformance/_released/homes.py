@@ -1,7 +1,8 @@
-"""For each module of an earlier release, the modules that now hold its names."""
+"""For each module of an earlier release, the modules that now hold its names. `.*` takes in a whole package."""
 
 _BATCHES = """attention_merge awq corners dispatch fp8 fp8_codes fusions gguf guards huge indexing moe_parts mx
     persistent ports refactors scaled_products slips small_integers widths"""
+_CATALOGUE = "selfcheck.kernels.* selfcheck.catalogue.*"
 HOMES = {
     "bench.work": "_released.functions",
     "checks": "",
@@ -67,7 +68,7 @@ HOMES = {
     "running": "engine",
     "running.gate": "executors.gate",
     "running.plan": "engine.scheduler cases.tasks executors.discovery",
-    **dict.fromkeys((f"selfcheck.catalogue.{batch}" for batch in _BATCHES.split()), "selfcheck.catalogue"),
+    **dict.fromkeys((f"selfcheck.catalogue.{batch}" for batch in _BATCHES.split()), _CATALOGUE),
     "selfcheck.kernels.loaders": "selfcheck.catalogue.models.engine",
     "sources": "",
     "sources.files": "files.tensors.reading",

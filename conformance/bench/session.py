@@ -11,11 +11,7 @@ import numpy as np
 from conformance.bench.rows import BenchResults, Row, Untimed, name_peers
 from conformance.bench.sample import Repetition, Sample, build_sample, shortened
 from conformance.cases import BackendInfo, Case, Declined, Method, Task, tasks_of
-from conformance.engine.environment import describe_environment
-from conformance.engine.outcome import Outcome
-from conformance.engine.processes import spread
-from conformance.engine.runner import Runner
-from conformance.engine.scheduler import Scheduler
+from conformance.engine import Outcome, Runner, Scheduler, describe_environment, spread
 from conformance.executors.executor import START_SECONDS, Executor
 from conformance.formats import FP8_DTYPES
 from conformance.gating.hardware import GIB, usable_cores

@@ -14,10 +14,7 @@ from conformance.certify.bundle import CERTIFICATE, EDITION, run_file
 from conformance.certify.certificate import write_certificate
 from conformance.certify.edition import Edition
 from conformance.certify.plan import fresh_plan, main_plan
-from conformance.engine.environment import describe_backend, describe_environment
-from conformance.engine.processes import spread
-from conformance.engine.runner import Runner
-from conformance.engine.scheduler import Scheduler
+from conformance.engine import Runner, Scheduler, describe_backend, describe_environment, spread
 from conformance.executors.executor import Executor
 from conformance.files.results import CaseResult, Results, dump_results
 

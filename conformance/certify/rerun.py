@@ -9,7 +9,7 @@ from conformance.cases import Case, Method, Task
 from conformance.certify.assessment import Assessment
 from conformance.certify.bundle import Refused
 from conformance.certify.issuing import fresh_seed
-from conformance.engine.runner import Runner
+from conformance.engine import Runner
 from conformance.errors import InputError
 from conformance.executors.discovery import named_backends
 from conformance.executors.pool import Pool

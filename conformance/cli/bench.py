@@ -11,7 +11,7 @@ from conformance.cli.options import Extend
 from conformance.errors import InputError
 
 if TYPE_CHECKING:
-    from conformance.cases.case import Case
+    from conformance.cases import Case
 
 
 def bench(
@@ -32,11 +32,11 @@ def bench(
     """Time backends against each other and the machine's ceilings, on the shapes that they pass."""
     from conformance.bench.report import report
     from conformance.bench.session import Session
-    from conformance.cases.shipped import data_root, load_cases
+    from conformance.cases import data_root, load_cases
     from conformance.executors.discovery import default_backends
     from conformance.executors.pool import Pool
+    from conformance.files.results import FAILING
     from conformance.files.results.files import check_writable, encoded, write_atomically
-    from conformance.files.results.model import FAILING
     from conformance.ops import get_op
 
     ops, defaults = {get_op(name).name for name in op or ()}, default_backends()

@@ -29,7 +29,7 @@ def certify(
     extend: Extend = None,
 ) -> None:
     """Run every standard case that a backend claims, and write the results and a certificate as a bundle."""
-    from conformance.cases.shipped import load_cases
+    from conformance.cases import load_cases
     from conformance.certify.assessment import assess
     from conformance.certify.bundle import write_bundle
     from conformance.certify.edition import build_edition, index_file, sealed_digests
@@ -107,7 +107,7 @@ def seal(
     ] = False,
 ) -> None:
     """For maintainers: record the shipped suites in suites.yaml as an edition, after changing them."""
-    from conformance.cases.shipped import load_cases
+    from conformance.cases import load_cases
     from conformance.certify import edition as editions
 
     index = editions.index_file()
@@ -134,7 +134,7 @@ def _progress(outcomes: Iterable[Outcome], claimed: int) -> Iterable[Outcome]:
 
 
 def _rerun(assessment: Assessment, spec: str | None, count: int, case_timeout: float | None) -> str:
-    from conformance.cases.shipped import load_cases
+    from conformance.cases import load_cases
     from conformance.certify.bundle import Refused
     from conformance.certify.rerun import installed_spec, rerun
     from conformance.engine.runner import CASE_TIMEOUT

@@ -32,7 +32,7 @@ def intact_bundle(path: Path) -> tuple[Bundle, list[Results]]:
 
 def read_runs(path: Path) -> list[Results]:
     """The run in a results file, or those in a bundle."""
-    from conformance.files.results.files import read_results
+    from conformance.files.results import read_results
 
     return intact_bundle(path)[1] if is_bundle(path) else [read_results(path)]
 

@@ -55,9 +55,7 @@ def list_cases(
     """List the suites, their ops and their cases, without running any."""
     from rich.text import Text
 
-    from conformance.cases.case import PROFILES
-    from conformance.cases.shipped import load_cases
-    from conformance.cases.tasks import tasks_of
+    from conformance.cases import PROFILES, load_cases, tasks_of
     from conformance.executors.gate import Gate
     from conformance.executors.pool import Pool
     from conformance.ops import all_ops, get_op

@@ -33,7 +33,7 @@ def matrix(
     extend: Extend = None,
 ) -> None:
     """Draw what each backend was measured to support, as op × format against backend × hardware."""
-    from conformance.files.results.files import write_atomically
+    from conformance.files.results import write_atomically
     from conformance.reports.matrix.model import Source, build_matrix
     from conformance.reports.matrix.page import to_html
     from conformance.reports.matrix.tables import to_csv, to_json, to_markdown

@@ -19,7 +19,7 @@ def diff(
     ] = False,
 ) -> None:
     """Show regressions, fixes, dropped claims and creeping errors as Markdown. Exits 1 on a regression."""
-    from conformance.files.results.files import write_atomically
+    from conformance.files.results import write_atomically
     from conformance.reports.changes import compare, to_markdown
 
     if out:
@@ -37,9 +37,7 @@ def merge(
     out: Annotated[Path, typer.Option(help="The results file to write.")],
 ) -> None:
     """Join the results of shards, and judge the whole run. Exits 1 if it fails, or if shards are missing or clash."""
-    from conformance.files.results.files import read_results, write_results
-    from conformance.files.results.model import FAILING
-    from conformance.files.results.outcome import is_required_skip, objections
+    from conformance.files.results import FAILING, is_required_skip, objections, read_results, write_results
     from conformance.reports.merging import merge_results
     from conformance.reports.terminal import render, summary_table
 
@@ -69,7 +67,7 @@ def known_failures(
 ) -> None:
     """Write a known-failures file that lists each failure of a run."""
     from conformance.files.known_failures.draft import draft_entries, dump_entries
-    from conformance.files.results.files import read_results, write_atomically
+    from conformance.files.results import read_results, write_atomically
 
     if out is not None and out.exists() and not force:
         raise InputError(f"{out} exists, and its reasons would be lost; give another name, or --force")

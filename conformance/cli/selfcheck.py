@@ -24,7 +24,7 @@ def selfcheck(
     """Test the harness itself, on kernels that are known to be faulty or legal."""
     from rich.console import Console
 
-    from conformance.cases.case import PROFILES
+    from conformance.cases import PROFILES
     from conformance.ops import get_op
     from conformance.selfcheck import report
     from conformance.selfcheck.jobs import run_trials

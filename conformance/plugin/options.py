@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 
 from conformance.cases import PROFILES
-from conformance.engine.runner import CASE_TIMEOUT
+from conformance.engine import CASE_TIMEOUT
 
 _MOST_SECONDS = 1e6
 

@@ -8,7 +8,7 @@ import pytest
 from xdist.scheduler import LoadScheduling
 from xdist.workermanage import WorkerController
 
-from conformance.engine.scheduler import Scheduler
+from conformance.engine import Scheduler
 from conformance.plugin.messages import Plan
 
 # Neighbouring cases cost about the same, so short queues keep the processes evenly busy to the end.

@@ -16,8 +16,7 @@ from conformance import __version__
 from conformance.cases import BackendInfo, Case, Task, tasks_of
 from conformance.cases.shipped import built_in_entries, is_shipped, load_cases, shipped_files
 from conformance.cases.suites import add_case, load_suite
-from conformance.engine.environment import describe_backend, describe_environment
-from conformance.engine.runner import Runner
+from conformance.engine import Runner, describe_backend, describe_environment
 from conformance.engine.scheduler import BATCH_CASES, Scheduler, in_batches
 from conformance.engine.selection import digest, shard_of
 from conformance.errors import InputError

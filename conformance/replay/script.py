@@ -11,7 +11,7 @@ from jinja2 import Environment, PackageLoader
 
 from conformance import __version__
 from conformance.cases import make_case
-from conformance.engine.outcome import Outcome
+from conformance.engine import Outcome
 from conformance.errors import InputError
 from conformance.executors.guards import Arena
 from conformance.files.modules import absolute

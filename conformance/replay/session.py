@@ -8,8 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from conformance.cases import Case, Task, tasks_of
-from conformance.engine.outcome import Outcome
-from conformance.engine.runner import Runner
+from conformance.engine import Outcome, Runner
 from conformance.errors import InputError, suggest
 from conformance.files.results import BACKEND_FAULTS, Status
 from conformance.formats import load

@@ -8,8 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from conformance.cases import Case, build_problems, make_case
-from conformance.engine.outcome import Outcome
-from conformance.engine.runner import Runner
+from conformance.engine import Outcome, Runner
 from conformance.errors import InputError
 from conformance.files.results import BACKEND_FAULTS
 from conformance.formats import Array

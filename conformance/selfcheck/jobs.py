@@ -3,8 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
-from conformance.engine.processes import spread
-from conformance.engine.scheduler import Scheduler
+from conformance.engine import Scheduler, spread
 from conformance.errors import InputError
 from conformance.executors.executor import Executor
 from conformance.executors.in_process import InProcess

@@ -10,8 +10,8 @@ from collections.abc import Iterator, Sequence
 
 from conformance.api import Unavailable
 from conformance.cases import PROFILES, Case, Declined, Method, load_cases
+from conformance.engine import Runner
 from conformance.engine.foreground import Foreground
-from conformance.engine.runner import Runner
 from conformance.executors.executor import Executor
 from conformance.executors.in_process import InProcess
 from conformance.op import Finding, Problem

@@ -62,8 +62,10 @@ def test_every_module_imports_and_has_its_names():
 def test_an_old_name_is_the_same_object_as_the_new_one():
     from conformance.cases.case import Case
     from conformance.op.base import Op
+    from conformance.selfcheck.kernels.wrappers import wrapping
 
     assert importlib.import_module("conformance.ops.base").Op is Op
+    assert importlib.import_module("conformance.selfcheck.catalogue.huge").wrapping is wrapping
     assert pickle.loads(b"cconformance.suite.case\nCase\n.") is Case
 
 

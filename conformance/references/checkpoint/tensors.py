@@ -56,12 +56,15 @@ def _loose_shards(folder: Path) -> list[Path]:
 def _merged(files: list[Path]) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     for file in files:
-        with naming(file):
-            held = require_readable(safetensors_headers(file))
-        for tensor in held:
+        for tensor in safetensors_tensors(file):
             if tensors.setdefault(tensor.name, tensor) is not tensor:
                 raise InputError(f"{tensor.where} is also in {tensors[tensor.name].file.name}")
     return tensors
+
+
+def safetensors_tensors(file: Path) -> list[Tensor]:
+    with naming(file):
+        return require_readable(safetensors_headers(file))
 
 
 def gguf_contents(file: Path) -> tuple[dict[str, Any], list[Tensor]]:
