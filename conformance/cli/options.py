@@ -5,11 +5,12 @@ from typing import Annotated
 import typer
 
 
-def _load(places: list[str] | None) -> None:
+def _load(places: list[str] | None) -> list[str]:
     if places:
         from conformance.ops import registry
 
         registry.load(*places)
+    return places or []
 
 
 Extend = Annotated[
