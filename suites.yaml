@@ -16,6 +16,7 @@ suites:
   awq_moe: [suites/awq_moe.yaml, suites/awq_ops.yaml]
   mla_prefill: [suites/mla_prefill.yaml, suites/mla_ops.yaml]
   models: [suites/models.yaml, suites/models_upstream.yaml]
+  extensions: [suites/extensions.yaml]
 
 profiles:
   quick: The smallest set that catches every planted fault. It needs no network.

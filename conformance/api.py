@@ -39,6 +39,7 @@ class Numerics:
         split_k: A sum is formed in up to this many parts, each stored as `intermediates`.
         normalized_probabilities: Softmax weights are divided by their sum before they are rounded.
         full_range: A symmetric integer scale is amax over 127.5 or 7.5, not over 127 or 7.
+        batch_invariant: A token's bits depend neither on its neighbours nor on their number. This widens no limit.
     """
 
     intermediates: str = "float32"
@@ -54,6 +55,7 @@ class Numerics:
     split_k: int | None = None
     normalized_probabilities: bool = False
     full_range: bool = False
+    batch_invariant: bool = False
 
     def __post_init__(self) -> None:
         self._choose("intermediates", _WIDE)
@@ -69,6 +71,8 @@ class Numerics:
         self._count("accumulator_bits", 2, 53)
         if not (isinstance(self.min_scale, int | float) and 0 <= self.min_scale < math.inf):
             raise InputError(f"Numerics: min_scale must be a finite number >= 0, not {self.min_scale!r}")
+        if self.batch_invariant and not self.deterministic:
+            raise InputError("Numerics: a kernel that is batch_invariant is deterministic too")
         if self.fp8_max not in (None, 224, 240):
             raise InputError(f"Numerics: fp8_max is e4m3fnuz's maximum, 224 or 240, not {self.fp8_max!r}")
 

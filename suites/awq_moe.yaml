@@ -95,3 +95,6 @@ cases:
     profile: full
     inputs: huge
     grid: {group_size: 32, dtype: bfloat16, m: 305000, n: 32, k: 7168, topk: 1}
+
+  - op: awq_moe
+    fit: all

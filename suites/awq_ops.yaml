@@ -104,3 +104,6 @@ cases:
       hub: HuggingFaceTB/SmolLM2-135M-Instruct
       file: model.safetensors
       tensors: model.layers.11.mlp.down_proj.weight
+
+  - op: [awq_dequant, awq_matmul, awq_expert_matmul, moe_topk]
+    fit: all

@@ -122,3 +122,6 @@ cases:
     profile: standard
     source: *real
     grid: {granularity: [channel, block], dtype: bfloat16}
+
+  - op: [fp8_dequant, fp8_to_fnuz, kv_cache_quant, scaled_mm, fp8_weight_matmul]
+    fit: all

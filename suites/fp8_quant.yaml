@@ -172,3 +172,6 @@ cases:
     inputs: huge
     grid: {dtype: bfloat16, m: 305000, k: 7168}
     each: [{granularity: token}, {granularity: group, group_size: 128}]
+
+  - op: fp8_quant
+    fit: all

@@ -168,3 +168,6 @@ cases:
     profile: full
     inputs: huge
     grid: {qtype: [Q8_0, Q4_K], n: 305000, k: 7168}
+
+  - op: [gguf_dequant, gguf_matvec, gguf_matmul]
+    fit: all

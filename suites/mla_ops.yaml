@@ -15,3 +15,6 @@ cases:
     inputs: [normal, extreme, empty]
     grid: {dtype: [float16, bfloat16, float32], return_lse: true}
     each: [{s: 513, heads: 16}, {s: 9, heads: 128}, {s: 67, heads: 1, head_size: 512}]
+
+  - op: attention_merge
+    fit: all

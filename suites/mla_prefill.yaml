@@ -121,3 +121,6 @@ cases:
     profile: full
     inputs: huge
     grid: {dtype: *main, heads: 128, lengths: [[16]], key_lengths: [[90000]]}
+
+  - op: mla_prefill
+    fit: all

@@ -170,3 +170,6 @@ cases:
   - op: [nvfp4_quant, nvfp4_dequant, mx_matmul]
     profile: standard
     source: *real
+
+  - op: [int8_quant, int4_quant, int4_dequant, nvfp4_quant, nvfp4_dequant, mx_matmul]
+    fit: all

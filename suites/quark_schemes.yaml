@@ -121,3 +121,6 @@ cases:
     profile: full
     inputs: huge
     grid: {out_dtype: bfloat16, m: 305000, k: 7168}
+
+  - op: [mx_quant, mx_qdq, mx_dequant]
+    fit: all

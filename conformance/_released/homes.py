@@ -4,6 +4,8 @@ _BATCHES = """attention_merge awq corners dispatch fp8 fp8_codes fusions gguf gu
     persistent ports refactors scaled_products slips small_integers widths"""
 _CATALOGUE = "selfcheck.kernels.* selfcheck.catalogue.*"
 HOMES = {
+    "bench.copies": "executors.copies",
+    "bench.sample": "cases.sample op.calls",
     "bench.work": "_released.functions",
     "checks": "",
     "checks.agreement": "judging.agreement",
@@ -77,7 +79,7 @@ HOMES = {
     "suite": "",
     "suite.case": "cases.case",
     "suite.document": "files.document",
-    "suite.loader": "cases.suites",
+    "suite.loader": "cases.suites cases.limits",
     "suite.models": "cases.suite_model",
     "suite.problems": "cases.inputs",
     "suite.shipped": "cases.shipped",

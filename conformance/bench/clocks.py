@@ -1,15 +1,15 @@
 """In the worker: time a call with the caches emptied before it, and measure what the device can do at best."""
 
-import contextlib
 import functools
 import statistics
 import time
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
+
+from conformance.executors.graphs import captured
 
 _MIB = 1 << 20
 _ASSUMED_CACHE, _MOST_EVICTED = 32 * _MIB, 512 * _MIB
@@ -76,37 +76,15 @@ class GraphClock:
 Clock = WallClock | GraphClock
 
 
-def _waits_for_device(run: Callable[[], Any]) -> bool:
-    with warnings.catch_warnings(action="ignore"):
-        torch.cuda.set_sync_debug_mode("error")
-    try:
-        run()
-    except RuntimeError:
-        return True
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    return False
-
-
 def _captured(run: Callable[[], Any], device: torch.device) -> GraphClock | None:
     """None unless a replay writes the result: work on another stream would escape the graph, and seem free."""
-    if _waits_for_device(run):
+    graph, result = captured(run) or (None, None)
+    first = result[0] if isinstance(result, tuple | list) else result
+    if graph is None or not (isinstance(first, torch.Tensor) and first.is_cuda and first.is_contiguous()):
         return None
-    graph = torch.cuda.CUDAGraph()
-    torch.cuda.synchronize()
-    with contextlib.suppress(RuntimeError), torch.cuda.stream(torch.cuda.Stream()):
-        graph.capture_begin()
-        try:
-            result = run()
-        finally:
-            graph.capture_end()
-        first = result[0] if isinstance(result, tuple | list) else result
-        if isinstance(first, torch.Tensor) and first.is_cuda:
-            torch.cuda.synchronize()
-            written = first.view(torch.uint8).zero_()
-            graph.replay()
-            return GraphClock(graph, device, (run, result)) if written.any() else None
-    return None
+    written = first.view(torch.uint8).zero_()
+    graph.replay()
+    return GraphClock(graph, device, (run, result)) if written.any() else None
 
 
 def clock_for(run: Callable[[], Any], device: torch.device, synchronize: Callable[[], None], capture: bool) -> Clock:

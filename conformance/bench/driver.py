@@ -1,25 +1,19 @@
 """The requests that a benchmark makes of a worker, through `Host.apply`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from conformance.bench import clocks
-from conformance.bench.copies import copies_to_judge, repeat
-from conformance.bench.sample import Repetition
+from conformance.executors.drivers import at_full_size
 from conformance.executors.guards import Arena
 from conformance.executors.host import Host
 from conformance.executors.tensors import as_integers
-from conformance.op import Call, Output, Reply
+from conformance.op import Call
 from conformance.op.signature import Extent, Tensor
 
 _clocks: dict[int, clocks.Clock] = {}
-
-
-def _at_full_size(host: Host, call: Call, repetitions: Sequence[Repetition]) -> dict[str, Any]:
-    arguments = host.placed(call, Arena(call.poison, host.device))
-    return arguments | repeat({name: value for name, value in arguments.items() if torch.is_tensor(value)}, repetitions)
 
 
 def _bytes_read(arguments: Mapping[str, Any], declared: Mapping[str, Tensor]) -> int:
@@ -38,31 +32,14 @@ def _bytes_read(arguments: Mapping[str, Any], declared: Mapping[str, Tensor]) ->
     return sum(part_read(name).nbytes for name, value in arguments.items() if torch.is_tensor(value))
 
 
-def run_once(
-    host: Host,
-    key: int,
-    call: Call,
-    repetitions: Sequence[Repetition],
-    outputs: Sequence[Output],
-    inputs: Mapping[str, Tensor] = {},
-) -> tuple[list[Reply], int]:
-    """Run at full size. Gives the copies of the result that are to be judged, and the bytes that the op must move."""
+def start_clock(host: Host, key: int, call: Call, inputs: Mapping[str, Tensor]) -> tuple[str, int]:
+    """Warm the method up, and keep it ready for `sample`. Gives its clock's name, and the bytes that it must move."""
     host.hook("before_case")
-    arguments = _at_full_size(host, call, repetitions)
-    items = host.run(key, arguments)
-    copies = copies_to_judge(items, outputs, repetitions)
-    replies = [Reply(host.outputs(copy)) for copy in copies] if items[:1] else [Reply()]
-    host.hook("after_case")
-    return replies, _bytes_read(arguments, inputs) + sum(item.nbytes for item in items)
-
-
-def start_clock(host: Host, key: int, call: Call, repetitions: Sequence[Repetition]) -> str:
-    """Warm the method up, and keep it ready for `sample`. Gives the name of its clock."""
-    host.hook("before_case")
-    run = host.prepared(key, _at_full_size(host, call, repetitions))
-    capture = not host.backend.staged
+    arguments = at_full_size(host, call, Arena(call.poison, host.device))
+    size = _bytes_read(arguments, inputs) + sum(item.nbytes for item in host.run(key, arguments))
+    run, capture = host.prepared(key, arguments), not host.backend.staged
     _clocks[key] = host.guarded("", lambda: clocks.clock_for(run, host.device, host.synchronize, capture))
-    return _clocks[key].name
+    return _clocks[key].name, size
 
 
 def sample(host: Host, key: int, seconds: float) -> list[float]:

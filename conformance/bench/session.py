@@ -9,14 +9,12 @@ from typing import Any
 import numpy as np
 
 from conformance.bench.rows import BenchResults, Row, Untimed, name_peers
-from conformance.bench.sample import Repetition, Sample, build_sample, shortened
-from conformance.cases import BackendInfo, Case, Declined, Method, Task, tasks_of
+from conformance.cases import BackendInfo, Case, Method, Task, tasks_of
 from conformance.engine import Outcome, Runner, Scheduler, describe_environment, spread
 from conformance.executors.executor import START_SECONDS, Executor
 from conformance.formats import FP8_DTYPES
 from conformance.gating.hardware import GIB, usable_cores
-from conformance.judging.standard import Standard, checked_outputs
-from conformance.op import Call, Refuted
+from conformance.op import Call, Verdict
 from conformance.op.signature import Signature
 from conformance.ops.models import ModelOp
 
@@ -24,6 +22,7 @@ from conformance.ops.models import ModelOp
 _ROUNDS, _ROUND_SECONDS = 3, 0.1
 # Each process that checks holds every backend, and on a GPU a context for each.
 _MEMORY_PER_CHECK, _MOST_PROCESSES = 4 * GIB, 8
+_NOTHING_TO_TIME = "this case has no tensors to time"
 
 
 @dataclass(frozen=True)
@@ -33,8 +32,6 @@ class _Passed:
     task: Task
     method: Method
     call: Call
-    repetitions: Sequence[Repetition]
-    bytes: int
 
 
 def _in_worker(host: Any, request: str, *arguments: Any) -> Any:
@@ -43,36 +40,25 @@ def _in_worker(host: Any, request: str, *arguments: Any) -> Any:
     return getattr(driver, request)(host, *arguments)
 
 
-class _Checker:
-    """A case's tasks share its sample and its reference."""
+def _check(runner: Runner, task: Task) -> _Passed | Outcome:
+    """A large case is judged through a sample, which is then timed at full size."""
+    case = task.case
+    if isinstance(case.op, ModelOp) or (not case.source and case.op.patterns[case.pattern].examiner):
+        return Outcome.undecided(task, "unsupported", _NOTHING_TO_TIME)
+    sampled = case if case.source or case.params.layout else case.changed(sampled=True)
+    outcome = runner.examine(replace(task, case=sampled), explain=False)
+    if not outcome.passed or outcome.problem is None or task.method is None:
+        return Outcome(task, outcome.status, Verdict(outcome.verdict.measure, outcome.verdict.findings))
+    problem = outcome.problem
+    if any(0 in output.shape for output in case.op.outputs(problem)):
+        return Outcome.undecided(task, "unsupported", _NOTHING_TO_TIME)
+    if case.source is not None:  # its tensors have decided its shape
+        task = replace(task, case=replace(case, values=vars(problem.params)))
+    return _Passed(task, task.method, problem.call)
 
-    def __init__(self, seed: int, executor: Executor) -> None:
-        self._runner = Runner(executor, seed, START_SECONDS)
-        self._latest: dict[str, Sample] = {}
 
-    def __call__(self, task: Task) -> _Passed | Outcome:
-        with np.errstate(all="ignore"):
-            return self._runner.attempt(task, lambda: self._check(task))
-
-    def _check(self, task: Task) -> _Passed:
-        key, case, method = self._runner.admit(replace(task, case=shortened(task.case)[0])), task.case, task.method
-        assert method is not None
-        if case.id not in self._latest:
-            self._latest = {case.id: build_sample(case, self._runner.seed)}
-        problem, repetitions = self._latest[case.id].problem, self._latest[case.id].repetitions
-        if isinstance(case.op, ModelOp) or problem.examiner or any(0 in out.shape for out in case.op.outputs(problem)):
-            raise Declined("unsupported", "this case has no tensors to time")
-        if case.source is not None and (refusal := method.refusal(problem.params)):
-            raise Declined("unsupported", refusal)
-        request = (key, problem.call, repetitions, case.op.outputs(problem), problem.params.input_tensors)
-        replies, size = self._runner.session(task).apply(_in_worker, "run_once", *request)
-        standard = Standard(method.numerics, case.tolerances)
-        for reply in replies:
-            if not (worst := standard.judge(problem, checked_outputs(problem, reply)).worst).passed:
-                raise Refuted(worst.check, f"fails the check of {worst.check}", worst.message)
-        if case.source is not None:  # its tensors have decided its shape
-            task = replace(task, case=replace(case, values=vars(problem.params)))
-        return _Passed(task, method, problem.call, repetitions, size)
+def _checker(seed: int, executor: Executor) -> Callable[[Task], _Passed | Outcome]:
+    return partial(_check, Runner(executor, seed, START_SECONDS, keep=1))
 
 
 class Session:
@@ -88,7 +74,7 @@ class Session:
         runner, tasks = self._runner, [task for case in cases for task in tasks_of(case, self._backends)]
         processes = min(usable_cores(), max(runner.pool.machine.memory // _MEMORY_PER_CHECK, 1), _MOST_PROCESSES)
         scheduler = Scheduler.of(((task.case.id, task) for task in tasks), processes)
-        checker, passed = partial(_Checker, runner.seed), dict[int, _Passed]()
+        checker, passed = partial(_checker, runner.seed), dict[int, _Passed]()
         for index, checked in spread(checker, tasks, scheduler, runner.pool, processes, share_cores=False):
             if isinstance(checked, Outcome):
                 self._leave_out(checked)
@@ -100,17 +86,19 @@ class Session:
         self.results.complete = True
 
     def _time(self, passed: Sequence[_Passed]) -> None:
-        clocks, seconds, rows = dict[int, str](), [list[float]() for _ in passed], list[Row]()
+        clocks, seconds, rows = dict[int, tuple[str, int]](), [list[float]() for _ in passed], list[Row]()
 
         def start(index: int, one: _Passed) -> None:
-            clocks[index] = self._ask(one.task, "start_clock", one.method.key, one.call, one.repetitions)
+            clocks[index] = self._ask(
+                one.task, "start_clock", one.method.key, one.call, one.task.case.params.input_tensors
+            )
 
         def sample(index: int, one: _Passed) -> None:
             seconds[index] += self._ask(one.task, "sample", one.method.key, _ROUND_SECONDS)
 
         def stop(index: int, one: _Passed) -> None:
             self._ask(one.task, "stop_clock", one.method.key)
-            rows.append(self._row(one, clocks[index], seconds[index]))
+            rows.append(self._row(one, *clocks[index], seconds[index]))
 
         timing = dict(enumerate(passed))
         for step in (start, *[sample] * _ROUNDS, stop):
@@ -122,7 +110,7 @@ class Session:
         self.results.rows += rows
         self._progress(f"timed {passed[0].task.case.id}")
 
-    def _row(self, passed: _Passed, clock: str, seconds: Sequence[float]) -> Row:
+    def _row(self, passed: _Passed, clock: str, size: int, seconds: Sequence[float]) -> Row:
         task, p = passed.task, passed.task.case.params
         low, median, high = np.percentile(seconds, [25, 50, 75])
         return Row(
@@ -134,9 +122,9 @@ class Session:
             samples=len(seconds),
             median_seconds=median,
             spread=(high - low) / median,
-            bytes=passed.bytes,
+            bytes=size,
             flops=p.flops(),
-            bandwidth_share=passed.bytes / median / self._ceiling(task, "copy"),
+            bandwidth_share=size / median / self._ceiling(task, "copy"),
             flop_share=p.flops() / median / self._ceiling(task, _dense_product(p)) if p.flops() else None,
         )
 

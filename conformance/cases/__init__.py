@@ -3,6 +3,6 @@
 from .case import PROFILES, Case, Source
 from .claims import KERNELS_KEY, LAYOUTS, BackendInfo, Declined, Method
 from .inputs import build_problems
-from .shipped import data_root, is_shipped, load_cases
+from .shipped import data_root, is_shipped, load_cases, read_suites
 from .suites import load_suite, make_case
-from .tasks import Task, tasks_of
+from .tasks import Task, each_once, fitted_tasks, tasks_of

@@ -5,13 +5,14 @@ from __future__ import annotations
 import hashlib
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from conformance.cases.sample import shortened
 from conformance.op import Op
 from conformance.op.signature import Signature
 from conformance.ops import get_op
@@ -46,7 +47,11 @@ class Source:
 
 @dataclass(frozen=True)
 class Case:
-    """`values` holds every parameter of the op; None is unset, or left to the source."""
+    """`values` holds every parameter of the op; None is unset, or left to the source.
+
+    Attributes:
+        optional: It is left out where it would take too long or does not fit, and no certificate needs it.
+    """
 
     op_name: str
     values: Mapping[str, Any]
@@ -59,6 +64,7 @@ class Case:
     suite: str = ""
     file: str = ""
     line: int = 0
+    optional: bool = False
 
     @property
     def op(self) -> Op:
@@ -77,6 +83,14 @@ class Case:
         words += [f"vs_{self.reference}"] if self.reference != JUDGE else []
         words += [f"{name}{value:g}" for name, value in sorted(self.tolerances.items())]
         return "-".join([self.op_name, *words])
+
+    @property
+    def judged(self) -> Signature:
+        """The parameters of what the reference computes, which is less for a `sampled` case."""
+        return shortened(self.op, self.params, self.pattern)
+
+    def changed(self, **values: Any) -> Case:
+        return replace(self, values={**self.values, **values})
 
     def rng(self, seed: int) -> np.random.Generator:
         """The source of this case's data, whatever else runs and in whatever order."""

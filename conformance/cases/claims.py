@@ -79,6 +79,11 @@ class BackendInfo:
     has_facts: bool = False
     env: Mapping[str, str] = field(default_factory=dict)
 
+    @property
+    def is_given_cuda(self) -> bool:
+        """Whether its arguments are CUDA tensors, so that it meets torch's streams and graphs."""
+        return self.device.startswith("cuda") and not self.staged
+
     def claiming(self, op: str, params: Signature) -> tuple[list[Method], str]:
         """The methods that claim a case, each name once; or else none, and the reason."""
         methods = [method for method in self.methods if method.op == op]

@@ -1,12 +1,14 @@
 """Build a case's inputs."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from conformance.cases.case import Case, Source
+from conformance.cases.sample import copies_of, shortened
 from conformance.errors import InputError
 from conformance.files import hub
 from conformance.files.tensors.reading import Damaged, matching_names, read_tensor, tensor_headers
@@ -29,8 +31,12 @@ def build_problems(case: Case, seed: int) -> list[Problem]:
         if case.source is not None:
             return list(_from_source(case, case.source, rng))
         pattern, params = op.patterns[case.pattern], case.params
+        if params.sampled:
+            small = shortened(op, params, case.pattern)
+            sample = Problem(op, small, _complete(op, small, pattern.first_call(small, rng)), pattern.dense)
+            return [sample if small == params else replace(sample, driver=copies_of(sample, params, rng))]
         built = pattern.build(params, rng)
-    calls = [built] if isinstance(built, Mapping) else built
+    calls = [built] if isinstance(built, Mapping) else built[: 1 if params.call_sequence else None]
     titles = [f"call {index + 1} of {len(calls)}" if len(calls) > 1 else "" for index in range(len(calls))]
     return [
         Problem(op, params, _complete(op, params, tensors), pattern.dense, title, pattern.examiner)

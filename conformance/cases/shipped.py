@@ -8,7 +8,7 @@ from pathlib import Path
 from conformance.backends import BUILT_IN
 from conformance.cases.case import Case
 from conformance.cases.claims import BackendInfo
-from conformance.cases.suites import add_case, load_suite
+from conformance.cases.suites import Suite, add_case, read_suite
 from conformance.errors import InputError
 from conformance.files.document import Document
 from conformance.files.known_failures.files import Entry, matches_any, read_known_failures
@@ -54,18 +54,25 @@ def suite_files(paths: Iterable[Path]) -> Iterator[Path]:
 
 
 def load_cases(paths: Iterable[Path] = ()) -> list[Case]:
-    """The cases of all profiles in `paths`, or in the shipped suites if there are none."""
+    """Those of `read_suites` that hang on no method."""
+    return read_suites(paths).cases
+
+
+def read_suites(paths: Iterable[Path] = ()) -> Suite:
+    """All that is in `paths`, or in the shipped suites if there are none."""
     cases: dict[str, Case] = {}
-    mistakes = []
+    fits, mistakes = [], []
     for file in list(suite_files(paths)) or shipped_files():
         try:
-            for case in load_suite(file):
+            suite = read_suite(file)
+            fits += suite.fits
+            for case in suite.cases:
                 add_case(cases, case)
         except InputError as error:
             mistakes.append(str(error))
     if mistakes:
         raise InputError("\n".join(mistakes))
-    return list(cases.values())
+    return Suite(list(cases.values()), fits)
 
 
 def built_in_entries(backends: Iterable[BackendInfo]) -> list[Entry]:

@@ -28,6 +28,11 @@ class EntryModel(Strict):
     each: Annotated[list[dict[str, Any]], BeforeValidator(listed)] = Field(
         [{}], min_length=1, description="Further grids, each crossed with `grid`."
     )
+    fit: Texts | None = Field(
+        None,
+        min_length=1,
+        description="In place of a grid: `all`, or the kinds of case to fit to each method's claims.",
+    )
     source: SourceModel | None = None
     reference: Text = Field(JUDGE, description="The library to agree with.")
     requires: Texts | None = Field(None, min_length=1, description="Hardware and software, such as `sm>=89`.")

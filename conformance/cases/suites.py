@@ -3,39 +3,50 @@
 import itertools
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 from conformance.cases.case import PROFILES, Case, Source
+from conformance.cases.fitting import KINDS, Fit, can_fit
+from conformance.cases.limits import objections
 from conformance.cases.suite_model import EntryModel, SuiteModel
 from conformance.errors import InputError, suggest
 from conformance.files.document import Document, Location, listed
 from conformance.files.tensors.reading import matching_names, tensor_headers
 from conformance.gating import requires
 from conformance.op import Op
-from conformance.op.signature import Signature
 from conformance.ops import get_op
+from conformance.ops.registry import added_ops
 from conformance.references import JUDGE, LIBRARIES
 
 MOST_CASES = 200_000
-MOST_ELEMENTS = 1 << 36
-MOST_REPEATS = 10_000
+EXTENSIONS = "extensions"
 
 _T = TypeVar("_T")
 _Axes = dict[str, list[Any]]
 
 
+@dataclass(frozen=True)
+class Suite:
+    """The cases of all profiles, and the entries whose cases hang on a method's claims."""
+
+    cases: list[Case]
+    fits: list[Fit]
+
+
 def load_suite(path: Path) -> list[Case]:
-    """The cases of all profiles. One that is declared twice keeps its smallest profile."""
+    """The cases that hang on no method."""
+    return read_suite(path).cases
+
+
+def read_suite(path: Path) -> Suite:
+    """A case that is declared twice keeps its smallest profile."""
     document = Document.read(path)
     suite = document.validate(SuiteModel, document.data)
-    blocks = [
-        block
-        for location, entry in document.entries("cases", EntryModel)
-        for block in _Entry(document, location, entry, suite.suite if suite else "").blocks()
-    ]
+    entries = [_Entry(document, *each, suite.suite if suite else "") for each in document.entries("cases", EntryModel)]
+    blocks = [block for entry in entries if entry.entry.fit is None for block in entry.blocks()]
     total = 0
     for block in blocks:
         total += block.size
@@ -47,8 +58,9 @@ def load_suite(path: Path) -> list[Case]:
     for block in blocks:
         for case in block.cases():
             block.entry.attempt(("source",), add_case, cases, case)
+    fits = [fit for entry in entries if entry.entry.fit is not None for fit in entry.fits(cases.values())]
     document.finish()
-    return list(cases.values())
+    return Suite(list(cases.values()), fits)
 
 
 def add_case(cases: dict[str, Case], case: Case) -> bool:
@@ -71,20 +83,9 @@ def make_case(op_name: str, pattern: str = "normal", **values: Any) -> Case:
         raise InputError(f"{op.name} has no parameter {name!r}; {suggest(name, op.parameters)}")
     parsed = {name: param.parse(values.get(name, param.default)) for name, param in op.parameters.items()}
     case = Case(op.name, parsed, _named("input", pattern, list(op.patterns)))
-    for _, objection in _objections(op, case.params, case.pattern):
+    for _, objection in objections(op, case.params, case.pattern):
         raise InputError(objection)
     return case
-
-
-def _objections(op: Op, params: Signature, pattern: str) -> list[tuple[str, str]]:
-    if found := list(op.objections(params, pattern)):
-        return found
-    if (params.repeat or 0) > MOST_REPEATS:
-        return [("repeat", f"repeat is over the limit of {MOST_REPEATS:,}")]
-    if (elements := op.elements(params)) > MOST_ELEMENTS:
-        size = f"about 2^{math.log2(elements):.0f} elements"
-        return [("", f"a tensor would have {size}, over the limit of 2^{MOST_ELEMENTS.bit_length() - 1}")]
-    return []
 
 
 def _named(what: str, name: str, valid: Sequence[str]) -> str:
@@ -125,10 +126,10 @@ class _Block:
             values = dict(zip(self.axes, combination, strict=True))
             # Where no input is valid, the grid's own mistakes are still shown.
             for pattern, source in self.inputs or [("", None)]:
-                objections = _objections(self.op, self.op.signature(**values), pattern)
-                for name, objection in objections:
+                found = objections(self.op, self.op.signature(**values), pattern)
+                for name, objection in found:
                     self.entry.complain(self.places.get(name, ("grid",)), objection)
-                if self.inputs and not objections:
+                if self.inputs and not found:
                     yield Case(self.op.name, values, pattern, source, **self.shared)
 
 
@@ -149,6 +150,26 @@ class _Entry:
         except InputError as error:
             self.complain(where, str(error))
             return []
+
+    def fits(self, cases: Collection[Case]) -> Iterator[Fit]:
+        entry, kinds = self.entry, ["all", *KINDS]
+        for name in sorted(entry.model_fields_set - {"op", "fit", "profile"}):
+            self.complain((name,), f"{name} does not go with fit, whose cases follow from each method's claims")
+        asked = [
+            kind for name in entry.fit or () for kind in self.attempt(("fit",), _named, "kind to fit", name, kinds)
+        ]
+        profile = next(iter(self.attempt(("profile",), _named, "profile", entry.profile, PROFILES)), PROFILES[0])
+        place: dict[str, Any] = {"suite": self.suite, "file": str(self.document.path)}
+        place |= {"profile": profile, "line": self.document.line(self.location)}
+        for name in map(str.lower, entry.op):
+            for op in filter(can_fit, added_ops()) if name == EXTENSIONS else self.attempt(("op",), get_op, name):
+                if not can_fit(op):
+                    self.complain(("op",), f"{op.name} has no signature of tensors, so no case can be fitted to it")
+                    continue
+                own = (case for case in cases if case.op_name == op.name and case.profile == PROFILES[0])
+                examples = [case for case in own if not (case.source or case.requires) and case.reference == JUDGE]
+                like = Case(op.name, dict.fromkeys(op.parameters), **place)
+                yield Fit(like, tuple(KINDS if "all" in asked else asked), examples)
 
     def blocks(self) -> Iterator[_Block]:
         entry = self.entry

@@ -1,7 +1,6 @@
 """The commands that show what there is: `env`, `list` and `schema`."""
 
 import json
-from collections import Counter
 from pathlib import Path
 from typing import Annotated
 
@@ -45,7 +44,9 @@ def list_cases(
     suites: Annotated[
         list[Path] | None, typer.Argument(help="Suite files or folders; the shipped ones if none.")
     ] = None,
-    backend: Annotated[list[str] | None, typer.Option(help="Also show what this backend claims here.")] = None,
+    backend: Annotated[
+        list[str] | None, typer.Option(help="Show what this backend claims here, with its fitted cases.")
+    ] = None,
     op: Annotated[list[str] | None, typer.Option(help="Only this op.")] = None,
     profile: Annotated[str, typer.Option(help="quick, standard or full.")] = "quick",
     ids: Annotated[bool, typer.Option("--ids", help="Print every case's id.")] = False,
@@ -53,14 +54,12 @@ def list_cases(
     extend: Extend = None,
 ) -> None:
     """List the suites, their ops and their cases, without running any."""
-    from rich.text import Text
-
-    from conformance.cases import PROFILES, load_cases, tasks_of
+    from conformance.cases import PROFILES, each_once, fitted_tasks, read_suites, tasks_of
+    from conformance.cli.listing import claimed_counts, suite_counts
     from conformance.executors.gate import Gate
     from conformance.executors.pool import Pool
     from conformance.ops import all_ops, get_op
     from conformance.reports.signatures import signature_text
-    from conformance.reports.terminal import plain_table, render
 
     if profile not in PROFILES:
         raise InputError(f"there is no profile {profile!r}; {suggest(profile, PROFILES)}")
@@ -68,28 +67,22 @@ def list_cases(
     if signatures:
         typer.echo("\n\n".join(signature_text(each) for name, each in all_ops().items() if name in (ops or [name])))
         return
-    cases = [case for case in load_cases(suites or []) if not ops or case.op_name in ops]
+    suite = read_suites(suites or [])
+    cases = [case for case in suite.cases if case.op_name in (ops or [case.op_name])]
+    fits = [fit for fit in suite.fits if fit.like.op_name in (ops or [fit.like.op_name])]
     chosen = [case for case in cases if case.in_profile(profile)]
-    if ids:
-        typer.echo("\n".join(case.id for case in chosen))
-    elif not backend:
-        table = plain_table("suite", "op", *PROFILES)
-        counts = Counter((c.suite, c.op_name, name) for c in cases for name in PROFILES if c.in_profile(name))
-        for suite, name in dict.fromkeys((case.suite, case.op_name) for case in cases):
-            table.add_row(Text(suite), name, *(str(counts[suite, name, each]) for each in PROFILES))
-        typer.echo(render(table), nl=False)
-    else:
-        rows: Counter[tuple[str, ...]] = Counter()
-        with Pool() as pool:
-            gate, backends = Gate(pool), pool.inspect(backend)
-            for task in (task for case in chosen for task in tasks_of(case, backends)):
-                unmet = gate.before_start(task) if task.method else None
-                state = "unsupported" if task.method is None else unmet.status if unmet else "claimed"
-                rows[task.backend.name, task.case.op_name, state, unmet.reason if unmet else task.unsupported] += 1
-        table = plain_table("backend", "op", "status", "cases", "reason")
-        for (*names, reason), count in sorted(rows.items()):
-            table.add_row(*map(Text, names), str(count), Text(reason))
-        typer.echo(render(table), nl=False)
+    if not backend:
+        typer.echo("\n".join(case.id for case in chosen) if ids else suite_counts(cases, fits))
+        return
+    with Pool() as pool:
+        gate, backends = Gate(pool), pool.inspect(backend)
+        tasks = [task for case in chosen for task in tasks_of(case, backends)]
+        tasks += (task for fit in fits for task in fitted_tasks(fit, backends, profile))
+        tasks = list(each_once(tasks, set()))
+        if ids:
+            typer.echo("\n".join(dict.fromkeys(task.case.id for task in tasks if not task.unreachable)))
+        else:
+            typer.echo(claimed_counts(tasks, backends, gate, ops))
 
 
 def schema(

@@ -38,8 +38,9 @@ def merge(
 ) -> None:
     """Join the results of shards, and judge the whole run. Exits 1 if it fails, or if shards are missing or clash."""
     from conformance.files.results import FAILING, is_required_skip, objections, read_results, write_results
+    from conformance.reports.coverage import Coverage
     from conformance.reports.merging import merge_results
-    from conformance.reports.terminal import render, summary_table
+    from conformance.reports.terminal import summary
 
     refuse_overwrite(out, shards)
     merged = merge_results({str(path): read_results(path) for path in shards})
@@ -53,7 +54,7 @@ def merge(
         )
     if skipped := [case for case in cases if is_required_skip(case, environment["require"])]:
         reasons.append(f"--require asks for {counted(len(skipped), 'skipped case')}, such as {skipped[0].id}")
-    typer.echo(render(summary_table(cases)), nl=False)
+    typer.echo(summary(cases, merged.results.backends, Coverage(cases)), nl=False)
     typer.echo(f"wrote {out}: {counted(len(cases), 'case')} from {counted(len(set(shards)), 'file')}")
     for reason in reasons:
         typer.secho(f"FAILED: {one_line(reason)}", fg="red", bold=True)

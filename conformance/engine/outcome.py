@@ -19,6 +19,7 @@ class Outcome:
 
     Attributes:
         cause: Where the harness is at fault or gave up, what the tasks that share that have in common.
+        kernels: The GPU kernels that the method launched.
     """
 
     task: Task
@@ -26,6 +27,7 @@ class Outcome:
     verdict: Verdict
     problem: Problem | None = None
     cause: str = ""
+    kernels: tuple[str, ...] = ()
 
     @classmethod
     def undecided(cls, task: Task, status: Status, reason: str, cause: str = "") -> "Outcome":

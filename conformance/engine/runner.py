@@ -2,6 +2,7 @@
 
 import time
 import traceback
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -10,18 +11,22 @@ from typing import Any, TypeVar
 
 from conformance.api import Unavailable
 from conformance.cases import BackendInfo, Case, Declined, Task, build_problems
+from conformance.cases.earlier import sequel_of
 from conformance.diagnosis.examine import examine
 from conformance.engine.outcome import Outcome
 from conformance.engine.patience import Patience
 from conformance.engine.scheduler import BATCH_CASES, BATCH_ELEMENTS, weight
+from conformance.engine.session import Session
 from conformance.errors import InputError
 from conformance.executors.discovery import REFERENCE_PREFIX
 from conformance.executors.executor import START_SECONDS, Executor, Started
 from conformance.executors.gate import Gate
 from conformance.executors.process import WorkerLost
 from conformance.files.results import CaseResult
+from conformance.judging.invariance import check_invariance
 from conformance.judging.standard import Standard, checked_outputs
-from conformance.op import Call, Outputs, Problem, Refuted, Reply, TooLarge, Verdict
+from conformance.op import Call, Finding, Outputs, Problem, Refuted, TooLarge, Verdict
+from conformance.op.signature import CALL_SEQUENCES
 from conformance.ops.models import ModelOp
 from conformance.references import JUDGE
 
@@ -43,22 +48,25 @@ class Runner:
         self, pool: Executor, seed: int = 0, case_timeout: float = CASE_TIMEOUT, keep: int = BATCH_CASES
     ) -> None:
         self.pool, self.seed, self.case_timeout, self.keep = pool, seed, case_timeout, keep
-        self.gate = Gate(pool)
+        self.gate = Gate(pool, case_timeout)
         self.descriptions: dict[str, dict[str, Any]] = {}
         self.backend_facts: dict[str, dict[str, Any]] = {}
         self._patience = Patience()
+        self._launched: defaultdict[object, set[str]] = defaultdict(set)
         self._recent: dict[str, tuple[int, list[Problem]]] = {}
 
     def run(self, task: Task, *, patient: bool = False) -> CaseResult:
         """If `patient`, it runs even on a backend that was given up on, and its crash is not held against that."""
         started = time.perf_counter()
-        if not patient and (reason := self._patience.exhausted(task)) and not self.gate.before_start(task):
+        if not patient and (reason := self._patience.exhausted(task)) and not self.gate.declines(task):
             outcome = Outcome.undecided(task, "not_run", reason, cause=reason)
         else:
             outcome = self.examine(task)
         if not patient:
             self._patience.note(task, outcome.status)
-        result = outcome.result(self.seed)
+        result, launched = outcome.result(self.seed), self._launched[task.key[1:], task.case.op_name]
+        result.kernels = [name for name in outcome.kernels if name not in launched or not outcome.passed]
+        launched.update(outcome.kernels)
         result.seconds = round(time.perf_counter() - started, 4)
         return result
 
@@ -90,12 +98,15 @@ class Runner:
         """Start the task's backend, and give its method's key. Raises `Declined` if it is not to run here."""
         if task.method is None:
             raise Declined("unsupported", task.unsupported)
+        if reason := self.gate.unreachable(task):
+            raise Declined("not_run", reason)
         if unmet := self.gate.before_start(task) or self.gate.after_start(task, self._start(task.backend).facts):
             raise Declined(unmet.status, unmet.reason)
         return task.method.key
 
-    def session(self, task: Task) -> "Session":
-        return Session(self._start(task.backend), task.method.key if task.method else 0, self.case_timeout)
+    def session(self, task: Task) -> Session:
+        key, traced = task.method.key if task.method else 0, task.backend.device.startswith("cuda")
+        return Session(self._start(task.backend), key, self.case_timeout, traced)
 
     def _start(self, backend: BackendInfo) -> Started:
         started = self.pool.start(backend.spec)
@@ -118,13 +129,41 @@ class Runner:
 
             problems = [located(problem, Path(case.file).parent) for problem in problems]
         # Real tensors bring their own shapes, and a checkpoint its own method.
-        if not (claimed := [problem for problem in problems if not method.refusal(problem.params)]):
+        if not (claimed := [each for each in problems if case.params.sampled or not method.refusal(each.params)]):
             raise Declined("unsupported", str(method.refusal(problems[0].params)))
         standards = [Standard(method.numerics, case.tolerances, self._library_outputs(case, each)) for each in claimed]
+        if case.params.call_sequence:
+            claimed = [replace(problem, driver=sequel_of(case, method, self.seed)) for problem in claimed]
+        outcome = self._examine_each(task, claimed, standards, explain)
+        if outcome.status == "unsupported" and case.params.call_sequence:
+            self.pool.stop(task.backend.spec, gently=False)  # a capture that fails may leave the device in any state
+        if explain and outcome.status == "failed" and outcome.problem and outcome.problem.driver:
+            return self._without_driver(outcome, outcome.problem, standards[0])
+        return outcome
+
+    def _without_driver(self, failure: Outcome, problem: Problem, standard: Standard) -> Outcome:
+        """The diagnosis of the plain call in a fresh worker, if that fails too; or else what it takes to fail."""
+        task, plain = failure.task, replace(problem, driver=None)
+        if task.method is None or task.method.refusal(plain.params):
+            return failure
+        self.pool.stop(task.backend.spec, gently=False)
+        if (alone := self._examine_each(task, [plain], [standard], explain=True)).status == "failed":
+            return alone
+        sizes = ", ".join(
+            f"{name} = {size}" for name, size in vars(plain.params).items() if size != task.case.values[name]
+        )
+        kind = f"wrong only {CALL_SEQUENCES.get(plain.params.call_sequence or '', 'at full size')}"
+        text = f"{kind}: it passes the sample of {sizes}, to which the places below refer" if sizes else kind
+        finding = Finding(kind, text, cause=not sizes, between_calls=True)
+        return replace(failure, verdict=replace(failure.verdict, findings=[finding, *failure.verdict.findings]))
+
+    def _examine_each(
+        self, task: Task, problems: Sequence[Problem], standards: Sequence[Standard], explain: bool
+    ) -> Outcome:
         session, outcomes = self.session(task), list[Outcome]()
         session.hook("before_case")
-        for problem, standard in zip(claimed, standards, strict=True):
-            check = partial(examine, problem, session.call, standard, relations=not outcomes, explain=explain)
+        for problem, standard in zip(problems, standards, strict=True):
+            check = partial(_verdict, task, problem, session, standard, not outcomes, explain)
             if isinstance(verdict := self.attempt(task, check), Outcome):
                 return replace(verdict, problem=problem)
             outcomes.append(Outcome(task, "passed" if verdict.measure.passed else "failed", verdict, problem))
@@ -133,7 +172,7 @@ class Runner:
         session.hook("after_case")
         if session.overran:
             self.pool.stop(task.backend.spec, gently=False)
-        return max(outcomes, key=lambda outcome: outcome.verdict.measure.share)
+        return replace(max(outcomes, key=lambda outcome: outcome.verdict.measure.share), kernels=session.kernels or ())
 
     def problems(self, case: Case) -> list[Problem]:
         if case.id not in self._recent:
@@ -166,38 +205,9 @@ class Runner:
         return problem.once(spec, compute)
 
 
-class Session:
-    """Requests to a worker that share one case's allowance of time. The harness's own work is not counted.
-
-    Attributes:
-        overran: The backend wrote outside a tensor, and may have reached more than the guard.
-    """
-
-    def __init__(self, started: Started, key: int, seconds: float) -> None:
-        self._started, self._key, self._seconds, self._left = started, key, seconds, seconds
-        self.overran = False
-        started.worker.forget_output()
-
-    def hook(self, name: str) -> None:
-        if name in self._started.hooks:
-            self._request("hook", name)
-
-    def call(self, call: Call) -> Reply:
-        reply: Reply = self._request("call", self._key, call)
-        self.overran |= reply.overran
-        return reply
-
-    def apply(self, function: Callable[..., _T], *arguments: Any) -> _T:
-        """`function(host, *arguments)`, next to the device."""
-        return self._request("apply", function, *arguments)
-
-    def _request(self, name: str, *arguments: Any) -> Any:
-        started = time.monotonic()
-        try:
-            return self._started.worker.request(name, *arguments, timeout=max(self._left, 0.0))
-        except WorkerLost as lost:
-            if lost.status == "timeout":
-                lost.cause = f"gave no answer within {self._seconds:g} s"
-            raise
-        finally:
-            self._left -= time.monotonic() - started
+def _verdict(task: Task, problem: Problem, session: Session, standard: Standard, first: bool, explain: bool) -> Verdict:
+    """Relations and batch invariance are checked on a case's `first` problem."""
+    verdict = examine(problem, session.call, standard, relations=first, explain=explain and problem.driver is None)
+    if (method := task.method) and method.numerics.batch_invariant and first and verdict.measure.passed:
+        return check_invariance(problem, session.call, lambda p: not method.refusal(p)) or verdict
+    return verdict

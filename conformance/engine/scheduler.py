@@ -69,7 +69,7 @@ class Scheduler:
 
 def weight(case: Case) -> int:
     """About how many elements a case keeps in memory. Real tensors are taken to be large."""
-    return BATCH_ELEMENTS if case.source else case.op.elements(case.params)
+    return BATCH_ELEMENTS if case.source else case.op.elements(case.judged)
 
 
 def in_batches(items: Sequence[_T], task: Callable[[_T], Task], max_alive: int) -> Iterator[list[_T]]:

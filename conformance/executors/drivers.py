@@ -6,18 +6,21 @@ import contextlib
 import os
 import resource
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import psutil
 import torch
 from filelock import FileLock
 
+from conformance.executors.copies import repeated
+from conformance.executors.devices import is_out_of_memory
 from conformance.executors.guards import Arena
-from conformance.executors.tensors import as_integers, to_numpy
+from conformance.executors.tensors import as_integers, to_numpy, to_torch
 from conformance.gating.hardware import GIB, usable_memory
-from conformance.op import Call, OutOfMemory, Refuted, Reply, Sweep, Tiling, TooLarge
+from conformance.op import Call, Copies, OutOfMemory, Refuted, Reply, Sweep, Tiling, TooLarge
 
 if TYPE_CHECKING:
     from conformance.executors.host import Host
@@ -82,6 +85,27 @@ def _odd_tiles(outputs: list[torch.Tensor], count: int, axes: tuple[int, ...]) -
     ordered = sorted(odd)
     spread = ordered[:: max(len(ordered) // _MOST_ODD_TILES, 1)] + ordered[-1:]
     return [(index, tuple(to_numpy(output[index]).copy() for output in outputs)) for index in sorted({0, *spread})]
+
+
+def at_full_size(host: Host, call: Call, arena: Arena) -> dict[str, Any]:
+    """A call's guarded arguments, repeated if they are a sample."""
+    if not isinstance(call.driver, Copies):
+        return host.placed(call, arena)
+    arrays = {name: value for name, value in call.arguments.items() if isinstance(value, np.ndarray)}
+    sample = {name: to_torch(array).to(host.device) for name, array in arrays.items()}
+    full = sample | repeated(sample, call.driver.repetitions)
+    return {**call.arguments, **{name: arena.place(name, full.pop(name)) for name in arrays}}
+
+
+def alone(device: torch.device, step: Callable[[], Reply]) -> Reply:
+    """For a call that may fill the device. Memory that runs out there is no fault of the backend."""
+    with _memory(device) as free:
+        try:
+            return step()
+        except (OutOfMemory, MemoryError, RuntimeError) as error:
+            if not (isinstance(error, OutOfMemory) or is_out_of_memory(error)):
+                raise
+        raise TooLarge(f"needs more than the {free / GIB:.0f} GiB of memory that are free")
 
 
 @contextlib.contextmanager

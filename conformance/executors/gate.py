@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from conformance.cases import Task
+from conformance.cases.sample import stored_bytes
 from conformance.executors.executor import Executor
 from conformance.executors.process import WorkerLost
 from conformance.files import hub
@@ -13,32 +14,61 @@ from conformance.gating.hardware import GIB, lacking_memory
 from conformance.gating.requires import Unmet
 
 # An input, the copy that shows whether it was changed, and an output.
-_DEVICE_BYTES_PER_ELEMENT = 8
+_DEVICE_BYTES_PER_ELEMENT, _COPIES = 8, 3
+# What a plain CPU kernel gets through in a second, and how far under the timeout an optional case must then stay.
+_CPU_FLOPS, _CPU_ELEMENTS = 1e11, 1e8
+_TIMEOUT_MARGIN, _LEAST_SECONDS = 150, 2.0
 
 
 class Gate:
     """Hardware is judged before a backend is started, so that its missing library is not blamed."""
 
-    def __init__(self, pool: Executor) -> None:
-        self._pool = pool
+    def __init__(self, pool: Executor, case_timeout: float = 0.0) -> None:
+        self._pool, self._seconds = pool, max(case_timeout / _TIMEOUT_MARGIN, _LEAST_SECONDS)
         self._symbols: dict[str, str | None] = {}
 
     @cached_property
     def facts(self) -> dict[str, Any]:
         return self._pool.machine.facts()
 
+    def unreachable(self, task: Task) -> str | None:
+        """Why the task's method can have no case here, although its backend can run."""
+        reason = task.unreachable
+        if task.is_least and not self.unmet(_requirements(task)) and (lacking := self._lacking_memory(task)):
+            reason = f"the least shape that it claims {lacking}"
+        return f"no case can reach {task.key[2]}: {reason}" if reason else None
+
+    def declines(self, task: Task) -> bool:
+        return bool(self.unreachable(task) or self.before_start(task))
+
     def before_start(self, task: Task) -> Unmet | None:
         if task.backend.device.startswith("cuda") and not self.facts["gpus"]:
             return Unmet("gated", f"{task.backend.name} needs a GPU, and torch finds none")
-        case = task.case
-        examines_itself = not case.source and case.op.patterns[case.pattern].examiner  # and so gates itself
-        elements = 0 if examines_itself else case.op.elements(case.params)
-        if reason := lacking_memory(elements, self.facts["memory"]):
+        if reason := self._lacking_memory(task) or self._lacking_time(task):
             return Unmet("gated", reason)
-        needed, have = elements * _DEVICE_BYTES_PER_ELEMENT, self.facts.get("gpu_memory", 0)
-        if task.backend.device.startswith("cuda") and needed > have:
-            return Unmet("gated", f"needs about {needed / GIB:.0f} GiB on the GPU; here there are {have / GIB:.0f}")
         return None if task.backend.has_facts else self.unmet(_requirements(task))
+
+    def _lacking_memory(self, task: Task) -> str | None:
+        case, p, on_gpu = task.case, task.case.params, task.backend.device.startswith("cuda")
+        if not case.source and case.op.patterns[case.pattern].examiner:
+            return None  # it gates itself
+        if reason := lacking_memory(case.op.elements(case.judged), self.facts["memory"]):
+            return reason
+        needed = _COPIES * stored_bytes(p) if p.sampled else _DEVICE_BYTES_PER_ELEMENT * case.op.elements(p)
+        have = self.facts.get("gpu_memory" if on_gpu else "memory")
+        if have and needed > have:
+            return f"needs about {needed / GIB:.0f} GiB{' on the GPU' * on_gpu}; here there are {have / GIB:.0f}"
+        return None
+
+    def _lacking_time(self, task: Task) -> str | None:
+        """An estimate from the work, and no measurement, so that two runs agree."""
+        if not task.case.optional or task.backend.device != "cpu" or task.backend.staged:
+            return None
+        p = task.case.params
+        seconds = p.flops() / _CPU_FLOPS + sum(tensor.elements(p.size_of) for tensor in p.tensors) / _CPU_ELEMENTS
+        if seconds <= self._seconds:
+            return None
+        return f"would take over {self._seconds:g} s on a CPU; a greater --case-timeout admits more"
 
     def after_start(self, task: Task, backend_facts: Mapping[str, Any]) -> Unmet | None:
         return self.unmet(_requirements(task), backend_facts) if task.backend.has_facts else None

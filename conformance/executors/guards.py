@@ -3,17 +3,19 @@
 import contextlib
 import ctypes
 import math
+import mmap
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from conformance.executors.tensors import as_integers, integers_of, torch_dtype
+from conformance.executors.tensors import as_integers, to_torch
 from conformance.formats import Array
-from conformance.op import POISONS
+from conformance.op import POISONS, TooLarge
 
 # A band is a few rows long, so that a tile which overhangs its tensor lands inside it.
 _LEAST_BAND, _MOST_BAND, _ALIGNMENT = 1 << 12, 1 << 20, 512
@@ -21,7 +23,8 @@ _LEAST_BAND, _MOST_BAND, _ALIGNMENT = 1 << 12, 1 << 20, 512
 _MOST_HELD_BYTES, _MOST_HELD = 1 << 28, 256
 _UNINITIALIZED = {torch.empty, torch.empty_like, torch.empty_strided, torch.Tensor.new_empty}
 _FILLED = {torch.zeros, torch.zeros_like, torch.Tensor.new_zeros, torch.full, torch.full_like, torch.Tensor.new_full}
-_M_PERTURB = -6
+_FAR = 1 << 32
+_M_PERTURB, _MAP_NORESERVE = -6, 0x4000
 _mallopt = getattr(ctypes.CDLL(None), "mallopt", lambda *_: 0)
 
 
@@ -53,15 +56,24 @@ class Arena(TorchFunctionMode):
         self._buffers: list[_Guarded] = []
         self._held = 0
 
-    def place(self, name: str, array: Array, layout: str | None = None) -> torch.Tensor:
+    def place(self, name: str, array: Array | torch.Tensor, layout: str | None = None) -> torch.Tensor:
         """An input on the device, laid out as asked, with poison around it and in its gaps."""
-        strides, offset = _layout(array.shape, array.itemsize, layout)
-        tensor, guarded = self._allocate(array.shape, strides, offset, torch_dtype(array.dtype), self.device)
-        as_integers(tensor).copy_(integers_of(array))
+        source = to_torch(array) if isinstance(array, np.ndarray) else array
+        if layout == "far" and source.ndim > 1 and source.numel() and name not in self.in_place:
+            tensor, guarded = self._far_apart(source.shape, source.dtype)
+        else:
+            strides, offset = _layout(source.shape, source.itemsize, layout)
+            tensor, guarded = self._allocate(source.shape, strides, offset, source.dtype, self.device)
+        as_integers(tensor).copy_(as_integers(source))
         guarded.name, guarded.before = name, guarded.raw.clone()
         guarded.written = as_integers(tensor) if name in self.in_place else None
         self._inputs.append(guarded)
         return tensor
+
+    def remember(self) -> None:
+        """Take what the inputs now hold for what they must keep."""
+        for guarded in self._inputs:
+            guarded.before = guarded.raw.clone()
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype, like: torch.Tensor | None = None) -> torch.Tensor:
         """A poisoned buffer, with the strides and the device of `like` if that is given."""
@@ -80,11 +92,25 @@ class Arena(TorchFunctionMode):
         )
         band = -(-min(max(16 * size * max(strides, default=1), _LEAST_BAND), _MOST_BAND) // _ALIGNMENT) * _ALIGNMENT
         start, stop = band + offset * size, band + (offset + span) * size
-        byte = 0x80 if self.poison == "nan" and "fnuz" in str(dtype) else POISONS[self.poison]
+        byte = self._byte(dtype)
         with torch._C.DisableTorchFunction():
             raw = torch.full((-(-stop // 8) * 8 + band,), byte, dtype=torch.uint8, device=device)
             tensor = raw.view(dtype).as_strided(tuple(shape), tuple(strides), start // size)
         return tensor, _Guarded(raw, start, stop, byte, weakref.ref(tensor), tuple(shape))
+
+    def _far_apart(self, shape: Sequence[int], dtype: torch.dtype) -> tuple[torch.Tensor, _Guarded]:
+        """Rows whose offsets reach 2^31 and 2^32. Only they and their bands are touched, and stand for its memory."""
+        size, strides = dtype.itemsize, _layout(shape, dtype.itemsize, None)[0]
+        stop = _LEAST_BAND + strides[0] * size
+        width = -(-(stop + _LEAST_BAND) // _ALIGNMENT) * _ALIGNMENT
+        strides[0] = max(-(-_FAR // max(shape[0] - 1, 2) // _ALIGNMENT) * _ALIGNMENT, width)
+        raw = _untouched((shape[0] - 1) * strides[0] * size + width, self.device)
+        rows = raw.as_strided((shape[0], width), (strides[0] * size, 1)).fill_(self._byte(dtype))
+        tensor = raw.view(dtype).as_strided(tuple(shape), tuple(strides), _LEAST_BAND // size)
+        return tensor, _Guarded(rows, _LEAST_BAND, stop, self._byte(dtype), weakref.ref(tensor), tuple(shape))
+
+    def _byte(self, dtype: torch.dtype) -> int:
+        return 0x80 if self.poison == "nan" and "fnuz" in str(dtype) else POISONS[self.poison]
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -104,7 +130,7 @@ class Arena(TorchFunctionMode):
             and type(tensor) is torch.Tensor
             and tensor.layout is torch.strided
             and tensor.device.type in ("cpu", self.device.type)
-            and tensor.numel() > 0
+            and 0 < tensor.untyped_storage().nbytes() < _FAR // 2
             and tensor.element_size() <= 8
             and not (tensor.requires_grad or tensor.dtype is torch.bool or tensor.is_quantized)
             and not (kwargs.get("out") is not None or kwargs.get("pin_memory"))
@@ -119,7 +145,7 @@ class Arena(TorchFunctionMode):
             if (new := guarded.written) is not None:  # its elements may change, but not the gaps between them
                 guarded.before.view(new.dtype).as_strided(new.shape, new.stride(), new.storage_offset()).copy_(new)
             if not _same(guarded.raw, guarded.before):
-                inside = slice(guarded.start, guarded.stop)
+                inside = (..., slice(guarded.start, guarded.stop))
                 changed = new is None and not torch.equal(guarded.raw[inside], guarded.before[inside])
                 self.overran |= not changed
                 yield f"changed its input {guarded.name}" if changed else f"wrote outside its input {guarded.name}"
@@ -135,6 +161,16 @@ class Arena(TorchFunctionMode):
                     self.overran = True
                     yield f"wrote {side} its buffer"
                     yield f"{int((band != guarded.byte).sum())} bytes {side} a buffer of shape {list(guarded.shape)}"
+
+
+def _untouched(size: int, device: torch.device) -> torch.Tensor:
+    """Bytes that, on the host, take up no memory until they are written."""
+    try:
+        if device.type != "cpu":
+            return torch.empty(size, dtype=torch.uint8, device=device)
+        return torch.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE | _MAP_NORESERVE), dtype=torch.uint8)
+    except (OSError, torch.OutOfMemoryError):
+        raise TooLarge(f"rows that lie far apart need {size >> 30} GiB of addresses, which cannot be had") from None
 
 
 def _same(first: torch.Tensor, second: torch.Tensor) -> bool:

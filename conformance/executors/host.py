@@ -5,7 +5,7 @@ import functools
 import importlib
 import inspect
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,19 +15,22 @@ from torch.utils.dlpack import from_dlpack
 from conformance.api import Backend, Unavailable
 from conformance.cases import BackendInfo
 from conformance.errors import InputError
-from conformance.executors import drivers
+from conformance.executors import drivers, sequences
+from conformance.executors.copies import cut_back
 from conformance.executors.devices import is_out_of_memory
 from conformance.executors.discovery import find_backend
 from conformance.executors.guards import Arena, poisoned_malloc
 from conformance.executors.inspection import declarations, inspect_backend, named_arguments
+from conformance.executors.launches import launched_by
 from conformance.executors.tensors import array_dtype, to_numpy, to_torch, torch_dtype
 from conformance.files.modules import explain_failure, frames, summary
 from conformance.formats import Array
-from conformance.op import Arguments, Call, OutOfMemory, Refuted, Reply, Sweep, Tiling
+from conformance.op import Arguments, Call, Copies, OutOfMemory, Refuted, Reply, Sequel, Sweep, Tiling
 from conformance.ops import registry
 
 # Poisoning all that malloc gives out slows a large call, and a small one shows the same faults.
 _MOST_BYTES_FOR_MALLOC_POISON = 1 << 21
+_MOST_BYTES_SIDE_BY_SIDE = 1 << 28
 _signature = functools.lru_cache(maxsize=256)(named_arguments)
 
 
@@ -84,26 +87,45 @@ class Host:
             return drivers.tiled(self, key, call, call.driver)
         if isinstance(call.driver, Sweep):
             return drivers.sweep(self, key, call, call.driver)
-        if call.driver is not None:
+        if isinstance(call.driver, Sequel):
+            return sequences.follow(self, key, call, call.driver)
+        if callable(call.driver):
             return call.driver(self, key, call)
-        arena = Arena(call.poison, self.device, self._in_place(key))
-        run = self.prepared(key, self.placed(call, arena))
+
+        def step() -> Reply:
+            arena = Arena(call.poison, self.device, self.in_place(key))
+            return self.watched(key, call, arena, drivers.at_full_size(self, call, arena))
+
+        is_far = "far" in call.layouts.values() and self.device.type != "cpu"
+        is_large = call.driver is not None and call.driver.bytes > _MOST_BYTES_SIDE_BY_SIDE
+        return drivers.alone(self.device, step) if is_far or is_large else step()
+
+    def watched(self, key: int, call: Call, arena: Arena, arguments: Arguments) -> Reply:
+        """A call on `arguments` that lie in the `arena`, from which it also allocates."""
+        run = self.prepared(key, arguments)
         self.backend.conformance_allocate = lambda shape, dtype: self._own_kind(arena.empty(shape, torch_dtype(dtype)))
-        size = sum(value.nbytes for value in call.arguments.values() if isinstance(value, np.ndarray))
+        size = sum(value.nbytes for value in arguments.values() if torch.is_tensor(value))
         heap = poisoned_malloc(call.poison) if size <= _MOST_BYTES_FOR_MALLOC_POISON else contextlib.nullcontext()
         try:
             with heap, arena:
                 result = self.guarded("", run)
             self.synchronize()
             faults = tuple(arena.faults())
-            return Reply(self.outputs(result), faults, overran=arena.overran)
         finally:
             self.backend.conformance_allocate = None
+        results = cut_back(self._tensors(result), call.driver) if isinstance(call.driver, Copies) else [result]
+        outputs, *copies = map(self.outputs, results)
+        del result, results
+        kernels = launched_by(lambda: self.guarded("", run)) if call.traced and not faults else ()
+        return Reply(outputs, faults, overran=arena.overran, copies=tuple(copies), kernels=kernels)
 
     def run(self, key: int, arguments: Arguments) -> list[torch.Tensor]:
         """A plain call on tensors, whose outputs are left where they are."""
         result = self.guarded("", self.prepared(key, arguments))
         self.synchronize()
+        return self._tensors(result)
+
+    def _tensors(self, result: Any) -> list[torch.Tensor]:
         items = (item if isinstance(item, torch.Tensor | np.ndarray) else self._output(item) for item in _items(result))
         return [to_torch(item) if isinstance(item, np.ndarray) else item for item in items]
 
@@ -121,22 +143,27 @@ class Host:
         if (dtype := arguments.get("out_dtype")) is not None:
             dtype = torch_dtype(dtype)
             arguments["out_dtype"] = array_dtype(dtype) if self.backend.arrays == "numpy" else dtype
-        written = [arguments[name] for name in self._in_place(key) if arguments.get(name) is not None]
-        name, declaration = self.methods[key]
-        prepare = declaration.prepare
-        if isinstance(prepare, str):
-            prepare = getattr(self.backend, prepare)
-        elif prepare is not None and "self" in inspect.signature(prepare).parameters:
-            prepare = functools.partial(prepare, self.backend)
-        if callable(prepare):
+        written = [arguments[name] for name in self.in_place(key) if arguments.get(name) is not None]
+        if prepare := self._prepare(key):
             replaced = self.guarded("prepare", _bound(prepare, arguments))
             if not isinstance(replaced, Mapping):
                 raise Refuted("contract", "prepare returns no dict of arguments", f"got {type(replaced).__name__}")
             arguments = {**arguments, **replaced}
-        method = _bound(getattr(self.backend, name), arguments)
+        method = _bound(getattr(self.backend, self.methods[key][0]), arguments)
         return (lambda: [*(item for item in _items(method()) if item is not None), *written]) if written else method
 
-    def _in_place(self, key: int) -> tuple[str, ...]:
+    def _prepare(self, key: int) -> Callable[..., Any] | None:
+        prepare = self.methods[key][1].prepare
+        if isinstance(prepare, str):
+            return getattr(self.backend, prepare)
+        takes_self = prepare is not None and "self" in inspect.signature(prepare).parameters
+        return functools.partial(prepare, self.backend) if prepare and takes_self else prepare
+
+    def prepared_from(self, key: int, arguments: Arguments) -> Collection[str]:
+        """Those of the `arguments` that a method's `prepare` step is given."""
+        return _bound(prepare, arguments).keywords if (prepare := self._prepare(key)) else ()
+
+    def in_place(self, key: int) -> tuple[str, ...]:
         return registry.get_op(self.methods[key][1].op).signature.in_place
 
     def synchronize(self) -> None:
@@ -204,7 +231,7 @@ def _items(result: Any) -> list[Any]:
     return list(result) if isinstance(result, tuple | list) else [result]
 
 
-def _bound(function: Callable[..., Any], arguments: Arguments) -> Callable[[], Any]:
+def _bound(function: Callable[..., Any], arguments: Arguments) -> functools.partial[Any]:
     plain = getattr(function, "__func__", function)
     named, takes_all = _signature(plain) if inspect.isfunction(plain) else named_arguments(function)
     return functools.partial(function, **{key: value for key, value in arguments.items() if takes_all or key in named})

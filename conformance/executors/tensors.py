@@ -26,13 +26,9 @@ def as_integers(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def to_torch(array: Array) -> torch.Tensor:
-    return integers_of(array).view(torch_dtype(array.dtype))
-
-
-def integers_of(array: Array) -> torch.Tensor:
-    """`as_integers(to_torch(array))`, in fewer steps."""
     writable = array if array.flags.writeable else array.copy()
-    return torch.from_numpy(writable.view("uint8" if array.itemsize == 1 else f"int{8 * array.itemsize}"))
+    integers = torch.from_numpy(writable.view("uint8" if array.itemsize == 1 else f"int{8 * array.itemsize}"))
+    return integers.view(torch_dtype(array.dtype))
 
 
 def to_numpy(tensor: torch.Tensor) -> Array:

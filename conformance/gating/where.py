@@ -1,6 +1,7 @@
 """The `where` of a claim: integer arithmetic over an op's dimensions, walked and never run as Python."""
 
 import ast
+import contextlib
 import operator
 from collections.abc import Callable, Collection, Mapping
 from functools import lru_cache
@@ -16,7 +17,7 @@ _OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
     ast.NotIn: lambda item, items: item not in items, ast.Pow: lambda base, power: float(base) ** power,
 }  # fmt: skip
 _STRUCTURE = (ast.BoolOp, ast.And, ast.Or, ast.BinOp, ast.UnaryOp, ast.Compare, ast.Name, ast.Load, ast.Tuple, ast.List)
-_MOST_CHARACTERS = 400
+_MOST_CHARACTERS, _MOST_CONSTANTS = 400, 24
 
 
 @lru_cache(maxsize=1024)
@@ -42,6 +43,22 @@ def check(text: str, dimensions: Collection[str]) -> None:
 def holds(text: str, dimensions: Mapping[str, int | None]) -> bool:
     """Whether the condition holds. A part of it that needs an unset dimension restricts nothing."""
     return _holds(text, tuple((name, dimensions[name]) for name in _names(_tree(text))))
+
+
+def names(text: str) -> frozenset[str]:
+    """The dimensions that a condition names."""
+    return _names(_tree(text))
+
+
+def constants(text: str, name: str, dimensions: Mapping[str, int | None]) -> list[int]:
+    """The positive numbers that one dimension is compared or computed with, given those that are set."""
+    whole, found = _tree(text), set()
+    parts = whole.values if isinstance(whole, ast.BoolOp) else [whole]
+    for node in (node for part in parts if name in _names(part) for node in ast.walk(part)):
+        if isinstance(node, ast.Constant | ast.Name | ast.BinOp) and all(dimensions[each] for each in _names(node)):
+            with contextlib.suppress(ArithmeticError, TypeError):
+                found.add(int(_value(node, dimensions)))
+    return sorted(number for number in found if 0 < number < 1 << 62)[:_MOST_CONSTANTS]
 
 
 @lru_cache(maxsize=4096)

@@ -7,7 +7,7 @@ import numpy as np
 from conformance.bounds import Measure
 from conformance.judging.repeats import INTERMITTENT, VARYING, explain_difference
 from conformance.judging.standard import Judgement, Standard, checked_outputs, identical
-from conformance.op import Call, Caller, Finding, Outputs, Problem, Refuted, Relation, Verdict
+from conformance.op import Call, Caller, Finding, Outputs, Problem, Refuted, Relation, Reply, Verdict
 
 # Relations and the second poison cost further calls, so they are kept to problems up to this size.
 SMALL_ELEMENTS = 1 << 20
@@ -20,7 +20,10 @@ def run_checks(problem: Problem, caller: Caller, standard: Standard, *, relation
 
 def outputs_of(problem: Problem, caller: Caller, call: Call) -> Outputs:
     """Once the memory around them, and their shapes and dtypes, are found right."""
-    reply = caller(call)
+    return _sound_outputs(problem, caller(call))
+
+
+def _sound_outputs(problem: Problem, reply: Reply) -> Outputs:
     if reply.faults:
         raise Refuted("memory", reply.faults[0], "; ".join(reply.faults[1:]))
     return checked_outputs(problem, reply)
@@ -37,11 +40,15 @@ class _Examination:
 
     def run(self, relations: bool) -> Verdict:
         problem, op, first = self.problem, self.problem.op, self.problem.call
-        outputs = self.call(first)
+        reply = self.caller(first)
+        outputs = _sound_outputs(problem, reply)
         judgement = self.standard.judge(problem, outputs)
         if not judgement.passed:
             return _outside_limits(judgement, first, outputs)
-        small = op.elements(problem.params) <= SMALL_ELEMENTS
+        for copy in reply.copies:  # these gather the greatest errors, so they are no fair sample
+            if not (of_copy := replace(self.standard, statistical=False).judge(problem, copy)).passed:
+                return _outside_limits(of_copy, first, copy)
+        small = op.elements(problem.params) <= SMALL_ELEMENTS and problem.driver is None
         failure = self.check_repeats(first, outputs, problem.params.repeat or int(small))
         if failure is None and small and relations:
             failure = self.check_relations(first, outputs)
@@ -59,7 +66,7 @@ class _Examination:
                 return _outside_limits(judgement, call, again)
             if self.standard.numerics.deterministic:
                 findings = explain_difference(self.call, call, again) or [VARYING]
-                declaration = replace(self.standard.numerics, deterministic=False)
+                declaration = replace(self.standard.numerics, deterministic=False, batch_invariant=False)
                 findings.append(
                     Finding("looser", f"if that is intended, declare numerics={declaration!r}", advice=True)
                 )

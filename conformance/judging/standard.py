@@ -40,11 +40,13 @@ class Standard:
     Attributes:
         tolerances: A suite's own `atol`, `rtol` or `nmse`, on top of the derived limits.
         library: The outputs of the library that the case names as its reference.
+        statistical: Errors are also judged together, and not only one by one.
     """
 
     numerics: Numerics
     tolerances: Mapping[str, float] = field(default_factory=dict)
     library: Outputs | None = None
+    statistical: bool = True
 
     def judge(self, problem: Problem, outputs: Outputs) -> Judgement:
         """The first reading of the problem that passes, or else the first."""
@@ -75,7 +77,7 @@ class Standard:
         measures = []
         for expected, got in comparisons:
             measures.append(check_elements(expected, got))
-            if measures[-1].passed and problem.focus is None:
+            if measures[-1].passed and self.statistical and problem.focus is None:
                 measures += check_statistics(expected, got)
             measures += check_tolerances(expected, got, self.tolerances)
         return Judgement(problem, comparisons, measures)

@@ -11,8 +11,9 @@ from conformance.bounds import Expected
 from conformance.errors import InputError
 from conformance.files.tensors import Stored
 from conformance.formats import FLOAT_DTYPES, Array, float_format, load, store
-from conformance.op.calls import Arguments, Outputs
-from conformance.op.problem import Comparison, Hypothesis, Output, Pattern, Problem, Rng, S
+from conformance.op.batches import Rebatch, redrawn
+from conformance.op.calls import Arguments, Output, Outputs
+from conformance.op.problem import Comparison, Hypothesis, Pattern, Problem, Rng, S
 from conformance.op.relations import Relation
 from conformance.op.signature import Objections, Signature
 from conformance.op.signature.params import COMMON, Param
@@ -34,6 +35,8 @@ class Op(Generic[S]):
         variant: The parameter that names the number format, for reports.
         relaxations: Fields of `Numerics` that bear on it, with the values to try when suggesting a declaration.
         exact_patterns: Patterns whose limits a relaxation widens least. One that is suggested must pass them.
+        shape_patterns: Patterns that show a wrong or missing element at any shape; the first pattern if none.
+        tokens: The axis that grows with the batch, if it has that one.
     """
 
     name: str
@@ -46,6 +49,8 @@ class Op(Generic[S]):
     variant: str = "format"
     relaxations: Mapping[str, Sequence[Any]] = {"intermediates": ("float16", "bfloat16"), "flush_subnormals": (True,)}
     exact_patterns: tuple[str, ...] = ()
+    shape_patterns: tuple[str, ...] = ()
+    tokens: str = "m"
     common: ClassVar[tuple[Param, ...]] = COMMON
     looser, sharpest = relaxations, exact_patterns
 
@@ -88,6 +93,14 @@ class Op(Generic[S]):
 
     def relations(self, problem: Problem[S], rng: Rng) -> Iterator[Relation]:
         return iter(())
+
+    def rebatched(self, problem: Problem[S], rng: Rng, size: int) -> Rebatch | None:
+        """Some of the problem's tokens in a batch of `size`."""
+        return redrawn(problem, rng, self.tokens, size) if problem.params.extents_of(self.tokens) else None
+
+    def served(self) -> Sequence[Mapping[str, Any]]:
+        """The parameters that real models' layers give it, but for the tokens."""
+        return ()
 
     def hypotheses(self, problem: Problem[S], outputs: Outputs) -> Iterator[Hypothesis]:
         """Known faults. One is named only if the outputs pass every check under it."""

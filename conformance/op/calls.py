@@ -16,6 +16,16 @@ POISONS = {"nan": 0xFF, "huge": 0x7B}
 
 
 @dataclass(frozen=True)
+class Output:
+    """What one returned tensor must be. Only its first `rows` rows are checked, if that is set."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    rows: int | None = None
+
+
+@dataclass(frozen=True)
 class Tiling:
     """`count` copies of some arguments, each along its axis, which with the outputs take up `bytes`.
 
@@ -40,6 +50,45 @@ class Sweep:
 
 
 @dataclass(frozen=True)
+class Repetition:
+    """Unit i of an axis at full size is unit `sources[i]` of the sample, which has `units`.
+
+    Attributes:
+        arguments: For each argument that has the axis, where it lies and its full length. The others are shared.
+        outputs: The same for the outputs.
+        ids: The arguments whose values name entries of this axis.
+    """
+
+    units: int
+    sources: Array
+    arguments: Mapping[str, tuple[int, int]]
+    outputs: Mapping[str, tuple[int, int]]
+    ids: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Copies:
+    """The arguments are a sample, repeated to a full size of about `bytes`. The reply is cut back to the sample's.
+
+    Attributes:
+        separable: The limits of an output's element do not hang on the other outputs.
+    """
+
+    repetitions: tuple[Repetition, ...]
+    outputs: tuple[Output, ...]
+    separable: bool
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Sequel:
+    """The call comes after one on the `earlier` arguments, in a way that `CALL_SEQUENCES` names."""
+
+    kind: str
+    earlier: Arguments
+
+
+@dataclass(frozen=True)
 class Call:
     """One call of a method.
 
@@ -49,12 +98,14 @@ class Call:
         layouts: For each argument that is not to be contiguous and aligned, its layout.
         driver: What makes the reply next to the device, in place of the plain call. A function is given the host,
             the method's key and the call.
+        traced: The reply is to name the GPU kernels that the method launches.
     """
 
     arguments: Arguments
     poison: str = "nan"
     layouts: Mapping[str, str] = field(default_factory=dict)
-    driver: "Tiling | Sweep | Callable[[Any, int, Call], Reply] | None" = None
+    driver: "Tiling | Sweep | Copies | Sequel | Callable[[Any, int, Call], Reply] | None" = None
+    traced: bool = False
 
 
 @dataclass(frozen=True)
@@ -65,6 +116,8 @@ class Reply:
     faults: tuple[str, ...] = ()
     report: Any = None  # what a driver adds
     overran: bool = False  # it wrote outside a tensor, and may have reached more than the guard
+    copies: tuple[Outputs, ...] = ()  # under `Copies`: where the copies of the result differ, those farthest apart
+    kernels: tuple[str, ...] = ()
 
 
 Caller: TypeAlias = Callable[[Call], Reply]

@@ -12,7 +12,7 @@ from typing_extensions import TypeVar
 from conformance.api import Numerics
 from conformance.bounds import Arithmetic, Expected, Weights
 from conformance.formats import Array, load
-from conformance.op.calls import Arguments, Call, Caller, Outputs
+from conformance.op.calls import Arguments, Call, Caller, Copies, Outputs, Sequel
 from conformance.op.signature import Objections, Operand, Signature
 from conformance.op.verdict import Verdict
 
@@ -47,6 +47,15 @@ class Pattern:
         built = self.build(params, rng)
         return built if isinstance(built, Mapping) else built[0]
 
+    def altered(self, name: str, change: Callable[[Array], Array]) -> Pattern:
+        """Its first call, with one argument changed."""
+
+        def build(p: Signature, rng: Rng) -> Arguments:
+            arguments = self.first_call(p, rng)
+            return {**arguments, name: change(arguments[name])}
+
+        return replace(self, build=build)
+
     def needing(self, parameter: str, holds: Callable[[Any], object], what: str) -> Pattern:
         """With one more rule."""
 
@@ -58,21 +67,12 @@ class Pattern:
         return replace(self, rules=rules)
 
 
-@dataclass(frozen=True)
-class Output:
-    """What one returned tensor must be. Only its first `rows` rows are checked, if that is set."""
-
-    name: str
-    shape: tuple[int, ...]
-    dtype: str
-    rows: int | None = None
-
-
 @dataclass
 class Problem(Generic[S]):
     """One call's arguments, with all that has been worked out from them. All backends share it.
 
     With a `focus`, only that row of the outputs need be judged: a costly model may leave the others free.
+    With a `driver`, its call is made at a greater size, or after another.
     """
 
     op: Op[S]
@@ -83,12 +83,15 @@ class Problem(Generic[S]):
     examiner: Examiner | None = None
     focus: int | None = None
     _known: dict[Hashable, Any] = field(default_factory=dict, repr=False)
+    driver: Copies | Sequel | None = None
 
     @property
     def call(self) -> Call:
         """With the layout that the case asks for."""
         layout = self.params.layout
-        return Call(self.arguments, layouts=dict.fromkeys(self.op.laid_out, layout) if layout else {})
+        return Call(
+            self.arguments, layouts=dict.fromkeys(self.op.laid_out, layout) if layout else {}, driver=self.driver
+        )
 
     def once(self, key: Hashable, compute: Callable[[], _T]) -> _T:
         """`compute()`, remembered under `key`. Only the last few are kept, whatever the number of backends."""

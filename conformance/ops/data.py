@@ -27,6 +27,11 @@ def powers_of_two(rng: Rng, shape: Shape | int, least: int, most: int) -> Array:
     return np.asarray(np.exp2(rng.integers(least, most + 1, shape)))
 
 
+def negated(scales: Array) -> Array:
+    """`scales` with every other one negative, from the first."""
+    return np.where(np.arange(scales.size).reshape(scales.shape) % 2, scales, -scales)
+
+
 def small_integers(rng: Rng, shape: Shape, most: int) -> Array:
     """Integers from -`most` to `most`, none of them zero, so that every term counts."""
     return np.asarray(rng.integers(1, most + 1, shape) * signs(rng, shape))

@@ -45,6 +45,11 @@ def all_ops() -> Mapping[str, Op]:
     return ops
 
 
+def added_ops() -> list[Op]:
+    """Those of extensions."""
+    return [op for added in (*_installed().values(), *_loaded.values()) for op in added]
+
+
 def load(*places: str) -> None:
     """Add the `OPS` and `FORMATS` of each file or module. Workers that start later load them too."""
     for place in map(absolute, map(str, places)):

@@ -11,9 +11,10 @@ from conformance.cases import data_root
 from conformance.errors import InputError
 from conformance.plugin.collection import SuiteFile, is_suite_file
 from conformance.plugin.distribution import Distributor, join_as_worker
+from conformance.plugin.items import RUN
 from conformance.plugin.options import add_options
 from conformance.plugin.reporting import Reporter
-from conformance.plugin.session import RUN, Run
+from conformance.plugin.session import Run
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

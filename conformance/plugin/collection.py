@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from conformance.cases.shipped import SUFFIXES, data_root, is_shipped, suite_files
-from conformance.plugin.session import RUN, TaskItem
+from conformance.plugin.items import RUN, TaskItem
 
 _SUITE_KEY = re.compile(rb"""^[^\w\s#]*(suite|cases)["']?\s*:""", re.MULTILINE)
 _OTHER_KEY = re.compile(rb"""^\W*known_failures["']?\s*:""", re.MULTILINE)
@@ -44,5 +44,4 @@ class SuiteFile(pytest.Collector):
     def collect(self) -> Iterator[pytest.Item]:
         run = self.config.stash[RUN]
         for task in (task for file in suite_files([self.path]) for task in run.tasks(file)):
-            method = f".{task.method.name}" if task.method else ""
-            yield TaskItem.from_parent(self, name=f"{task.case.id}[{task.backend.name}{method}]", task=task)
+            yield TaskItem.of(self, task)

@@ -50,6 +50,7 @@ def add_options(add: Callable[..., object]) -> None:
     add_list("--op", "NAME", "run only this op")
     add("--profile", choices=PROFILES, default=PROFILES[0], help="which cases to run (default: quick)")
     add("--seed", type=int, default=0, metavar="N", help="the seed of all generated inputs (default: 0)")
+    add("--explore", type=_seconds, metavar="SECONDS", help="then draw random cases inside the claims for this long")
     add("--results", metavar="FILE", help="write the results as JSON, case by case; compressed if it ends in .gz")
     add("--resume", action="store_true", help="run only the cases that the --results file lacks")
     add("--shard", type=_shard, metavar="I/N", help="run the I-th of N stable parts, counted from 1")

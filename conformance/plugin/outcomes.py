@@ -5,17 +5,16 @@ from collections.abc import Sequence
 import pytest
 
 from conformance.files.results import FAILING, SKIPPED, CaseResult, is_required_skip
-from conformance.files.results.files import dump_case
 
 _LETTERS = {
     "passed": ".", "failed": "F", "crashed": "C", "timeout": "T", "error": "E", "not_run": "N",
-    "unexpected_pass": "X", "known_failure": "x", "unsupported": "-", "gated": "g", "unavailable": "u",
+    "unexpected_pass": "X", "known_failure": "x", "unsupported": "", "gated": "g", "unavailable": "u",
 }  # fmt: skip
 
 
 def set_outcome(report: pytest.TestReport, result: CaseResult, required: Sequence[str]) -> None:
-    """Give the report the outcome that the result calls for, and the result to carry."""
-    vars(report).update(conformance=dump_case(result).decode(), conformance_status=result.status)
+    """Give the report the outcome that the result calls for."""
+    vars(report).update(conformance_status=result.status)
     if result.status in FAILING or is_required_skip(result, required):
         asked = ", and --require asks for it" if result.status in SKIPPED else ""
         repeat = f"\nrepeat with: {result.replay}" if result.replay else ""

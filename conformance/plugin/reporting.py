@@ -5,6 +5,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Generator, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from conformance.files.results.files import check_writable
 from conformance.files.results.journal import Journal, read_to_resume
 from conformance.plugin.messages import Briefing, Earlier, Plan
 from conformance.plugin.outcomes import one_for_each_cause, progress_words
+from conformance.reports.coverage import Coverage
 
 _MOST_NOTES = 20
 
@@ -48,6 +50,7 @@ class Reporter:
         finished = [case for case in earlier.cases if case.status not in ("error", "not_run")] if earlier else []
         self._cases = [Brief.of(case) for case in finished]
         self._resumed = len(finished)
+        self._coverage = Coverage(finished)
         self._journal = Journal(self._path, finished) if self._path and not self._runs_nothing else None
         self.briefing = Briefing(default_backends=default_backends(), known_failures=self._known_failures())
         if earlier:
@@ -141,10 +144,12 @@ class Reporter:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if line := vars(report).pop("conformance", None):  # pytest keeps every report until the run ends
+        # pytest keeps every report until the run ends
+        for line in filter(None, vars(report).pop("conformance", "").split("\n")):
             result = CaseResult.model_validate(json.loads(line))
-            self._write(lambda journal: journal.add(result.key, line.encode()))
+            self._write(partial(Journal.add, key=result.key, line=line.encode()))
             self._cases.append(Brief.of(result))
+            self._coverage.add(result)
             known = self._head.backends.setdefault(result.backend, {})
             if (described := vars(report).pop("conformance_backend", None)) and "description" not in known:
                 known.update(described)
@@ -157,7 +162,7 @@ class Reporter:
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         if self._plan is not None and not self._runs_nothing:
             plan = self._plan
-            missing = plan.planned + self._resumed - len(self._cases)
+            missing = plan.planned - sum(not case.explored for case in self._cases[self._resumed :])
             self._head.complete = missing <= 0 and not self.mistakes and exitstatus != pytest.ExitCode.USAGE_ERROR
             self._write(lambda journal: journal.finish(self._head))
             self._objections = [] if self.mistakes else list(self._judge(plan, missing))
@@ -190,12 +195,12 @@ class Reporter:
         if failed:
             terminalreporter.stats["failed"] = failed
         if self._cases and self._plan is not None and not self._runs_nothing:
-            from conformance.reports.terminal import render, skip_reasons, summary_table
+            from conformance.reports.terminal import summary
 
             terminalreporter.section(f"conformance: profile {self.option('profile')}, seed {self.option('seed')}")
-            terminalreporter.write(render(summary_table(self._cases), colour=terminalreporter.hasmarkup))
-            for line in skip_reasons(self._cases):
-                terminalreporter.line(line)
+            terminalreporter.write(
+                summary(self._cases, self._head.backends, self._coverage, colour=terminalreporter.hasmarkup)
+            )
         notes = list(self._notes)
         if len(notes) > _MOST_NOTES and self.config.get_verbosity() < 1:
             notes[_MOST_NOTES:] = [f"and {len(notes) - _MOST_NOTES} more (-v shows each)"]

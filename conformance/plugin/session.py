@@ -13,9 +13,10 @@ import pytest
 from threadpoolctl import threadpool_limits
 
 from conformance import __version__
-from conformance.cases import BackendInfo, Case, Task, tasks_of
-from conformance.cases.shipped import built_in_entries, is_shipped, load_cases, shipped_files
-from conformance.cases.suites import add_case, load_suite
+from conformance.cases import PROFILES, BackendInfo, Case, Task, each_once, fitted_tasks, tasks_of
+from conformance.cases.fitting import Fit
+from conformance.cases.shipped import built_in_entries, is_shipped, read_suites, shipped_files
+from conformance.cases.suites import add_case, read_suite
 from conformance.engine import Runner, describe_backend, describe_environment
 from conformance.engine.scheduler import BATCH_CASES, Scheduler, in_batches
 from conformance.engine.selection import digest, shard_of
@@ -23,40 +24,24 @@ from conformance.errors import InputError
 from conformance.executors.libc import keep_freed_memory
 from conformance.executors.pool import Pool
 from conformance.files.known_failures.matching import KnownFailures
-from conformance.files.results import CaseResult
+from conformance.files.results import CaseResult, Key
+from conformance.files.results.files import dump_case
 from conformance.gating.hardware import usable_cores
 from conformance.ops import get_op, registry
+from conformance.plugin.items import ExploreItem, TaskItem, explore_items
 from conformance.plugin.messages import Briefing, Plan
 from conformance.plugin.outcomes import set_outcome
 from conformance.plugin.protocol import phases_are_idle, run_plainly
 
-RUN = pytest.StashKey["Run"]()
 _LEAST_START_SECONDS = 120.0
-
-
-class TaskItem(pytest.Item):
-    """One case on one method. Its result travels on its report, as `report.conformance`."""
-
-    result: CaseResult | None = None
-    batch: int | None = None
-
-    def __init__(self, *, task: Task, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.task = task
-
-    def runtest(self) -> None:
-        self.result = self.config.stash[RUN].run(self.task)
-
-    def reportinfo(self) -> tuple[Path, int, str]:
-        # The heading is not the name, in which `-v` would turn each dot into `::`.
-        case_id, *method = self.task.key
-        return self.path, max(self.task.case.line - 1, 0), f"{case_id} on {'.'.join(filter(None, method))}"
 
 
 def _job(item: pytest.Item) -> tuple[Hashable, Task | None]:
     """What its inputs are, and its task."""
     if not isinstance(item, TaskItem):
         return item, None
+    if isinstance(item, ExploreItem):
+        return item, item.task
     return item.task.case.id if item.batch is None else item.batch, item.task
 
 
@@ -68,7 +53,8 @@ class Run:
         self._plan = Plan(machine=briefing.machine)
         self._files: dict[Path, list[Task]] = {}
         self._cases: dict[str, Case] = {}
-        self._taken: set[str] = set()
+        self._fits: list[Fit] = []
+        self.taken: set[Key] = set()
         self._described: set[str] = set()
         self._runs_plainly = False
         registry.load(*map(self._from_users_folder, config.getoption("extend")))
@@ -132,18 +118,22 @@ class Run:
             self._files[path] = []
             gc.disable()
             try:
-                self._files[path] = [task for case in self._chosen(path) for task in tasks_of(case, self.backends)]
+                self._files[path] = list(each_once(self._chosen(path), self.taken))
             except InputError as error:
                 self._plan.mistakes.append(str(error))
         return self._files[path]
 
-    def _chosen(self, path: Path) -> Iterator[Case]:
+    def _chosen(self, path: Path) -> Iterator[Task]:
         profile, folder = self.config.getoption("profile"), self.config.invocation_params.dir
-        for case in load_suite(path.relative_to(folder) if path.is_relative_to(folder) else path):
+        suite = read_suite(path.relative_to(folder) if path.is_relative_to(folder) else path)
+        self._fits += suite.fits
+        for case in suite.cases:
             add_case(self._cases, case)
-            if case.in_profile(profile) and (not self._ops or case.op_name in self._ops) and case.id not in self._taken:
-                self._taken.add(case.id)
-                yield case
+            if case.in_profile(profile) and case.op_name in (self._ops or [case.op_name]):
+                yield from tasks_of(case, self.backends)
+        for fit in suite.fits:
+            if fit.like.op_name in (self._ops or [fit.like.op_name]):
+                yield from fitted_tasks(fit, self.backends, profile)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_collection(self) -> Generator[None, Any, Any]:
@@ -173,6 +163,9 @@ class Run:
             items.clear()
             return
         finished = set(earlier.finished if earlier else ())
+        self.taken |= finished
+        if seconds := self.config.getoption("explore"):
+            ours += explore_items(ours, seconds, self.briefing.neighbours * (shard[1] if shard else 1))
         kept, dropped = list[TaskItem](), list[TaskItem]()
         for item in ours:
             elsewhere = shard and shard_of(item.task.case.id, shard[1]) != shard[0]
@@ -189,14 +182,17 @@ class Run:
 
     def _known_failure_notes(self) -> list[str]:
         """A pattern is held against all profiles of the collected and the shipped suites, whatever the filters."""
-        known, ids = self.known_failures, set(self._cases)
+        known, ids, fits = self.known_failures, {*self._cases, *(key[0] for key in self.taken)}, list(self._fits)
         if self._plan.mistakes or self.briefing.rank:
             return []
         if known.unmatched(ids):
             read = {path.resolve() for path in self._files if is_shipped(path)}
             if others := [file for file in shipped_files() if file not in read]:
                 with contextlib.suppress(InputError):
-                    ids |= {case.id for case in load_cases(others)}
+                    suite = read_suites(others)
+                    ids, fits = ids | {case.id for case in suite.cases}, fits + suite.fits
+        if known.unmatched(ids):
+            ids |= {task.case.id for fit in fits for task in fitted_tasks(fit, self.backends, PROFILES[-1])}
         methods = {backend.name: [method.name for method in backend.methods] for backend in self.backends}
         return list(known.notes(ids, methods))
 
@@ -207,12 +203,13 @@ class Run:
         plan, jobs = self._plan, [_job(item) for item in session.items]
         scheduler = Scheduler.of(jobs, self.briefing.neighbours)
         plan.units, plan.limited = list(scheduler.units), dict(scheduler.limited)
-        plan.planned = sum(task is not None for _, task in jobs)
+        ours = [item for item in session.items if isinstance(item, TaskItem)]
+        plan.planned = sum(not isinstance(item, ExploreItem) for item in ours)
         if not (plan.mistakes or self.config.getoption("collectonly")):
             plan.environment = describe_environment(self.pool.machine)
         self._announce(plan)
         is_marked = any(next(item.iter_markers(), None) for item in session.items)
-        self._runs_plainly = plan.planned == len(session.items) and not is_marked and phases_are_idle(self.config)
+        self._runs_plainly = len(ours) == len(session.items) and not is_marked and phases_are_idle(self.config)
 
     def run(self, task: Task) -> CaseResult:
         listed = self.known_failures.listing(*task.key)
@@ -244,8 +241,9 @@ class Run:
         return report
 
     def _complete(self, item: TaskItem, report: pytest.TestReport) -> None:
-        result, item.result = item.result, None
-        if result is not None:
+        results, item.results = item.results, ()
+        for result in results[-1:]:
+            vars(report)["conformance"] = "\n".join(dump_case(each).decode() for each in results)
             set_outcome(report, result, self.config.getoption("require"))
             if result.status == "failed" and (printed := self.pool.output(item.task.backend.spec)):
                 report.sections.append(("Captured stdout and stderr of the backend", printed))

@@ -40,8 +40,9 @@ def merge_results(files: Mapping[str, Results]) -> Merged:
             environment.pop(key, None)
     selection = environment.get("selection")
     total = selection.get("total") if sharded and isinstance(selection, dict) else None
-    if total is not None and total != len(cases):
-        problems.append(f"the run has {counted(total, 'case')}, and the shards hold {len(cases):,}")
+    held = sum(not case.explored for case in cases)
+    if total is not None and total != held:
+        problems.append(f"the run has {counted(total, 'case')}, and the shards hold {held:,}")
     if machines := {key: value for run in runs for key, value in table(run.environment.get("machines")).items()}:
         environment["machines"] = machines
     return Merged(Results(complete=not problems, environment=environment, backends=backends, cases=cases), problems)

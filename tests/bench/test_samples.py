@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from conformance.bench.copies import repeat
 
 from conformance.bench import driver, sample
-from conformance.bench.copies import repeat
 from conformance.cases.shipped import load_cases
 from conformance.cases.suites import make_case
 from conformance.executors.host import Host

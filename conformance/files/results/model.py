@@ -47,6 +47,11 @@ class CaseResult(_Open):
     not_observed: list[str] = Field(
         default_factory=list, description="Checks that could see nothing, as for a staged backend."
     )
+    kernels: list[str] = Field(
+        default_factory=list,
+        description="The GPU kernels that it launched; after a pass, only those that are new to the method.",
+    )
+    explored: bool = Field(default=False, description="`--explore` drew it, so it is in no suite.")
     error_map: dict[str, Any] | None = None
     replay: str = Field(default="", description="The command that repeats a failure.")
     observed: Status | None = Field(
@@ -75,12 +80,17 @@ class Brief(NamedTuple):
     status: Status
     share: float | None
     message: str
+    op: str = ""
+    method: str = ""
+    explored: bool = False
 
     @classmethod
     def of(cls, result: CaseResult) -> "Brief":
         message = result.message if result.status in (*SKIPPED, "not_run") else ""
-        backend, suite, message = map(sys.intern, (result.backend, result.suite, message))
-        return cls(result.id, backend, suite, result.status, result.share, message)
+        backend, suite, message, op, method = map(
+            sys.intern, (result.backend, result.suite, message, result.op, result.method)
+        )
+        return cls(result.id, backend, suite, result.status, result.share, message, op, method, result.explored)
 
 
 class Results(_Open):

@@ -2,5 +2,17 @@
 
 from .base import SAMPLE_ELEMENTS, Objections, Signature, Tensors
 from .operand import Operand, stored_parts
-from .params import DTYPE, LAYOUT_CLAIMS, OUT_DTYPE, Param, axis, choice, count, flag, number, sequence_lengths
+from .params import (
+    CALL_SEQUENCES,
+    DTYPE,
+    LAYOUT_CLAIMS,
+    OUT_DTYPE,
+    Param,
+    axis,
+    choice,
+    count,
+    flag,
+    number,
+    sequence_lengths,
+)
 from .tensor import Extent, Length, Tensor, split

@@ -21,7 +21,7 @@ Objections: TypeAlias = Iterator[tuple[str, str]]
 _Declared: TypeAlias = tuple[Tensors, Mapping[str, Tensor], Mapping[str, Tensor]]
 
 # A sample of about this many elements shows what a larger tensor would.
-SAMPLE_ELEMENTS = 1 << 20
+SAMPLE_ELEMENTS = 1 << 18
 
 
 class Signature:
@@ -43,6 +43,8 @@ class Signature:
 
     layout: str | None = None
     repeat: int | None = None
+    call_sequence: str | None = None
+    sampled: bool | None = None
 
     def __init_subclass__(cls, append: bool = False) -> None:
         *mixed_in, family = (getattr(base, "fields", {}) for base in cls.__bases__)

@@ -12,7 +12,16 @@ from conformance.errors import InputError, suggest
 from conformance.formats import FLOAT_DTYPES, BlockFormat, spelling_key
 
 # How a case's activations lie in memory, and the claim that each needs.
-LAYOUT_CLAIMS = {"sliced": "strided", "transposed": "strided", "stepped": "strided", "unaligned": "unaligned"}
+LAYOUT_CLAIMS = {
+    "sliced": "strided", "transposed": "strided", "stepped": "strided", "unaligned": "unaligned", "far": "strided",
+}  # fmt: skip
+# What a case's call may follow, each with its words in a diagnosis.
+CALL_SEQUENCES = {
+    "after_larger": "after a larger call",
+    "same_address": "after a call with other values at the same addresses",
+    "side_stream": "on a stream that is not the default",
+    "graph_replay": "when a captured graph is replayed on new inputs",
+}
 
 
 @dataclass(frozen=True)
@@ -26,6 +35,8 @@ class Param:
         since: The `api` that brought it; or, for each choice that was added after the first, the one that brought that.
         argument: The kernel is given its value.
         takes: Which block formats of extensions join its choices.
+        tries: For a count or a number that is no axis, the values that fitted cases give it where all are claimed.
+        most: For an axis that is never long in real use, the greatest length that fitted cases aim at.
     """
 
     name: str
@@ -39,6 +50,8 @@ class Param:
     since: Mapping[str, float] | int = field(default_factory=dict)
     argument: bool = False
     takes: Callable[[BlockFormat], bool] | None = None
+    tries: tuple[float, ...] = ()
+    most: int | None = None
 
     def named(self, name: str) -> Self:
         return replace(self, name=name, label=self.label.replace("{}", name))
@@ -130,9 +143,9 @@ def count(default: int | None = None, *, least: int = 1, label: str = "{}", **re
     return _field("count", default, label, least=least, **rest)
 
 
-def axis(default: int, *, least: int = 1, label: str = "{}") -> Any:
+def axis(default: int, *, least: int = 1, label: str = "{}", most: int | None = None) -> Any:
     """The length of a named axis."""
-    return count(default, least=least, label=label, from_source=True)
+    return count(default, least=least, label=label, from_source=True, most=most)
 
 
 def sequence_lengths(default: tuple[int, ...] | None = None, *, label: str = "{}", **rest: Any) -> Any:
@@ -154,4 +167,9 @@ DTYPE = choice(FLOAT_DTYPES, "float16", argument=False).named("dtype")
 OUT_DTYPE = choice(FLOAT_DTYPES, "float16", label="to_").named("out_dtype")
 
 # Every kernel op has these too.
-COMMON = (choice(LAYOUT_CLAIMS, None, claimable=False).named("layout"), count().named("repeat"))
+COMMON = (
+    choice(LAYOUT_CLAIMS, None, claimable=False).named("layout"),
+    count().named("repeat"),
+    choice(CALL_SEQUENCES, None, claimable=False).named("call_sequence"),
+    flag().named("sampled"),
+)

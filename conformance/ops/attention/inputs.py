@@ -29,6 +29,10 @@ class Batch:
         return np.cumsum([0, *(self.p.key_lengths or self.p.lengths)], dtype=np.int32)
 
     @property
+    def bounds(self) -> dict[str, Array | None]:
+        return {"cu_seqlens": self.cu_q, "cu_seqlens_k": self.cu_k if self.p.key_lengths else None}
+
+    @property
     def q(self) -> tuple[int, int, int]:
         return int(self.cu_q[-1]), self.p.heads, self.p.qk_size
 
@@ -162,8 +166,7 @@ def assemble(batch: Batch, rng: Rng, tensors: list[Array], factor: float | None)
         softmax_scale = p.softmax_scale or p.qk_size**-0.5
     else:
         softmax_scale = factor / (scales.get("q_scale", 1.0) * scales.get("k_scale", 1.0))
-    ragged = {"cu_seqlens": batch.cu_q, "cu_seqlens_k": batch.cu_k if p.key_lengths else None}
-    return {**stored, **scales, **ragged, "softmax_scale": softmax_scale}
+    return {**stored, **scales, **batch.bounds, "softmax_scale": softmax_scale}
 
 
 PATTERNS = {

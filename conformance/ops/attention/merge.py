@@ -1,7 +1,7 @@
 """`attention_merge`: two partial attention results into one, by their log-sum-exps."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -10,9 +10,10 @@ from conformance.bounds import Estimate, Expected
 from conformance.formats import FLOAT32, Array, store
 from conformance.op import Arguments, Hypothesis, Op, Outputs, Pattern, Problem, Relation, Rng, shuffled
 from conformance.op.signature import DTYPE, Signature, Tensor, Tensors, axis, flag
-from conformance.ops import data
+from conformance.ops import data, served
 from conformance.ops.attention.model import FUNCTION_ERROR
 from conformance.ops.attention.signature import AXES, SAMPLE_HEADS
+from conformance.ops.matmul.family import SAMPLE_TOKENS
 from conformance.ops.matmul.model import expected_result
 from conformance.references.numpy.attention import merge_weights
 
@@ -22,8 +23,8 @@ _PARTS = ("out_a", "lse_a", "out_b", "lse_b")
 class MergeSignature(Signature):
     dtype: str = DTYPE
     s: int = axis(33, least=0)
-    heads: int = axis(3, label="h")
-    head_size: int = axis(128, label="d")
+    heads: int = axis(3, label="h", most=131)
+    head_size: int = axis(128, label="d", most=576)
     return_lse: bool | None = flag(claimable=True)
 
     def inputs(self) -> Tensors:
@@ -35,7 +36,7 @@ class MergeSignature(Signature):
         return {"output": part["out_a"], "lse": part["lse_a"] if self.return_lse else None}
 
     def independent(self) -> dict[str, int]:
-        return {"heads": SAMPLE_HEADS}
+        return {"s": SAMPLE_TOKENS, "heads": SAMPLE_HEADS}
 
 
 def _extreme(shape: tuple[int, ...], rng: Rng) -> Array:
@@ -69,6 +70,10 @@ class AttentionMerge(Op[MergeSignature]):
     }
     laid_out = _PARTS
     variant = "dtype"
+    tokens = "s"
+
+    def served(self) -> Sequence[Mapping[str, int]]:
+        return [{"heads": model.heads // count, "head_size": model.head_size} for model, count in served.shards()]
 
     def expect(self, problem: Problem[MergeSignature], numerics: Numerics) -> list[Expected]:
         arithmetic = problem.arithmetic(numerics)

@@ -11,7 +11,7 @@ from conformance.bounds import Estimate, Expected
 from conformance.bounds.sums import accumulator_unit, accumulator_window
 from conformance.files.tensors import Stored
 from conformance.formats import E4M3FNUZ, FLOAT32, HALF_DTYPES, Array, float_format, load, store
-from conformance.op import Arguments, Hypothesis, Op, Outputs, Problem, Relation, Rng, shuffled
+from conformance.op import Arguments, Hypothesis, Op, Outputs, Problem, Rebatch, Relation, Rng, shuffled
 from conformance.ops import data
 from conformance.ops.attention.inputs import PATTERNS, Batch, assemble
 from conformance.ops.attention.model import TileModel, probability_format
@@ -69,6 +69,8 @@ class Prefill(Op[PrefillSignature]):
     linear_in = "v"
     can_focus = True
     exact_patterns = ("indicator", "ladder")
+    shape_patterns = ("needle", "indicator")
+    tokens = "lengths"
     relaxations = {
         "probabilities": ("float16", "bfloat16", "e4m3fn", "e5m2"),
         "intermediates": ("float16", "bfloat16"),
@@ -114,6 +116,15 @@ class Prefill(Op[PrefillSignature]):
             yield Relation("with a power of two moved from k_scale to q_scale", moved)
         if len(arguments["q"]) > 1:
             yield self._disturbed(problem)
+
+    def rebatched(self, problem: _Problem, rng: Rng, size: int) -> Rebatch | None:
+        """Whole sequences, a few more as `size` grows."""
+        p, batch = problem.params, Batch(problem.params)
+        chosen = rng.integers(0, len(p.lengths), size.bit_length())
+        rows, keys = (np.concatenate([np.arange(*cu[i : i + 2]) for i in chosen]) for cu in (batch.cu_q, batch.cu_k))
+        sizes = {name: tuple(vars(p)[name][i] for i in chosen) for name in ("lengths", "key_lengths") if p.is_set(name)}
+        taken = {name: problem.arguments[name][rows if name == "q" else keys] for name in "qkv"}
+        return Rebatch.of(problem, "s", rows, taken | Batch(p.changed(**sizes)).bounds, **sizes)
 
     def _disturbed(self, problem: _Problem) -> Relation:
         """Each sequence's last key and value made huge. Only its last query sees them, and is not judged."""

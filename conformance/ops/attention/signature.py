@@ -20,10 +20,10 @@ class PrefillSignature(Signature):
 
     dtype: str = choice((*HALF_DTYPES, "float8_e4m3fn", "float8_e4m3fnuz"), "bfloat16", argument=False)
     out_dtype: str = choice(FLOAT_DTYPES, "bfloat16", label="to_")
-    heads: int = axis(2, label="h")
+    heads: int = axis(2, label="h", most=131)
     lengths: tuple[int, ...] = sequence_lengths((128,), label="s", from_source=True)
     key_lengths: tuple[int, ...] | None = sequence_lengths(label="keys")
-    softmax_scale: float | None = number()
+    softmax_scale: float | None = number(tries=(0.1147,))
     descale: bool | None = flag()
     return_lse: bool | None = flag(claimable=True)
     qk_size: int

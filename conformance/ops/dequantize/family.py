@@ -1,6 +1,6 @@
 """The ops that decode a block format to a matrix."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -12,7 +12,7 @@ from conformance.files.tensors import Stored
 from conformance.formats import FLOAT32, BlockFormat, Format
 from conformance.op import Arguments, Op, Pattern, Problem, Relation, Rng, shuffled
 from conformance.op.signature import OUT_DTYPE, SAMPLE_ELEMENTS, Operand, Signature, Tensor, Tensors, axis
-from conformance.ops import data
+from conformance.ops import data, served
 from conformance.ops.dequantize.model import expected_weights
 from conformance.references.numpy.blocks import element_scales, quantize
 
@@ -77,6 +77,10 @@ class Dequantize(Op[D]):
     patterns = {"normal": NORMAL}
     runs_layers = shuffles_rows = True
 
+    def served(self) -> Sequence[Mapping[str, int]]:
+        rows = str(self.bind().operand.rows)
+        return [{rows: n, "k": k} for n, k in served.linear_layers()]
+
     def from_tensor(self, p: D, rng: Rng, tensor: Stored) -> Arguments:
         return quantized(p, data.real_matrix(p, tensor, str(p.operand.rows), "k"))
 
@@ -92,7 +96,7 @@ class Dequantize(Op[D]):
         if fmt.scale != "float32" or not arithmetic.narrow:
             return expected
         # A scale that is subnormal in 16 bits loses more than a unit. It may round, but not to zero.
-        scales = fmt.oriented(element_scales(fmt, operand.parts(problem.arguments)))
+        scales = np.abs(fmt.oriented(element_scales(fmt, operand.parts(problem.arguments))))
         rounded = arithmetic.intermediate.round(scales, saturate=True)
         slip = np.where((rounded > 0) & (rounded < arithmetic.intermediate.min_normal), np.abs(rounded / scales - 1), 0)
         slip += FLOAT32.unit * (slip > 0)  # the product with that scale rounds too, and may be a tie

@@ -12,6 +12,7 @@ from conformance.op.signature import Operand, Tensors, axis, choice
 from conformance.ops import data
 from conformance.ops.dequantize.family import NORMAL, DecodeSignature, Dequantize, DequantizeSignature
 from conformance.ops.quantize.model import nonfinite_behaviour
+from conformance.ops.weights import misread
 from conformance.ops.weights.formats import Fp8
 
 
@@ -43,7 +44,11 @@ def _every_code(p: Fp8DequantSignature | Fp8ToFnuzSignature, rng: Rng) -> list[A
 class Fp8Dequant(Dequantize):
     name = "fp8_dequant"
     signature = Fp8DequantSignature
-    patterns = {"normal": NORMAL, "every_code": Pattern(_every_code)}
+    patterns = {
+        "normal": NORMAL,
+        "every_code": Pattern(_every_code),
+        "negative_scales": NORMAL.altered("scale", data.negated),
+    }
     shuffles_rows = False
 
     def hypotheses(self, problem: Problem, outputs: Outputs) -> Iterator[Hypothesis]:
@@ -52,6 +57,7 @@ class Fp8Dequant(Dequantize):
             if name != problem.params.format:
                 yield Hypothesis(f"decodes as {name}", problem.changed(q=q.view(numpy_dtype(name))))
         yield Hypothesis("divides by the scale", problem.changed(scale=1 / scale))
+        yield from misread.unsigned(problem, "scale")
         if scale.size > 1:
             yield Hypothesis("uses the first scale throughout", problem.changed(scale=np.full_like(scale, scale[0, 0])))
 

@@ -35,12 +35,16 @@ def _every_code(p: Int4DequantSignature, rng: Rng) -> Arguments:
 class Int4Dequant(Dequantize[Int4DequantSignature]):
     name = "int4_dequant"
     signature = Int4DequantSignature
-    patterns = {"every_code": Pattern(_every_code)}
+    patterns = {
+        "every_code": Pattern(_every_code),
+        "negative_scales": Pattern(_every_code).altered("scale", data.negated),
+    }
 
     def hypotheses(self, problem: Problem[Int4DequantSignature], outputs: Outputs) -> Iterator[Hypothesis]:
         packed = problem.arguments["packed"]
         for cause, changed in misread.packings(packed, 4):
             yield Hypothesis(cause, problem.changed(packed=changed))
+        yield from misread.unsigned(problem, "scale")
         if problem.params.block_format.zero_point:
             yield Hypothesis("ignores the zero points", problem.changed(zero_point=None))
         else:

@@ -30,7 +30,7 @@ class GgufMatmulSignature(Gguf, WeightMatmulSignature):
 
 
 class GgufMatvecSignature(GgufMatmulSignature):
-    m: int = axis(1)
+    m: int = axis(1, most=1)
 
     def rules(self) -> Objections:
         if self.m not in (1, None):

@@ -1,6 +1,6 @@
 """Each token against the weights of each of its experts, in any block format."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from conformance.bounds import Estimate, Expected
 from conformance.formats import Array, Quantized
 from conformance.op import Arguments, Hypothesis, Outputs, Problem, Rng
 from conformance.op.signature import Operand, Tensor, Tensors
+from conformance.ops import served
 from conformance.ops.matmul.model import expected_result
 from conformance.ops.matmul.weight_only import WeightMatmul, WeightMatmulSignature, product
 from conformance.ops.moe import routing
@@ -31,7 +32,7 @@ class ExpertMatmulSignature(WeightMatmulSignature, routing.Routed):
         return super().flops() * self.topk
 
     def independent(self) -> dict[str, int]:
-        return {"m": super().independent()["m"], "experts": routing.SAMPLE_EXPERTS}
+        return {**super().independent(), "experts": routing.SAMPLE_EXPERTS}
 
     def assemble(self, rng: Rng, x: Array, layer: Callable[[], Quantized], *, probe: bool = False) -> Arguments:
         ids = routing.route(self, rng, self.experts, self.k if probe else None)[1]
@@ -43,6 +44,13 @@ _Problem = Problem[ExpertMatmulSignature]
 
 class ExpertMatmul(WeightMatmul[ExpertMatmulSignature]):
     runs_layers = False
+
+    def served(self) -> Sequence[Mapping[str, int]]:
+        return [
+            {"n": n, "k": k, "experts": model.experts, "topk": model.topk}
+            for model, width in served.mixtures()
+            for n, k in ((2 * width, model.hidden), (model.hidden, width))
+        ]
 
     def elements(self, p: ExpertMatmulSignature) -> int:
         """Experts are decoded one at a time, and stay packed until then."""

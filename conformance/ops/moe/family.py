@@ -1,6 +1,6 @@
 """A fused mixture of experts with SiLU gating, on weights in any format that has scales for each output column."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from conformance.bounds import Expected
 from conformance.files.tensors import Stored
 from conformance.formats import Array, store
 from conformance.op import Arguments, Hypothesis, Op, Outputs, Problem, Relation, Rng, shuffled
-from conformance.ops import data
+from conformance.ops import data, served
 from conformance.ops.matmul.model import RELAXATIONS, dropped_terms
 from conformance.ops.moe import model, routing
 from conformance.ops.moe.inputs import PATTERNS, assemble
@@ -46,8 +46,12 @@ class Moe(Op[MoeSignature]):
     patterns = PATTERNS
     relaxations = RELAXATIONS
     exact_patterns = ("first_gemm", "second_gemm")
+    shape_patterns = ("wide",)
     linear_in = "x"
     can_focus = runs_layers = True
+
+    def served(self) -> Sequence[Mapping[str, int]]:
+        return [{"n": n, "k": m.hidden, "experts": m.experts, "topk": m.topk} for m, n in served.mixtures()]
 
     def elements(self, p: MoeSignature) -> int:
         """Experts are decoded one at a time, and stay packed until then."""

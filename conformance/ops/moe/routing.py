@@ -6,15 +6,15 @@ from conformance.formats import Array
 from conformance.op import Rng
 from conformance.op.signature import Objections, Signature, axis, choice
 
-SAMPLE_EXPERTS = 8
+SAMPLE_EXPERTS = 2
 
 
 class Chosen(Signature):
     """Each of `m` tokens chooses `topk` of the `experts`."""
 
     m: int
-    experts: int = axis(8, label="e")
-    topk: int = axis(2, label="top")
+    experts: int = axis(8, label="e", most=515)
+    topk: int = axis(2, label="top", most=10)
 
     def rules(self) -> Objections:
         yield from super().rules()

@@ -1,6 +1,6 @@
 """`moe_topk`: a router's softmax, and each token's best experts."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -9,7 +9,8 @@ from conformance.bounds import Estimate, Expected
 from conformance.formats import Array, load, store
 from conformance.formats.numbers import FLOAT32, INT32
 from conformance.op import Comparison, Hypothesis, Op, Outputs, Pattern, Problem, Relation, Rng, shuffled
-from conformance.op.signature import DTYPE, Tensor, Tensors, axis, count, flag
+from conformance.op.signature import DTYPE, SAMPLE_ELEMENTS, Tensor, Tensors, axis, count, flag
+from conformance.ops import served
 from conformance.ops.moe.routing import Chosen
 from conformance.references.numpy.moe import softmax
 
@@ -20,13 +21,16 @@ class TopkSignature(Chosen):
     renormalize: bool | None = flag(claimable=True)
     dtype: str = DTYPE
     m: int = axis(33, least=0)
-    topk: int = count(2, label="top", claimable=True)
+    topk: int = count(2, label="top", claimable=True, tries=(1, 3, 4, 8, 10))
 
     def inputs(self) -> Tensors:
         return {"x": Tensor(self.dtype, "m", "experts")}
 
     def outputs(self) -> Tensors:
         return {"topk_weights": Tensor("float32", "m", "topk"), "topk_ids": Tensor("int32", "m", "topk")}
+
+    def independent(self) -> dict[str, int]:
+        return {"m": SAMPLE_ELEMENTS // self.experts}
 
 
 def _ties(p: TopkSignature, rng: Rng) -> Array:
@@ -64,6 +68,10 @@ class MoeTopk(Op[TopkSignature]):
         "extreme": _pattern(_extreme),
     }
     variant = "dtype"
+    shape_patterns = ("each_expert",)
+
+    def served(self) -> Sequence[Mapping[str, int]]:
+        return [{"experts": model.experts, "topk": model.topk} for model, _ in served.mixtures()]
 
     def compare(self, problem: Problem[TopkSignature], outputs: Outputs, numerics: Numerics) -> Sequence[Comparison]:
         """Ids are judged by the probabilities that they pick, which leaves their order and all ties free."""

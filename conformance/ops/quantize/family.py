@@ -1,6 +1,6 @@
 """What all quantizers share, and the error model of those whose scales are float32."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -12,7 +12,7 @@ from conformance.files.tensors import Stored
 from conformance.formats import Array, BlockFormat, IntFormat, load, store
 from conformance.op import Arguments, Comparison, Op, Outputs, Pattern, Problem, Relation, Rng, shuffled
 from conformance.op.signature import DTYPE, SAMPLE_ELEMENTS, Length, Operand, Signature, Tensor, Tensors, axis
-from conformance.ops import data
+from conformance.ops import data, served
 from conformance.ops.quantize.inputs import SAMPLERS, Sampler, Target, fitted_scales
 from conformance.ops.quantize.model import SCALES, Quantizer, nonfinite_behaviour
 from conformance.references.numpy import blocks, fp8, integer
@@ -89,6 +89,10 @@ class Quantize(Op[Q]):
     """The scale is checked on its own, and then the zero point and the codes under the scale that was returned."""
 
     patterns = {name: pattern_of(sampler) for name, sampler in SAMPLERS.items()}
+    shape_patterns = ("outliers",)
+
+    def served(self) -> Sequence[Mapping[str, int]]:
+        return [{"k": k} for _, k in served.linear_layers()]
 
     def from_tensor(self, p: Q, rng: Rng, tensor: Stored) -> Arguments:
         return arguments_for(p, rng, data.real_matrix(p, tensor, "m", "k"), None)

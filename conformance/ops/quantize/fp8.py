@@ -18,8 +18,8 @@ _PER_ROW = ("token", "group")
 
 class Fp8QuantSignature(Fp8, QuantizeSignature):
     static: bool | None = flag()
-    scale_ub: float | None = number(claimable=True)
-    pad_rows_to: int | None = count(label="pad", claimable=True)
+    scale_ub: float | None = number(claimable=True, tries=(12.3,))
+    pad_rows_to: int | None = count(label="pad", claimable=True, tries=(17,))
 
     @property
     def rows(self) -> Extent:

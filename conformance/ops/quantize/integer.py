@@ -3,11 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+import numpy as np
+
 from conformance.formats import BlockFormat, scaled
 from conformance.formats.numbers import INT4, INT8
-from conformance.op import Hypothesis, Op, Outputs, Problem
+from conformance.op import Arguments, Hypothesis, Op, Outputs, Pattern, Problem, Rng
 from conformance.op.signature import Tensors, choice, flag
-from conformance.ops.quantize.family import Quantize, QuantizeSignature
+from conformance.ops import data
+from conformance.ops.quantize.family import Quantize, QuantizeSignature, arguments_for
 from conformance.ops.quantize.inputs import Target
 from conformance.ops.weights import misread
 from conformance.ops.weights.formats import Int4
@@ -46,9 +49,27 @@ class _IntegerQuant(Quantize):
             yield Hypothesis("returns the zero point with the wrong sign", outputs=(*outputs[:2], -outputs[2]))
 
 
+def _joint_extremes(p: Int8QuantSignature, rng: Rng) -> list[Arguments]:
+    """Zero points at both ends of their range, so that quotients of up to 255 give codes that do not saturate."""
+    calls: list[Arguments] = []
+    for ends in ([-128, 127], [127, -128]):
+        scale = data.powers_of_two(rng, p.target().groups.scale_shape, -6, 0)
+        arguments = arguments_for(p, rng, rng.uniform(-300, 300, (p.m, p.k)) * scale, scale)
+        calls.append({**arguments, "zero_point": np.resize(np.array(ends, np.int32), scale.shape)})
+    return calls
+
+
 class Int8Quant(_IntegerQuant):
     name = "int8_quant"
     signature = Int8QuantSignature
+    patterns = {
+        **Quantize.patterns,
+        "joint_extremes": Pattern(_joint_extremes).needing(
+            "static",
+            lambda p: p.static and p.scheme == "asymmetric",
+            "the input joint_extremes needs static zero points",
+        ),
+    }
     variant = "scheme"
 
 

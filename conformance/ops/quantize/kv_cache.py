@@ -1,6 +1,6 @@
 """`kv_cache_quant`: keys and values into their slots of an FP8 cache."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +11,7 @@ from conformance.bounds import Expected
 from conformance.formats import FP8_FORMATS, Groups, load, store
 from conformance.op import Arguments, Comparison, Hypothesis, Op, Outputs, Pattern, Problem, Relation, Rng, shuffled
 from conformance.op.signature import DTYPE, Signature, Tensor, Tensors, axis, choice
+from conformance.ops import served
 from conformance.ops.quantize.inputs import SAMPLERS, Sampler, Target, fitted_scales
 from conformance.ops.quantize.model import Quantizer
 from conformance.ops.weights.formats import FP8_FORMAT
@@ -24,8 +25,8 @@ class KvCacheSignature(Signature):
     granularity: str = choice(("tensor", "head"), "tensor")
     dtype: str = DTYPE
     m: int = axis(19, least=0)
-    heads: int = axis(3, label="h")
-    head_size: int = axis(64, label="d")
+    heads: int = axis(3, label="h", most=131)
+    head_size: int = axis(64, label="d", most=576)
 
     def inputs(self) -> Tensors:
         tokens = Tensor(self.dtype, "m", "heads", "head_size")
@@ -76,6 +77,11 @@ class KvCacheQuant(Op[KvCacheSignature]):
     laid_out = ("k", "v")
     runs_layers = True
     relaxations = {"fp8_max": (224,), **Op.relaxations}
+
+    def served(self) -> Sequence[Mapping[str, int]]:
+        return [
+            {"heads": model.local_kv_heads(count), "head_size": model.head_size} for model, count in served.shards()
+        ]
 
     def compare(self, problem: Problem[KvCacheSignature], outputs: Outputs, numerics: Numerics) -> Sequence[Comparison]:
         expected = problem.once(numerics, lambda: [_expect(problem, numerics, name) for name in "kv"])

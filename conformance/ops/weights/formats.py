@@ -19,7 +19,7 @@ MX_FORMAT = choice(MX_FORMATS, "mxfp4", takes=_is_mx)
 class Fp8(Signature):
     format: str = FP8_FORMAT
     granularity: str = choice(GRANULARITIES, "tensor")
-    group_size: int | None = count(label="g", claimable=True)
+    group_size: int | None = count(label="g", claimable=True, tries=(128, 32, 64, 48, 1, 2048))
 
     @property
     def block_format(self) -> BlockFormat:
@@ -33,7 +33,7 @@ class Fp8(Signature):
 
 class Int4(Signature):
     format: str = choice(INT4_FORMATS, "int4")
-    group_size: int = count(128, least=2, label="g", claimable=True)
+    group_size: int = count(128, least=2, label="g", claimable=True, tries=(32, 64, 48, 2, 2048))
 
     @property
     def block_format(self) -> BlockFormat:
@@ -54,7 +54,7 @@ class Mx(Signature):
 
 
 class Awq(Signature):
-    group_size: int = count(128, least=-1, label="g", claimable=True)
+    group_size: int = count(128, least=-1, label="g", claimable=True, tries=(-1, 32, 64, 48, 1, 512))
     dtype: str = choice(HALF_DTYPES, "float16", argument=False)
 
     @property

@@ -30,6 +30,11 @@ def global_scale(problem: Problem) -> Iterator[Hypothesis]:
     yield Hypothesis("takes global_scale for its reciprocal", problem.changed(global_scale=1 / given))
 
 
+def unsigned(problem: Problem, name: str) -> Iterator[Hypothesis]:
+    if (problem.arguments[name] < 0).any():
+        yield Hypothesis(f"drops the sign of {name}", problem.changed(**{name: np.abs(problem.arguments[name])}))
+
+
 def layers(problem: Problem, operands: Sequence[Operand]) -> Iterator[Hypothesis]:
     """One mistake in reading all of these operands, which share a format."""
     fmt = operands[0].block_format

@@ -1,0 +1,225 @@
+"""Give each goal the values that add most pairs, and then cover the pairs that are left."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from conformance.cases.case import PROFILES, Case
+from conformance.cases.claims import Method
+from conformance.cases.fitting.goals import KINDS, LARGE, SMALL, Goal, Goals, cheapest, cost, is_plain
+from conformance.cases.fitting.shapes import Aim, nearest_case
+from conformance.cases.fitting.space import Space
+from conformance.cases.limits import objections
+from conformance.formats import Array
+from conformance.gating import where
+
+# How many combinations one goal tries before it is given up, and the most that it meets one by one.
+_ATTEMPTS, _MOST_COMBINATIONS = 8, 32
+# What one kind's cases may cost together, after which a goal gives one case, and only a small one.
+_ALLOWANCE = {"quick": 1 << 26, "standard": 1 << 29}
+_LONG_GROUP = 256
+
+
+@dataclass(frozen=True)
+class Fit:
+    """A suite's entry that asks for fitted cases of one op.
+
+    Attributes:
+        like: A case with the entry's op, least profile and place.
+        examples: The suite's own quick cases of the op. Pairs that they meet are not met again.
+    """
+
+    like: Case
+    kinds: tuple[str, ...]
+    examples: Sequence[Case] = ()
+    known: dict[Any, "Fitted"] = field(default_factory=dict, repr=False, compare=False)
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """A method's cases, from its least one; or none, and why it is `unreachable`."""
+
+    cases: Sequence[Case] = ()
+    unreachable: str = ""
+
+
+def fitted(fit: Fit, method: Method, on_gpu: bool, profile: str) -> Fitted:
+    """They hang on nothing but the entry, the claims and the kind of device. A profile's begin with the last one's."""
+    optional = method.accepts.intersection(fit.like.op.optional)
+    key = (repr(sorted(method.claims.items())), optional, method.where, method.layouts, on_gpu, profile)
+    if key not in fit.known:
+        fit.known[key] = _Cover(fit, method, on_gpu).run(profile)
+    return fit.known[key]
+
+
+class _Cover:
+    def __init__(self, fit: Fit, method: Method, on_gpu: bool) -> None:
+        self.fit, self.method, self.space = fit, method, Space(method)
+        self.goals = Goals(self.space, fit.examples, on_gpu)
+        self.cases: dict[str, Case] = {}
+        self.profile, self.spent, self.floor = fit.like.profile, 0.0, 0.0
+        self.alive = np.ones(len(self.space.combinations), bool)
+        self.open = np.zeros((len(self.space.named),) * 2, bool)
+        self.met = np.zeros(len(self.space.named), np.int64)
+        self.columns = np.triu_indices(self.space.combinations.shape[1], 1)
+
+    def run(self, profile: str) -> Fitted:
+        least = self._least()
+        if least is None:
+            return Fitted(unreachable=self._why_unreachable())
+        for _, objection in objections(least.op, least.params, least.pattern):
+            return Fitted(unreachable=f"at the least shape that it claims, {objection}")
+        self.floor = cost(least)
+        self._open_pairs()
+        self._add(least)
+        for case in self.fit.examples:
+            if is_plain(case) and not self.method.refusal(case.params):
+                self._note(case)
+        for name, (least_profile, goals) in KINDS.items():
+            if name in self.fit.kinds and PROFILES.index(least_profile) <= PROFILES.index(profile):
+                self.profile, self.spent = max(least_profile, self.fit.like.profile, key=PROFILES.index), 0.0
+                wanted = list(goals(self.goals))
+                reached = [self._reach(goal, self.alive) for goal in wanted]
+                self._meet_more([(goal, first) for goal, first in zip(wanted, reached, strict=True) if first])
+                if name == "pairs":
+                    self._close_pairs()
+        return Fitted(list(self.cases.values()))
+
+    def _least(self) -> Case | None:
+        """Also leaves out the combinations for which no shape is claimed."""
+        space, text, found = self.space, self.method.where, dict[object, Case | None]()
+        for index in range(len(self.alive) if text else min(len(self.alive), _ATTEMPTS)):
+            p = space.op.signature(**space.values(index))
+            named = [size for name, size in space.op.dimensions(p).items() if name in where.names(text or "1")]
+            key = (*named, *map(p.multiple_of, space.axes), self.method.refusal(p))
+            if key not in found:
+                pattern = self._pattern(space.having(*space.combinations[index]))
+                found[key] = nearest_case(self.method, vars(p), pattern, self.goals.least())
+            self.alive[index] = found[key] is not None
+        cases = [cheapest(case, SMALL) for case in found.values() if case]
+        return min(cases, key=cost, default=None)
+
+    def _why_unreachable(self) -> str:
+        space, method = self.space, self.method
+        if len(self.alive) and (refusal := method.refusal(space.op.signature(**space.values(0)))):
+            return refusal
+        if method.where and Space(replace(method, where=None)).combinations.shape[0]:
+            p = space.op.signature(**space.values(0)) if len(self.alive) else None
+            steps = [f"{name} % {step} == 0" for name in space.axes if p and (step := p.multiple_of(name)) > 1]
+            return f"no shape satisfies {method.where!r}" + (
+                f" and the op's own {' and '.join(steps)}" if steps else ""
+            )
+        firsts = {name: values[-1] for name, values in space.domains.items() if name in method.claims and values}
+        reasons = (reason for _, reason in space.op.bind(firsts).rules())
+        return f"no values that it claims go together: {next(reasons, 'it takes too few of the arguments')}"
+
+    def _open_pairs(self) -> None:
+        rows = self.space.combinations[self.alive]
+        self.open[rows[:, :, None], rows[:, None, :]] = True
+        for pattern, allowed in self.space.allowed.items():
+            number, values = self.space.numbers["", pattern], np.unique(self.space.combinations[self.alive & allowed])
+            self.open[number, values] = self.open[values, number] = True
+            self.open[number, number] = (self.alive & allowed).any()
+
+    def _note(self, case: Case) -> None:
+        numbers = self.space.numbers_of(case.values)
+        numbers += [self.space.numbers["", case.pattern]] if case.pattern in self.space.allowed else []
+        self.met[numbers] += 1
+        if case.values["layout"] is None:  # another layout may well take another path
+            self.open[np.ix_(numbers, numbers)] = False
+
+    def _add(self, case: Case) -> None:
+        like = self.fit.like
+        case = replace(case, profile=self.profile, suite=like.suite, file=like.file, line=like.line)
+        if self.cases.setdefault(case.id, case) is case:
+            self.spent += cost(case)
+        self._note(case)
+
+    def _pattern(self, mask: Array) -> str:
+        """The one of the op's `shape_patterns` that has been used least."""
+        space = self.space
+        usable = [name for name, allowed in space.allowed.items() if (allowed & mask).any()] or list(space.allowed)
+        names = [name for name in space.op.shape_patterns if name in usable] or usable[:1]
+        return min(names, key=lambda name: self.met[space.numbers["", name]])
+
+    def _ranked(self, goal: Goal, pattern: str, mask: Array, wanted: Array | None) -> Iterator[int]:
+        """Combinations by the `wanted` values that they have, their likeness, the pairs that they add, and rarity."""
+        space = self.space
+        indices = np.flatnonzero(mask & space.allowed[pattern])
+        rows = space.combinations[indices]
+        liked = np.zeros(len(space.named), np.int64)
+        liked[space.numbers_of(dict.fromkeys(space.domains, ...) | dict(goal.like))] = 1
+        pairs = self.open[rows[:, self.columns[0]], rows[:, self.columns[1]]].sum(axis=1)
+        pairs += self.open[space.numbers["", pattern]][rows].sum(axis=1)
+        first = liked if wanted is None else liked * len(space.domains) + wanted
+        order = np.lexsort((self.met[rows].sum(axis=1), -pairs, -first[rows].sum(axis=1)))
+        # The best few, and then some from all over, since neighbours in this order tend to cost the same.
+        spread = order[:: max(len(order) // _ATTEMPTS, 1)]
+        return iter(dict.fromkeys(indices[[*order[:2], *spread]].tolist()))
+
+    def _reach(self, goal: Goal, mask: Array, wanted: Array | None = None) -> Case | None:
+        """Add one case for a goal."""
+        pattern = goal.pattern or self._pattern(mask)
+        budget = max(goal.budget, 4 * self.floor) if self.spent < _ALLOWANCE[self.profile] else min(goal.budget, SMALL)
+        for index in self._ranked(goal, pattern, mask, wanted) if pattern in self.space.allowed else ():
+            values = self.space.values(index) | dict(goal.values)
+            case = nearest_case(self.method, values, pattern, self._with_long_groups(goal.aim, values))
+            if case is not None:
+                case = cheapest(replace(case, optional=goal.optional), min(budget, SMALL))
+                if cost(case) <= budget and not objections(case.op, case.params, pattern):
+                    self._add(case)
+                    return case
+        return None
+
+    def _with_long_groups(self, aim: Aim, values: dict[str, Any]) -> Aim:
+        """A very long group is tried at more than one group, along the last axis."""
+        last = self.goals.wide[-1] if self.goals.wide else ""
+        size = aim.sizes.get(last)
+        if (
+            not isinstance(size, int)
+            or size <= 3
+            or (unit := self.space.op.signature(**values).unit_of(last)) <= _LONG_GROUP
+        ):
+            return aim
+        return replace(aim, sizes={**aim.sizes, last: max(size, unit + 1)})
+
+    def _meet_more(self, reached: Sequence[tuple[Goal, Case]]) -> None:
+        """Further cases for the goals that meet more than one. They take turns, so that each has its share."""
+        turns = [self._further(goal, first) for goal, first in reached if goal.meets != "one"]
+        for _ in itertools.zip_longest(*turns):
+            if self.spent >= _ALLOWANCE[self.profile]:
+                return
+
+    def _further(self, goal: Goal, first: Case) -> Iterator[Case | None]:
+        space, rows = self.space, self.space.combinations
+        if goal.meets == "combination" and self.alive.sum() <= _MOST_COMBINATIONS:
+            for index in np.flatnonzero(self.alive & ~space.having(*space.numbers_of(first.values))):
+                yield self._reach(goal, np.arange(len(rows)) == index)
+            return
+        names = space.domains if goal.meets == "value" else [space.op.variant]
+        wanted = np.array([name in names for name, _ in space.named]) & np.isin(
+            range(len(space.named)), rows[self.alive]
+        )
+        wanted[space.numbers_of(first.values)] = False
+        while wanted.any():
+            number = int(wanted.argmax())
+            case = self._reach(goal, self.alive & space.having(number), wanted.astype(np.int64))
+            wanted[[number, *(space.numbers_of(case.values) if case else ())]] = False
+            yield case
+
+    def _close_pairs(self) -> None:
+        """Patterns have the last numbers, so theirs come first. A value that no small case can have gets a large one."""
+        space = self.space
+        for one, other in reversed(np.argwhere(np.tril(self.open)).tolist()):
+            if self.open[one, other]:
+                mask = self.alive & space.having(one, other)
+                pattern = self._pattern(mask) if space.named[one][0] else space.named[one][1]
+                self._reach(Goal(self.goals.usual(pattern), pattern=pattern, budget=LARGE / 2), mask)
+        for number in np.unique(space.combinations[self.alive]):
+            if not self.met[number]:
+                self.spent = 0.0
+                self._reach(Goal(self.goals.least(), budget=math.inf), self.alive & space.having(number))

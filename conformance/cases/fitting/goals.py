@@ -1,0 +1,240 @@
+"""What is worth trying on any op, as shapes to aim at. Each kind of goal belongs to a profile."""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from conformance.cases.case import Case
+from conformance.cases.fitting.shapes import Aim
+from conformance.cases.fitting.space import Space
+from conformance.op.signature import CALL_SEQUENCES, LAYOUT_CLAIMS
+
+# In `cost`'s units, of which the judge gets through about ten million a second.
+SMALL, LARGE, LARGEST = 1 << 21, 1 << 23, 1 << 26
+
+_TILES = (8, 16, 32, 64, 128)
+_EDGES = (2, 4, *(tile + step for tile in _TILES for step in (-1, 0, 1)))
+_LONG_TILES = (512, 1024, 2048, 4096, 8192)
+_PAST_16_BITS = ((1 << 15) + 3, (1 << 16) + 3)
+_SERVED_TOKENS = (1, 8, 16, 24, 48, 64, 96, 256, 1000, 8192)
+# A race that shows in one call of 50 gets past this many with a chance of 1 in 400.
+RACE_CALLS = 300
+
+
+@dataclass(frozen=True)
+class Goal:
+    """One shape to aim at.
+
+    Attributes:
+        values: Parameters that are set whatever the others, such as a layout.
+        like: Values that are kept where they are claimed.
+        pattern: Else one of the op's `shape_patterns`.
+        meets: How many cases it gives: one, or as many as it takes to meet each variant, value or combination.
+        budget: The most that one of its cases may cost.
+    """
+
+    aim: Aim
+    values: Mapping[str, Any] = field(default_factory=dict)
+    like: Mapping[str, Any] = field(default_factory=dict)
+    pattern: str | None = None
+    meets: Literal["one", "variant", "value", "combination"] = "one"
+    budget: float = SMALL
+    optional: bool = False
+
+
+@dataclass(frozen=True)
+class Goals:
+    """`examples` are the suite's own quick cases of the op. An axis is wide unless it states a `most`."""
+
+    space: Space
+    examples: Sequence[Case]
+    on_gpu: bool
+
+    @property
+    def wide(self) -> list[str]:
+        return [name for name, param in self.space.axes.items() if param.most is None]
+
+    def aim(self, sizes: Mapping[str, Any], tokens: int = 3, others: int = 33, *, down: bool = False) -> Aim:
+        """`sizes`, and for the rest `tokens`, `others` along a wide axis, and a few along a narrow one."""
+        whole = dict(sizes)
+        for name, param in self.space.axes.items():
+            few = (
+                param.default if param.most and param.default > 16 else min(param.default, 3) if param.most else others
+            )
+            size = whole.setdefault(name, tokens if name == self.space.op.tokens else few)
+            if param.kind == "lengths" and not isinstance(size, tuple):
+                whole[name] = (size, 2, size // 2) if size % 2 and 1 < size < _LONG_TILES[0] else (size,)
+            elif param.most:
+                whole[name] = min(size, param.most)
+        return Aim(whole, down)
+
+    def least(self) -> Aim:
+        return self.aim(dict.fromkeys(self.space.axes, 1))
+
+    def usual(self, pattern: str) -> Aim:
+        """The shape at which the suite most often has this pattern, since a pattern may need one to show a fault."""
+        own = (case for case in self.examples if case.pattern == pattern and is_plain(case))
+        found = Counter(tuple(self._sizes(case).items()) for case in own).most_common(1)
+        return Aim(dict(found[0][0])) if found else self.aim({}, 16, 128)
+
+    def _sizes(self, case: Case) -> dict[str, Any]:
+        sizes = {name: case.values[name] for name in self.space.axes}
+        longest = max((max(size) for size in sizes.values() if isinstance(size, tuple)), default=0)
+        followers = {name: value for name, value in case.values.items() if isinstance(value, tuple)}
+        return {name: max(value) - longest for name, value in followers.items()} | sizes
+
+    def unclaimed_examples(self) -> Iterator[Goal]:
+        """Each shape and pattern of the suite's that the method meets in no case, moved to the nearest that it claims."""
+        groups: dict[object, list[Case]] = {}
+        for case in self.examples:
+            key = (case.pattern, *self._sizes(case).items(), case.values["layout"], case.values["repeat"])
+            groups.setdefault(key, []).append(case)
+        for first, *others in groups.values():
+            if all(self.space.method.refusal(case.params) for case in (first, *others)) and not first.values["layout"]:
+                values = {"repeat": first.values["repeat"]}
+                yield Goal(
+                    Aim(self._sizes(first)), values, first.values, first.pattern, budget=max(2 * cost(first), SMALL)
+                )
+
+    def least_sizes(self) -> Iterator[Goal]:
+        for name, param in self.space.axes.items():
+            if param.most != 1:
+                yield Goal(self.aim({name: 1}), meets="value")
+
+    def tile_edges(self) -> Iterator[Goal]:
+        """257 is one past every likely tile, and 255 one short of it. Other axes stay whole, as fast paths need."""
+        yield Goal(self.aim(dict.fromkeys(self.wide, 257)), meets="variant")
+        yield Goal(self.aim(dict.fromkeys(self.wide, 255), down=True), meets="variant")
+        yield from self._ladders()
+        for (turn, tile), name in itertools.product(enumerate(_LONG_TILES), self.wide):
+            yield Goal(self.aim({name: tile + turn % 2}, 2, 16))
+
+    def _ladders(self) -> Iterator[Goal]:
+        tokens = self.space.op.tokens
+        others = [name for name in self.wide if name != tokens]
+        for turn, size in enumerate(_EDGES):
+            down = size + 1 in _TILES
+            if tokens in self.wide:
+                yield Goal(self.aim({tokens: size}, others=128, down=down))
+            if others:
+                sizes = {name: _EDGES[(turn + 6 * place) % len(_EDGES)] for place, name in enumerate(others)}
+                yield Goal(self.aim(sizes, (1, 5, 16)[turn % 3], down=down))
+        for name, size in itertools.product(self.space.axes, (5, 8, 17, 33, 64, 129)):
+            if name not in self.wide:
+                yield Goal(self.aim({name: size}, 5, 32))
+
+    def long_axes(self) -> Iterator[Goal]:
+        for name, param in self.space.axes.items():
+            if param.kind == "lengths":
+                yield Goal(self.aim({name: (1, 2) * 150}), budget=LARGE)
+            for size in _PAST_16_BITS if param.kind == "count" else ():
+                yield Goal(self.aim({name: size}, 11, 3), budget=LARGE)
+        for name, values in self.space.domains.items():
+            if isinstance(values[-1], tuple):
+                aim = self.aim({name: _PAST_16_BITS[0], **dict.fromkeys(self.space.axes, 1)})
+                yield Goal(aim, like={name: values[-1]}, budget=2 * LARGE)
+
+    def layouts(self) -> Iterator[Goal]:
+        """Three rows that lie far apart have a stride of 2^31. Nineteen have a stride that fits 32 bits."""
+        for layout in (name for name, claim in LAYOUT_CLAIMS.items() if claim in self.space.method.layouts):
+            for rows, others in ((3, 64), (19, 33)):
+                first = self.space.op.bind().input_tensors[self.space.op.laid_out[0]]
+                sizes = {extent.axis: rows for place, extent in first.extents if not place}
+                aim = self.aim({name: size for name, size in sizes.items() if name in self.space.axes}, rows, others)
+                yield Goal(aim, {"layout": layout}, optional=layout == "far")
+
+    def sequences(self) -> Iterator[Goal]:
+        """A method need not be one that a graph can hold."""
+        for place, name in enumerate(CALL_SEQUENCES):
+            if place < 2 or self.on_gpu:
+                for tokens in (2, 35) if place < 3 else (4,):
+                    yield Goal(self.aim({}, tokens, 64), {"call_sequence": name}, optional=place >= 2)
+
+    def every_variant(self) -> Iterator[Goal]:
+        """What quick tries once, for each variant."""
+        for goal in itertools.chain(self._ladders(), self.layouts(), self.sequences()):
+            yield replace(goal, meets="variant")
+        for tile, step, name in itertools.product(_LONG_TILES, (-1, 0, 1), self.wide):
+            yield Goal(self.aim({name: tile + step}, 5, 64, down=step < 0), budget=LARGE)
+        yield from (replace(goal, budget=LARGEST / 2, meets="variant") for goal in self.long_axes())
+
+    def races(self) -> Iterator[Goal]:
+        for tokens in (1, 3):
+            yield Goal(self.aim({}, tokens, 256), {"repeat": RACE_CALLS})
+
+    def models(self) -> Iterator[Goal]:
+        """Layers are chosen by what they add: for each number of tokens, and then once, each class of length."""
+        op, met = self.space.op, set[object]()
+        layers = list({tuple(layer.items()): layer for layer in op.served()}.values())
+        layers = [layer for layer in layers if self._is_cheap(layer)]
+        by_tokens = op.tokens in self.wide and layers and op.tokens not in layers[0]
+        counts = _SERVED_TOKENS if by_tokens else (1,)
+
+        def take(features: Callable[[Mapping[str, int]], set[object]], tokens: Iterator[int]) -> Iterator[Goal]:
+            while layers:
+                layer = max(layers, key=lambda each: (len(features(each) - met), len(_fine(each) - met)))
+                if features(layer) <= met:
+                    return
+                met.update(features(layer), _fine(layer))
+                aim = self.aim({**layer}, next(tokens))
+                yield Goal(aim, {"sampled": True}, layer, budget=LARGEST, optional=True)
+
+        for count in counts:
+            goals = take(lambda layer, count=count: {(count, each) for each in _coarse(layer)}, itertools.repeat(count))  # type: ignore[misc]
+            yield from (replace(goal, meets="combination") if self.on_gpu else goal for goal in goals)
+        yield from take(_fine, itertools.cycle(counts))
+
+    def _is_cheap(self, layer: Mapping[str, int]) -> bool:
+        op = self.space.op
+        p = op.bind({**self.aim(layer).sizes, "sampled": True})
+        return cost(Case(op.name, vars(p), next(iter(op.patterns)), optional=True)) <= LARGEST
+
+
+def _coarse(layer: Mapping[str, int]) -> Iterable[object]:
+    """What a library's choice of kernel commonly hangs on."""
+    for name, size in layer.items():
+        yield name, "size", sum(size >= edge for edge in (16, 2048, 8192))
+        yield name, "whole tiles", size % 256 == 0
+
+
+def _fine(layer: Mapping[str, int]) -> set[object]:
+    return {
+        (name, *each) for name, size in layer.items() for each in ((size.bit_length(),), ("by", size & -size & 511))
+    }
+
+
+def is_plain(case: Case) -> bool:
+    """It has elements, and none of the parameters that every op has is set."""
+    return all(case.values[param.name] is None for param in case.op.common) and 0 not in case.values.values()
+
+
+def cost(case: Case) -> float:
+    """About the judge's work, and a CPU kernel's unless the case is optional."""
+    judged, full = (
+        sum(tensor.elements(p.size_of) for tensor in p.tensors) + p.flops() / 64 for p in (case.judged, case.params)
+    )
+    return judged + (0 if case.optional else full / 8)
+
+
+def cheapest(case: Case, budget: float) -> Case:
+    """A case that costs more than `budget` is judged through a sample, if that is cheaper."""
+    if cost(case) <= budget or case.values["layout"] or case.values["call_sequence"]:
+        return case
+    return min(case, case.changed(sampled=True), key=cost)
+
+
+# Each kind's profile and goals. `pairs` has none, as its cases follow from what the others leave out.
+KINDS: Mapping[str, tuple[str, Callable[[Goals], Iterable[Goal]]]] = {
+    "examples": ("quick", Goals.unclaimed_examples),
+    "least": ("quick", Goals.least_sizes),
+    "edges": ("quick", Goals.tile_edges),
+    "long": ("quick", Goals.long_axes),
+    "layouts": ("quick", Goals.layouts),
+    "sequences": ("quick", Goals.sequences),
+    "pairs": ("quick", lambda goals: ()),
+    "variants": ("standard", Goals.every_variant),
+    "races": ("standard", Goals.races),
+    "models": ("standard", Goals.models),
+}

@@ -1,0 +1,107 @@
+"""The values that a method claims, apart from the lengths of axes."""
+
+import itertools
+import math
+import random
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from conformance.cases.claims import Method
+from conformance.cases.fitting.shapes import axes_of
+from conformance.formats import Array
+from conformance.gating import where
+from conformance.op import Op
+from conformance.op.signature import Param, Signature
+from conformance.ops import get_op
+
+_MOST_COMBINATIONS = 1 << 13
+# Stands for any value of lengths that go with those of an axis, as keys go with queries.
+_SOME_LENGTHS = (1,)
+
+
+def can_fit(op: Op) -> bool:
+    """Only a signature with tensors says which shapes are valid."""
+    return op.signature is not Signature and bool(op.common) and bool(op.bind().tensors)
+
+
+def _values(op: Op, param: Param, method: Method) -> list[Any]:
+    """The default comes first, if it is claimed."""
+    values: list[Any] = [param.default]
+    if param.name in method.claims:
+        values = [*(value for value in values if value is None or value in method.claims[param.name])]
+        values += method.claims[param.name]
+    elif param.kind == "choice":
+        values += param.choices
+    elif param.kind == "flag":
+        values.append(True)
+    elif param.kind == "lengths":
+        values.append(_SOME_LENGTHS)
+    elif param.kind == "count":
+        values += param.tries or (max(param.least, 1), 3 * (param.default or 1))
+        named = where.constants(method.where or "1", param.name, dict.fromkeys(op.dimensions(op.bind())))
+        values += [value + step for value in named for step in (0, 1, -1) if value + step >= max(param.least, 1)]
+    else:
+        values += param.tries
+    usual = set(op.needs(op.bind()))
+    return [v for v in dict.fromkeys(values) if set(op.needs(op.bind({param.name: v}))) <= usual | method.accepts]
+
+
+class Space:
+    """Each value of each parameter that is no axis has a number, and so has each pattern.
+
+    Attributes:
+        numbers: By the parameter's name and the value. A pattern's name is "".
+        combinations: `[combination, parameter]`: the numbers of values that go together and are claimed.
+        allowed: For each pattern that holds its input as arrays, the combinations that it can be built for.
+    """
+
+    def __init__(self, method: Method) -> None:
+        self.method, self.op = method, get_op(method.op)
+        op = self.op
+        self.axes = axes_of(op)
+        own = [op.parameters[param.name] for param in op.params if param.name not in self.axes]
+        self.domains = {param.name: _values(op, param, method) for param in own}
+        patterns = [name for name, pattern in op.patterns.items() if pattern.examiner is None]
+        self.named = [(name, value) for name, values in {**self.domains, "": patterns}.items() for value in values]
+        self.numbers = {pair: number for number, pair in enumerate(self.named)}
+        self._unset = dict.fromkeys(op.parameters)
+        rows = [[self.numbers[pair] for pair in values.items()] for values in self._product() if self._holds(values)]
+        self.combinations: Array = np.array(rows, np.int64).reshape(len(rows), len(own))
+        defaults = {name: param.default for name, param in self.axes.items()}
+        bound = [op.signature(**self.values(index) | defaults) for index in range(len(rows))]
+        self.allowed = {
+            name: np.array([all(blamed in self.axes for blamed, _ in op.patterns[name].rules(p)) for p in bound], bool)
+            for name in patterns
+        }
+
+    def _product(self) -> Iterator[dict[str, Any]]:
+        domains, rng = self.domains.values(), random.Random(0)
+        if math.prod(map(len, domains)) <= _MOST_COMBINATIONS:
+            chosen: Any = itertools.product(*domains)
+        else:
+            draws = (tuple(each[int(rng.random() * len(each))] for each in domains) for _ in range(_MOST_COMBINATIONS))
+            chosen = dict.fromkeys(draws)
+        return (dict(zip(self.domains, values, strict=True)) for values in chosen)
+
+    def _holds(self, values: Mapping[str, Any]) -> bool:
+        p, text = self.op.signature(**self._unset | values), self.method.where
+        return not any(p.rules()) and (not text or where.holds(text, self.op.dimensions(p)))
+
+    def values(self, combination: int) -> dict[str, Any]:
+        """Of all the op's parameters. Axes are unset."""
+        return self._unset | dict(self.named[number] for number in self.combinations[combination])
+
+    def numbers_of(self, values: Mapping[str, Any]) -> list[int]:
+        """Those of a case's values that are in the space."""
+        pairs = ((name, _SOME_LENGTHS if isinstance(values[name], tuple) else values[name]) for name in self.domains)
+        return [self.numbers[pair] for pair in pairs if pair in self.numbers]
+
+    def having(self, *numbers: int) -> Array:
+        """Which combinations go with all of these values and patterns."""
+        mask = np.ones(len(self.combinations), bool)
+        for number in numbers:
+            name, value = self.named[number]
+            mask &= (self.combinations == number).any(axis=1) if name else self.allowed[value]
+        return mask
