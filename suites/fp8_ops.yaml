@@ -61,6 +61,10 @@ cases:
   # More tiles than a GPU has multiprocessors, so that a block takes a second one.
   - op: scaled_mm
     inputs: exact
+    grid: {granularity: token, out_dtype: bfloat16, m: 2310, n: 2304, k: 128, sampled: true}
+  - op: scaled_mm
+    profile: standard
+    inputs: exact
     grid: {granularity: token, out_dtype: bfloat16, m: 2310, n: 2304, k: 128}
 
   - op: fp8_weight_matmul

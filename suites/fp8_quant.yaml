@@ -27,7 +27,7 @@ cases:
     each: [{granularity: token}, {granularity: [group, block], group_size: 32}]
   - op: fp8_quant
     inputs: every_value
-    grid: {format: *formats, dtype: [float16, bfloat16], m: 256, k: 256}
+    grid: {format: [e4m3fn, e4m3fnuz], dtype: [float16, bfloat16], m: 256, k: 256}
     each: [{granularity: tensor, static: true}, {granularity: token}]
 
   # Tails in both directions, with the maximum inside them.
@@ -41,11 +41,11 @@ cases:
     each: *granularities
   - op: fp8_quant
     inputs: outliers
-    grid: {dtype: *dtypes, m: 131, k: 384}
+    grid: {dtype: bfloat16, m: 131, k: 384}
     each: *granularities
   - op: fp8_quant
     inputs: outliers
-    grid: {format: [e4m3fnuz, e5m2, e5m2fnuz]}
+    grid: {format: e4m3fnuz}
     each:
       - {granularity: block, group_size: 128, dtype: [float16, bfloat16], m: 131, k: 139}
       - {granularity: [tensor, token], dtype: float16, m: 259, k: 32}
@@ -67,7 +67,7 @@ cases:
   # Shapes for which a kernel takes another path: one token, whole tiles, more than one launch's worth.
   - op: fp8_quant
     inputs: boundaries
-    grid: {format: *formats, dtype: bfloat16}
+    grid: {dtype: bfloat16}
     each:
       - {granularity: [tensor, token], static: [false, true], m: 1, k: 1024}
       - {granularity: [group, block], group_size: 128, m: 1, k: 1024}
@@ -98,22 +98,18 @@ cases:
 
   - op: fp8_quant
     inputs: outliers
-    grid: {format: *formats, dtype: bfloat16, scale_ub: 12.3, m: 19, k: 256}
+    grid: {format: [e4m3fn, e4m3fnuz], dtype: bfloat16, scale_ub: 12.3, m: 19, k: 256}
     each: *granularities
   - op: fp8_quant
     grid: {dtype: bfloat16, m: 11, k: 256, pad_rows_to: [8, 17]}
     each: [{granularity: token}, {granularity: group, group_size: 128}]
   - op: fp8_quant
     inputs: outliers
-    grid: {dtype: [float16, bfloat16], m: 9, k: 256, layout: [sliced, transposed, stepped, unaligned]}
+    grid: {dtype: bfloat16, m: 9, k: 256, layout: [sliced, transposed, stepped, unaligned]}
     each:
       - {granularity: tensor, static: [false, true]}
       - {granularity: token}
       - {granularity: [group, block], group_size: 128}
-  - op: fp8_quant
-    inputs: outliers
-    grid: {granularity: [tensor, token], m: 3, k: 128, layout: [sliced, unaligned]}
-    each: [{format: [e4m3fnuz, e5m2, e5m2fnuz], dtype: bfloat16}, {dtype: float32}]
   - op: fp8_quant
     inputs: nonfinite
     grid: {format: *formats}
@@ -122,6 +118,52 @@ cases:
     reference: torch
     inputs: [normal, boundaries]
     grid: {format: [e4m3fn, e5m2], granularity: [tensor, token], dtype: bfloat16}
+
+  # More of what quick has.
+  - op: fp8_quant
+    profile: standard
+    inputs: outliers
+    grid: {format: *formats, dtype: bfloat16, scale_ub: 12.3, m: 19, k: 256}
+    each: *granularities
+  - op: fp8_quant
+    profile: standard
+    inputs: outliers
+    grid: {granularity: [tensor, token], m: 3, k: 128, layout: [sliced, unaligned]}
+    each: [{format: [e4m3fnuz, e5m2, e5m2fnuz], dtype: bfloat16}, {dtype: float32}]
+  - op: fp8_quant
+    profile: standard
+    inputs: outliers
+    grid: {dtype: *dtypes, m: 131, k: 384}
+    each: *granularities
+  - op: fp8_quant
+    profile: standard
+    inputs: every_value
+    grid: {format: *formats, dtype: [float16, bfloat16], m: 256, k: 256}
+    each: [{granularity: tensor, static: true}, {granularity: token}]
+  - op: fp8_quant
+    profile: standard
+    inputs: outliers
+    grid: {format: [e4m3fnuz, e5m2, e5m2fnuz]}
+    each:
+      - {granularity: block, group_size: 128, dtype: [float16, bfloat16], m: 131, k: 139}
+      - {granularity: [tensor, token], dtype: float16, m: 259, k: 32}
+      - {granularity: [tensor, token], dtype: bfloat16, m: 2, k: 4128}
+      - {granularity: group, group_size: 128, dtype: bfloat16, m: 2, k: 4224}
+  - op: fp8_quant
+    profile: standard
+    inputs: outliers
+    grid: {dtype: [float16, bfloat16], m: 9, k: 256, layout: [sliced, transposed, stepped, unaligned]}
+    each:
+      - {granularity: tensor, static: [false, true]}
+      - {granularity: token}
+      - {granularity: [group, block], group_size: 128}
+  - op: fp8_quant
+    profile: standard
+    inputs: boundaries
+    grid: {format: *formats, dtype: bfloat16}
+    each:
+      - {granularity: [tensor, token], static: [false, true], m: 1, k: 1024}
+      - {granularity: [group, block], group_size: 128, m: 1, k: 1024}
 
   - op: fp8_quant
     profile: standard

@@ -12,11 +12,12 @@ define:
 
 cases:
   - op: gguf_dequant
-    grid: {qtype: *all}
+    grid: {qtype: *common}
     each: [{out_dtype: float16, n: 260, k: 256}, {out_dtype: bfloat16, n: 1, k: 4352}]
   - op: gguf_dequant
     inputs: every_scale
-    grid: {qtype: *all, out_dtype: [float16, bfloat16, float32], n: 43, k: 768}
+    grid: {n: 43, k: 768}
+    each: [{qtype: *all, out_dtype: [float16, float32]}, {qtype: *common, out_dtype: bfloat16}]
   - op: gguf_dequant
     inputs: extreme_codes
     grid: {qtype: *all, n: 8, k: 256}
@@ -29,49 +30,50 @@ cases:
       - {qtype: *common, n: 1030, k: 256}
       - {qtype: *common, n: 5, k: 512, layout: [sliced, unaligned]}
 
-  # Every type: an odd number of blocks, partial tiles, and sums that are hard on narrow types.
+  # An odd number of blocks, partial tiles, and sums that are hard on narrow types.
   - op: *products
     inputs: drowned
-    grid: {qtype: *all, dtype: [float16, bfloat16], n: 16, k: 256}
+    grid: {qtype: *common, dtype: [float16, bfloat16], n: 16, k: 256}
   - op: gguf_matvec
     inputs: exact
-    grid: {qtype: *all, n: 83, k: 768}
+    grid: {qtype: *common, n: 83, k: 768}
   - op: gguf_matmul
     inputs: exact
     grid: {qtype: *all, m: 35, n: 19, k: 768}
   - op: gguf_matmul
     inputs: exact
-    grid: {qtype: *all, dtype: bfloat16, m: 131, n: 67, k: 256}
+    grid: {qtype: *common, dtype: bfloat16, m: 131, n: 67, k: 256}
   - op: gguf_matvec
     inputs: zeros
-    grid: {qtype: *all, dtype: bfloat16, n: 19, k: 512}
+    grid: {qtype: *common, dtype: bfloat16, n: 19, k: 512}
   - op: *products
     inputs: outliers
-    grid: {qtype: *all, dtype: bfloat16, n: 260, k: 256}
+    grid: {qtype: *common, dtype: bfloat16, n: 260, k: 256}
   - op: *products
     inputs: [zeros, large]
     grid: {qtype: *all, n: 32, k: 256}
   - op: *products
     inputs: large
-    grid: {qtype: *all, dtype: bfloat16, n: 8, k: 256}
+    grid: {qtype: *common, dtype: bfloat16, n: 8, k: 256}
   - op: *products
     inputs: cancelling
-    grid: {qtype: *all, dtype: [float16, bfloat16], n: 8, k: 1024}
+    grid: {n: 8, k: 1024}
+    each: [{qtype: *all}, {qtype: *common, dtype: bfloat16}]
   - op: *products
     inputs: [faint, underflowing, overflowing]
-    grid: {qtype: *all, n: 8, k: 256}
+    grid: {qtype: *common, n: 8, k: 256}
   - op: *products
     inputs: absorbing
-    grid: {qtype: *all, dtype: [float16, bfloat16], n: 2, k: 2048}
+    grid: {qtype: *common, dtype: [float16, bfloat16], n: 2, k: 2048}
   - op: gguf_matvec
     inputs: near_integers
-    grid: {qtype: *all, n: 2, k: 4352}
+    grid: {qtype: *common, n: 2, k: 4352}
   - op: gguf_matmul
     inputs: near_integers
-    grid: {qtype: *all, m: 2, n: 2, k: 4352}
+    grid: {qtype: *common, m: 2, n: 2, k: 4352}
   - op: *products
     inputs: beyond_float16
-    grid: {qtype: *all, dtype: bfloat16, n: 8, k: 256}
+    grid: {qtype: *common, dtype: bfloat16, n: 8, k: 256}
   - op: gguf_matvec
     inputs: one_hot
     grid: {qtype: *all, n: 64, k: 256}
@@ -80,18 +82,16 @@ cases:
     grid: {qtype: *all, m: 259, n: 16, k: 256}
   - op: *products
     inputs: [normal, exact]
-    grid: {qtype: *all, dtype: float32, n: 32, k: 256}
+    grid: {qtype: *common, dtype: float32, n: 32, k: 256}
   - op: *products
     inputs: exact
     grid: {qtype: *short_blocks, n: 33}
     each: [{k: 352}, {k: 96, dtype: bfloat16}]
-  - op: gguf_matmul
-    grid: {qtype: *all, m: 3, n: 8, k: 256, layout: sliced}
 
   # Shapes for which a kernel takes another path: few tokens, whole tiles, long rows, many rows.
   - op: gguf_matmul
     inputs: outliers
-    grid: {qtype: *all, m: 128, n: 128, k: 512}
+    grid: {qtype: *common, m: 128, n: 128, k: 512}
   - op: gguf_matmul
     inputs: exact
     grid: {qtype: *common, m: [2, 4, 8, 16, 32, 64], n: 64, k: 512}
@@ -105,7 +105,7 @@ cases:
 
   - op: *products
     inputs: [positive, absorbing, exact]
-    grid: {qtype: *common, dtype: [float16, bfloat16], n: 8, k: 4352}
+    grid: {qtype: *common, n: 8, k: 4352}
   - op: *products
     inputs: [one_hot, zeros]
     grid: {qtype: *common, dtype: [bfloat16, float32], n: 64, k: 1024}
@@ -124,6 +124,81 @@ cases:
     grid: {qtype: *common, m: [0, 1], n: 5, k: 256}
   - op: *products
     grid: {qtype: [Q4_0, Q8_0, Q4_K], n: 16, k: 256, layout: *layouts}
+
+  # More of what quick has.
+  - op: gguf_dequant
+    profile: standard
+    inputs: every_scale
+    grid: {qtype: *all, out_dtype: [float16, bfloat16, float32], n: 43, k: 768}
+
+  # What quick has on the common types, on every type.
+  - op: *products
+    profile: standard
+    inputs: drowned
+    grid: {qtype: *all, dtype: [float16, bfloat16], n: 16, k: 256}
+  - op: gguf_matvec
+    profile: standard
+    inputs: zeros
+    grid: {qtype: *all, dtype: bfloat16, n: 19, k: 512}
+  - op: *products
+    profile: standard
+    inputs: large
+    grid: {qtype: *all, dtype: bfloat16, n: 8, k: 256}
+  - op: *products
+    profile: standard
+    inputs: cancelling
+    grid: {qtype: *all, dtype: [float16, bfloat16], n: 8, k: 1024}
+  - op: *products
+    profile: standard
+    inputs: [faint, underflowing, overflowing]
+    grid: {qtype: *all, n: 8, k: 256}
+  - op: *products
+    profile: standard
+    inputs: absorbing
+    grid: {qtype: *all, dtype: [float16, bfloat16], n: 2, k: 2048}
+  - op: gguf_matvec
+    profile: standard
+    inputs: near_integers
+    grid: {qtype: *all, n: 2, k: 4352}
+  - op: gguf_matmul
+    profile: standard
+    inputs: near_integers
+    grid: {qtype: *all, m: 2, n: 2, k: 4352}
+  - op: *products
+    profile: standard
+    inputs: beyond_float16
+    grid: {qtype: *all, dtype: bfloat16, n: 8, k: 256}
+  - op: *products
+    profile: standard
+    inputs: [normal, exact]
+    grid: {qtype: *all, dtype: float32, n: 32, k: 256}
+  - op: gguf_matmul
+    profile: standard
+    grid: {qtype: *all, m: 3, n: 8, k: 256, layout: sliced}
+  - op: gguf_matmul
+    profile: standard
+    inputs: outliers
+    grid: {qtype: *all, m: 128, n: 128, k: 512}
+  - op: *products
+    profile: standard
+    inputs: outliers
+    grid: {qtype: *all, dtype: bfloat16, n: 260, k: 256}
+  - op: gguf_matmul
+    profile: standard
+    inputs: exact
+    grid: {qtype: *all, dtype: bfloat16, m: 131, n: 67, k: 256}
+  - op: gguf_matvec
+    profile: standard
+    inputs: exact
+    grid: {qtype: *all, n: 83, k: 768}
+  - op: *products
+    profile: standard
+    inputs: [positive, absorbing, exact]
+    grid: {qtype: *common, dtype: [float16, bfloat16], n: 8, k: 4352}
+  - op: gguf_dequant
+    profile: standard
+    grid: {qtype: *all}
+    each: [{out_dtype: float16, n: 260, k: 256}, {out_dtype: bfloat16, n: 1, k: 4352}]
 
   # The shapes of vLLM's tests, on generated blocks.
   - op: gguf_dequant

@@ -29,15 +29,6 @@ cases:
       - {scale_rule: [even, rceil], dtype: bfloat16}
       - {scale_rule: [even, ceil], dtype: float16}
   - op: *quantizers
-    inputs: outliers
-    grid: {format: *formats, scale_rule: even, dtype: bfloat16, m: 259, k: 96}
-  - op: *quantizers
-    inputs: outliers
-    grid: {format: *formats}
-    each:
-      - {scale_rule: floor, dtype: float16, m: 259, k: 32}
-      - {scale_rule: [floor, even], dtype: bfloat16, m: 1, k: 4128}
-  - op: *quantizers
     inputs: one_signed
     grid: {format: *formats, scale_rule: [floor, even], dtype: bfloat16, m: 4, k: 96}
   - op: *quantizers
@@ -53,7 +44,7 @@ cases:
       - {m: [0, 1], k: 32}
       - {m: 9, k: 128, layout: [sliced, transposed, stepped, unaligned]}
   - op: *quantizers
-    grid: {format: *formats, scale_rule: [floor, even], dtype: float16, m: 3, k: 64, layout: sliced}
+    grid: {scale_rule: [floor, even], dtype: float16, m: 3, k: 64, layout: sliced}
   - op: *quantizers
     inputs: nonfinite
     grid: {format: [mxfp4, mxfp8_e4m3], scale_rule: even, dtype: bfloat16}
@@ -79,6 +70,22 @@ cases:
       - {m: 3, k: 16416}
       - {m: [128, 1030], k: 128}
       - {m: 9, k: 128, layout: transposed}
+
+  # More of what quick has.
+  - op: *quantizers
+    profile: standard
+    grid: {format: *formats, scale_rule: [floor, even], dtype: float16, m: 3, k: 64, layout: sliced}
+  - op: *quantizers
+    profile: standard
+    inputs: outliers
+    grid: {format: *formats, scale_rule: even, dtype: bfloat16, m: 259, k: 96}
+  - op: *quantizers
+    profile: standard
+    inputs: outliers
+    grid: {format: *formats}
+    each:
+      - {scale_rule: floor, dtype: float16, m: 259, k: 32}
+      - {scale_rule: [floor, even], dtype: bfloat16, m: 1, k: 4128}
 
   - op: mx_dequant
     profile: standard

@@ -51,6 +51,7 @@ class Case:
 
     Attributes:
         optional: It is left out where it would take too long or does not fit, and no certificate needs it.
+        brief: It makes one call, and leaves repeats and relations to other cases. Its id alone gives it those too.
     """
 
     op_name: str
@@ -65,6 +66,7 @@ class Case:
     file: str = ""
     line: int = 0
     optional: bool = False
+    brief: bool = False
 
     @property
     def op(self) -> Op:

@@ -11,8 +11,10 @@ MOST_REPEATS = 10_000
 
 def objections(op: Op, params: Signature, pattern: str) -> list[tuple[str, str]]:
     """Each with the parameter to blame. `pattern` is empty for real tensors."""
-    if found := list(op.objections(params, pattern)):
-        return found
+    return list(op.objections(params, pattern)) or beyond_limits(op, params, pattern)
+
+
+def beyond_limits(op: Op, params: Signature, pattern: str) -> list[tuple[str, str]]:
     if (params.repeat or 0) > MOST_REPEATS:
         return [("repeat", f"repeat is over the limit of {MOST_REPEATS:,}")]
     for name in filter(params.is_set, ("sampled", "call_sequence")):

@@ -2,6 +2,7 @@
 
 import time
 import traceback
+import zlib
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -25,7 +26,7 @@ from conformance.executors.process import WorkerLost
 from conformance.files.results import CaseResult
 from conformance.judging.invariance import check_invariance
 from conformance.judging.standard import Standard, checked_outputs
-from conformance.op import Call, Finding, Outputs, Problem, Refuted, TooLarge, Verdict
+from conformance.op import POISONS, Call, Finding, Outputs, Problem, Refuted, TooLarge, Verdict
 from conformance.op.signature import CALL_SEQUENCES
 from conformance.ops.models import ModelOp
 from conformance.references import JUDGE
@@ -132,6 +133,8 @@ class Runner:
         if not (claimed := [each for each in problems if case.params.sampled or not method.refusal(each.params)]):
             raise Declined("unsupported", str(method.refusal(problems[0].params)))
         standards = [Standard(method.numerics, case.tolerances, self._library_outputs(case, each)) for each in claimed]
+        if case.brief:  # half of such cases meet each poison
+            claimed = [replace(problem, brief=list(POISONS)[zlib.crc32(case.id.encode()) % 2]) for problem in claimed]
         if case.params.call_sequence:
             claimed = [replace(problem, driver=sequel_of(case, method, self.seed)) for problem in claimed]
         outcome = self._examine_each(task, claimed, standards, explain)
@@ -207,7 +210,13 @@ class Runner:
 
 def _verdict(task: Task, problem: Problem, session: Session, standard: Standard, first: bool, explain: bool) -> Verdict:
     """Relations and batch invariance are checked on a case's `first` problem."""
-    verdict = examine(problem, session.call, standard, relations=first, explain=explain and problem.driver is None)
+    verdict = examine(
+        problem,
+        session.call,
+        standard,
+        relations=first,
+        explain=explain and problem.driver is None,
+    )
     if (method := task.method) and method.numerics.batch_invariant and first and verdict.measure.passed:
         return check_invariance(problem, session.call, lambda p: not method.refusal(p)) or verdict
     return verdict

@@ -13,9 +13,9 @@ _LONGEST_NAME = 200
 
 def launched_by(run: Callable[[], Any]) -> tuple[str, ...]:
     """Their names, each once, in order."""
-    with warnings.catch_warnings(action="ignore"):
-        with profiler.profile(use_device="cuda", use_kineto=True, use_cpu=False) as trace:  # type: ignore[no-untyped-call]
-            run()
+    trace: Any = profiler.profile(use_device="cuda", use_kineto=True, use_cpu=False)
+    with warnings.catch_warnings(action="ignore"), trace:
+        run()
     names = dict.fromkeys(
         event.name() for event in trace.kineto_results.events() if event.device_type() == DeviceType.CUDA
     )

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from conformance.bounds import Measure
-from conformance.judging.repeats import INTERMITTENT, VARYING, explain_difference
+from conformance.judging.repeats import INTERMITTENT, VARYING, explain_difference, other_poison
 from conformance.judging.standard import Judgement, Standard, checked_outputs, identical
 from conformance.op import Call, Caller, Finding, Outputs, Problem, Refuted, Relation, Reply, Verdict
 
@@ -48,7 +48,7 @@ class _Examination:
         for copy in reply.copies:  # these gather the greatest errors, so they are no fair sample
             if not (of_copy := replace(self.standard, statistical=False).judge(problem, copy)).passed:
                 return _outside_limits(of_copy, first, copy)
-        small = op.elements(problem.params) <= SMALL_ELEMENTS and problem.driver is None
+        small = op.elements(problem.params) <= SMALL_ELEMENTS and not (problem.driver or problem.brief)
         failure = self.check_repeats(first, outputs, problem.params.repeat or int(small))
         if failure is None and small and relations:
             failure = self.check_relations(first, outputs)
@@ -57,7 +57,7 @@ class _Examination:
     def check_repeats(self, first: Call, outputs: Outputs, count: int) -> Verdict | None:
         """The same call again, with the other poison in the memory around it."""
         for index in range(count):
-            call = replace(first, poison="nan" if index % 2 else "huge")
+            call = replace(first, poison=first.poison if index % 2 else other_poison(first))
             again = self.call(call)
             if identical(outputs, again):
                 continue

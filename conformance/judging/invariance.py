@@ -40,7 +40,7 @@ def check_invariance(problem: Problem, caller: Caller, is_claimed: Callable[[Sig
                 at = tuple(differing[0])
                 evidence = (
                     f"{len(differing)} of {one.size} elements of {name} change: token {other.picks[at[place]]} of "
-                    f"{first.shape[place]} has {one[at]:.9g}, and as token {at[place]} of {len(other.picks)} {two[at]:.9g}"
+                    f"{first.shape[place]} has {one[at]:.9g}, and {two[at]:.9g} in a batch of {len(other.picks)}"
                 )
                 finding = Finding("not batch invariant, as it declares", cause=True, between_calls=True)
                 return Verdict(Measure("batch invariance", math.inf, evidence), [finding])

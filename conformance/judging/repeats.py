@@ -15,9 +15,13 @@ VARYING = Finding("results differ from call to call", between_calls=True)
 INTERMITTENT = replace(VARYING, text=f"{VARYING}: repeated, this one passes")
 
 
+def other_poison(call: Call) -> str:
+    return "huge" if call.poison == "nan" else "nan"
+
+
 def explain_difference(rerun: Rerun, call: Call, outputs: Outputs, deterministic: bool = True) -> list[Finding]:
     """What it means if the outputs change with the poison, or with nothing at all."""
-    other = replace(call, poison="huge" if call.poison == "nan" else "nan")
+    other = replace(call, poison=other_poison(call))
     changed = rerun(other)
     if identical(outputs, changed):
         return []

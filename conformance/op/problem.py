@@ -73,6 +73,7 @@ class Problem(Generic[S]):
 
     With a `focus`, only that row of the outputs need be judged: a costly model may leave the others free.
     With a `driver`, its call is made at a greater size, or after another.
+    A `brief` one is called once, under that poison.
     """
 
     op: Op[S]
@@ -84,14 +85,14 @@ class Problem(Generic[S]):
     focus: int | None = None
     _known: dict[Hashable, Any] = field(default_factory=dict, repr=False)
     driver: Copies | Sequel | None = None
+    brief: str = ""
 
     @property
     def call(self) -> Call:
         """With the layout that the case asks for."""
         layout = self.params.layout
-        return Call(
-            self.arguments, layouts=dict.fromkeys(self.op.laid_out, layout) if layout else {}, driver=self.driver
-        )
+        layouts = dict.fromkeys(self.op.laid_out, layout) if layout else {}
+        return Call(self.arguments, self.brief or "nan", layouts, self.driver)
 
     def once(self, key: Hashable, compute: Callable[[], _T]) -> _T:
         """`compute()`, remembered under `key`. Only the last few are kept, whatever the number of backends."""

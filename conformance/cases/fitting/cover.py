@@ -10,10 +10,10 @@ import numpy as np
 
 from conformance.cases.case import PROFILES, Case
 from conformance.cases.claims import Method
-from conformance.cases.fitting.goals import KINDS, LARGE, SMALL, Goal, Goals, cheapest, cost, is_plain
+from conformance.cases.fitting.goals import KINDS, SMALL, Goal, Goals, cheapest, cost, is_plain
 from conformance.cases.fitting.shapes import Aim, nearest_case
 from conformance.cases.fitting.space import Space
-from conformance.cases.limits import objections
+from conformance.cases.limits import beyond_limits
 from conformance.formats import Array
 from conformance.gating import where
 
@@ -22,6 +22,7 @@ _ATTEMPTS, _MOST_COMBINATIONS = 8, 32
 # What one kind's cases may cost together, after which a goal gives one case, and only a small one.
 _ALLOWANCE = {"quick": 1 << 26, "standard": 1 << 29}
 _LONG_GROUP = 256
+_MOST_FOR_PAIRS = {"pairs": 24, "all_pairs": 2000}
 
 
 @dataclass(frozen=True)
@@ -71,11 +72,11 @@ class _Cover:
         least = self._least()
         if least is None:
             return Fitted(unreachable=self._why_unreachable())
-        for _, objection in objections(least.op, least.params, least.pattern):
+        for _, objection in beyond_limits(least.op, least.params, least.pattern):
             return Fitted(unreachable=f"at the least shape that it claims, {objection}")
         self.floor = cost(least)
         self._open_pairs()
-        self._add(least)
+        self._add(least, self.floor)
         for case in self.fit.examples:
             if is_plain(case) and not self.method.refusal(case.params):
                 self._note(case)
@@ -85,8 +86,8 @@ class _Cover:
                 wanted = list(goals(self.goals))
                 reached = [self._reach(goal, self.alive) for goal in wanted]
                 self._meet_more([(goal, first) for goal, first in zip(wanted, reached, strict=True) if first])
-                if name == "pairs":
-                    self._close_pairs()
+                if name in _MOST_FOR_PAIRS:
+                    self._close_pairs(_MOST_FOR_PAIRS[name])
         return Fitted(list(self.cases.values()))
 
     def _least(self) -> Case | None:
@@ -132,11 +133,11 @@ class _Cover:
         if case.values["layout"] is None:  # another layout may well take another path
             self.open[np.ix_(numbers, numbers)] = False
 
-    def _add(self, case: Case) -> None:
+    def _add(self, case: Case, price: float) -> None:
         like = self.fit.like
         case = replace(case, profile=self.profile, suite=like.suite, file=like.file, line=like.line)
         if self.cases.setdefault(case.id, case) is case:
-            self.spent += cost(case)
+            self.spent += price
         self._note(case)
 
     def _pattern(self, mask: Array) -> str:
@@ -165,15 +166,24 @@ class _Cover:
         """Add one case for a goal."""
         pattern = goal.pattern or self._pattern(mask)
         budget = max(goal.budget, 4 * self.floor) if self.spent < _ALLOWANCE[self.profile] else min(goal.budget, SMALL)
-        for index in self._ranked(goal, pattern, mask, wanted) if pattern in self.space.allowed else ():
-            values = self.space.values(index) | dict(goal.values)
-            case = nearest_case(self.method, values, pattern, self._with_long_groups(goal.aim, values))
-            if case is not None:
-                case = cheapest(replace(case, optional=goal.optional), min(budget, SMALL))
-                if cost(case) <= budget and not objections(case.op, case.params, pattern):
-                    self._add(case)
-                    return case
-        return None
+        ranked = self._ranked(goal, pattern, mask, wanted) if pattern in self.space.allowed else ()
+        built = filter(None, (self._build(goal, pattern, index) for index in ranked))
+        fitting = (each for each in built if each[0] <= budget)
+        found = min(fitting, key=lambda each: each[0], default=None) if goal.thrifty else next(fitting, None)
+        if found is not None:
+            self._add(found[1], found[0])
+        return found and found[1]
+
+    def _build(self, goal: Goal, pattern: str, combination: int) -> tuple[float, Case] | None:
+        """A case, after its cost."""
+        values = self.space.values(combination) | dict(goal.values)
+        case = nearest_case(self.method, values, pattern, self._with_long_groups(goal.aim, values))
+        if case is None or beyond_limits(case.op, case.params, pattern):
+            return None
+        case = replace(case, optional=goal.optional, brief=goal.brief)
+        if (price := cost(case)) > SMALL / 4:
+            price = cost(case := cheapest(case, SMALL / 4))
+        return price, case
 
     def _with_long_groups(self, aim: Aim, values: dict[str, Any]) -> Aim:
         """A very long group is tried at more than one group, along the last axis."""
@@ -211,15 +221,19 @@ class _Cover:
             wanted[[number, *(space.numbers_of(case.values) if case else ())]] = False
             yield case
 
-    def _close_pairs(self) -> None:
-        """Patterns have the last numbers, so theirs come first. A value that no small case can have gets a large one."""
-        space = self.space
-        for one, other in reversed(np.argwhere(np.tril(self.open)).tolist()):
-            if self.open[one, other]:
-                mask = self.alive & space.having(one, other)
-                pattern = self._pattern(mask) if space.named[one][0] else space.named[one][1]
-                self._reach(Goal(self.goals.usual(pattern), pattern=pattern, budget=LARGE / 2), mask)
+    def _close_pairs(self, most: int) -> None:
+        """With up to `most` cases, each for the pattern or else the value that has been met least."""
+        space, is_pattern = self.space, np.array([not name for name, _ in self.space.named])
+        for _ in range(most):
+            if not (left := self.open.any(axis=1)).any():
+                break
+            one = np.where(left & is_pattern if (left & is_pattern).any() else left, self.met, np.inf).argmin()
+            other = np.where(self.open[one], self.met, np.inf).argmin()
+            mask = self.alive & space.having(int(one), int(other))
+            pattern = space.named[one][1] if is_pattern[one] else self._pattern(mask)
+            self._reach(Goal(self.goals.usual(pattern), pattern=pattern, budget=2 * SMALL), mask)
+            self.open[one, other] = self.open[other, one] = False
         for number in np.unique(space.combinations[self.alive]):
-            if not self.met[number]:
+            if not self.met[number]:  # no small case can have this value
                 self.spent = 0.0
                 self._reach(Goal(self.goals.least(), budget=math.inf), self.alive & space.having(number))

@@ -9,15 +9,19 @@ from typing import Any, Literal
 from conformance.cases.case import Case
 from conformance.cases.fitting.shapes import Aim
 from conformance.cases.fitting.space import Space
-from conformance.op.signature import CALL_SEQUENCES, LAYOUT_CLAIMS
+from conformance.op.signature import LAYOUT_CLAIMS
 
 # In `cost`'s units, of which the judge gets through about ten million a second.
-SMALL, LARGE, LARGEST = 1 << 21, 1 << 23, 1 << 26
+SMALL, LARGE, LARGEST = 1 << 20, 1 << 23, 1 << 26
 
 _TILES = (8, 16, 32, 64, 128)
 _EDGES = (2, 4, *(tile + step for tile in _TILES for step in (-1, 0, 1)))
+_SOME_EDGES = (2, 7, 8, 9, 15, 17, 31, 33, 63, 65, 127, 129)
 _LONG_TILES = (512, 1024, 2048, 4096, 8192)
-_PAST_16_BITS = ((1 << 15) + 3, (1 << 16) + 3)
+# The first is past 2^16, and also negative as a 16-bit number.
+_LONG = ((3 << 15) + 3, (1 << 15) + 3, (1 << 16) + 3)
+_SEQUENCES = (("after_larger", 2), ("after_larger", 35), ("same_address", 4))
+_GPU_SEQUENCES = (("side_stream", 2), ("side_stream", 35), ("graph_replay", 4))
 _SERVED_TOKENS = (1, 8, 16, 24, 48, 64, 96, 256, 1000, 8192)
 # A race that shows in one call of 50 gets past this many with a chance of 1 in 400.
 RACE_CALLS = 300
@@ -33,6 +37,7 @@ class Goal:
         pattern: Else one of the op's `shape_patterns`.
         meets: How many cases it gives: one, or as many as it takes to meet each variant, value or combination.
         budget: The most that one of its cases may cost.
+        thrifty: It takes the cheapest values, and not those that add most pairs.
     """
 
     aim: Aim
@@ -41,7 +46,9 @@ class Goal:
     pattern: str | None = None
     meets: Literal["one", "variant", "value", "combination"] = "one"
     budget: float = SMALL
+    thrifty: bool = False
     optional: bool = False
+    brief: bool = True
 
 
 @dataclass(frozen=True)
@@ -77,7 +84,7 @@ class Goals:
         """The shape at which the suite most often has this pattern, since a pattern may need one to show a fault."""
         own = (case for case in self.examples if case.pattern == pattern and is_plain(case))
         found = Counter(tuple(self._sizes(case).items()) for case in own).most_common(1)
-        return Aim(dict(found[0][0])) if found else self.aim({}, 16, 128)
+        return Aim(dict(found[0][0])) if found else self.aim({}, 35, 256)
 
     def _sizes(self, case: Case) -> dict[str, Any]:
         sizes = {name: case.values[name] for name in self.space.axes}
@@ -86,16 +93,21 @@ class Goals:
         return {name: max(value) - longest for name, value in followers.items()} | sizes
 
     def unclaimed_examples(self) -> Iterator[Goal]:
-        """Each shape and pattern of the suite's that the method meets in no case, moved to the nearest that it claims."""
+        """Each shape and pattern of the suite's that the method never meets, moved to the nearest that it claims."""
         groups: dict[object, list[Case]] = {}
         for case in self.examples:
             key = (case.pattern, *self._sizes(case).items(), case.values["layout"], case.values["repeat"])
             groups.setdefault(key, []).append(case)
         for first, *others in groups.values():
             if all(self.space.method.refusal(case.params) for case in (first, *others)) and not first.values["layout"]:
-                values = {"repeat": first.values["repeat"]}
+                values = {name: first.values[name] for name in ("repeat", "sampled")}
                 yield Goal(
-                    Aim(self._sizes(first)), values, first.values, first.pattern, budget=max(2 * cost(first), SMALL)
+                    Aim(self._sizes(first)),
+                    values,
+                    first.values,
+                    first.pattern,
+                    budget=max(2 * cost(first), SMALL),
+                    brief=False,
                 )
 
     def least_sizes(self) -> Iterator[Goal]:
@@ -104,65 +116,68 @@ class Goals:
                 yield Goal(self.aim({name: 1}), meets="value")
 
     def tile_edges(self) -> Iterator[Goal]:
-        """257 is one past every likely tile, and 255 one short of it. Other axes stay whole, as fast paths need."""
+        """257 is one past every likely tile, and 255 one short of it."""
         yield Goal(self.aim(dict.fromkeys(self.wide, 257)), meets="variant")
         yield Goal(self.aim(dict.fromkeys(self.wide, 255), down=True), meets="variant")
-        yield from self._ladders()
-        for (turn, tile), name in itertools.product(enumerate(_LONG_TILES), self.wide):
-            yield Goal(self.aim({name: tile + turn % 2}, 2, 16))
+        yield from self._ladders(_SOME_EDGES)
+        for size, name in itertools.product((513, 2048, 4097), self.wide):
+            yield Goal(self.aim({name: size}, 2, 8))
 
-    def _ladders(self) -> Iterator[Goal]:
+    def _ladders(self, sizes: Sequence[int]) -> Iterator[Goal]:
+        """Tokens beside whole tiles, as fast paths need; the other wide axes beside few tokens; and the narrow ones."""
         tokens = self.space.op.tokens
         others = [name for name in self.wide if name != tokens]
-        for turn, size in enumerate(_EDGES):
+        for turn, size in enumerate(sizes):
             down = size + 1 in _TILES
             if tokens in self.wide:
-                yield Goal(self.aim({tokens: size}, others=128, down=down))
-            if others:
-                sizes = {name: _EDGES[(turn + 6 * place) % len(_EDGES)] for place, name in enumerate(others)}
-                yield Goal(self.aim(sizes, (1, 5, 16)[turn % 3], down=down))
-        for name, size in itertools.product(self.space.axes, (5, 8, 17, 33, 64, 129)):
+                yield Goal(self.aim({tokens: size}, others=64 if size > 16 else 128, down=down))
+            if others and (turn % 2 or tokens not in self.wide or sizes is _EDGES):
+                spread = {name: sizes[(turn + 5 * place) % len(sizes)] for place, name in enumerate(others)}
+                yield Goal(self.aim(spread, (1, 5, 16)[turn % 3], down=down))
+        for name, size in itertools.product(self.space.axes, (7, 33, 64)):
             if name not in self.wide:
                 yield Goal(self.aim({name: size}, 5, 32))
 
-    def long_axes(self) -> Iterator[Goal]:
+    def long_axes(self, sizes: Sequence[int] = _LONG[:1]) -> Iterator[Goal]:
+        """Without options, where the method allows."""
+        plain = {name: values[0] for name, values in self.space.domains.items() if values[0] is None}
         for name, param in self.space.axes.items():
             if param.kind == "lengths":
-                yield Goal(self.aim({name: (1, 2) * 150}), budget=LARGE)
-            for size in _PAST_16_BITS if param.kind == "count" else ():
-                yield Goal(self.aim({name: size}, 11, 3), budget=LARGE)
+                yield Goal(self.aim({name: (2,) * 300}), like=plain, budget=LARGE)
+            for size in sizes if param.kind == "count" and param.most != 1 else ():
+                yield Goal(self.aim({name: size}, 11, 3), like=plain, budget=LARGE, thrifty=True)
         for name, values in self.space.domains.items():
             if isinstance(values[-1], tuple):
-                aim = self.aim({name: _PAST_16_BITS[0], **dict.fromkeys(self.space.axes, 1)})
+                aim = self.aim({name: _LONG[1], **dict.fromkeys(self.space.axes, 1)})
                 yield Goal(aim, like={name: values[-1]}, budget=2 * LARGE)
 
     def layouts(self) -> Iterator[Goal]:
         """Three rows that lie far apart have a stride of 2^31. Nineteen have a stride that fits 32 bits."""
+        first = self.space.op.bind().input_tensors.get(self.space.op.laid_out[0])
+        names = [extent.axis for place, extent in (first.extents if first else ()) if not place]
         for layout in (name for name, claim in LAYOUT_CLAIMS.items() if claim in self.space.method.layouts):
-            for rows, others in ((3, 64), (19, 33)):
-                first = self.space.op.bind().input_tensors[self.space.op.laid_out[0]]
-                sizes = {extent.axis: rows for place, extent in first.extents if not place}
-                aim = self.aim({name: size for name, size in sizes.items() if name in self.space.axes}, rows, others)
-                yield Goal(aim, {"layout": layout}, optional=layout == "far")
+            for rows in (3, 19) if layout == "far" else (19,):
+                aim = self.aim({name: rows for name in names if name in self.space.axes}, rows, 64)
+                yield Goal(aim, {"layout": layout}, optional=layout == "far", brief=False)
 
     def sequences(self) -> Iterator[Goal]:
-        """A method need not be one that a graph can hold."""
-        for place, name in enumerate(CALL_SEQUENCES):
-            if place < 2 or self.on_gpu:
-                for tokens in (2, 35) if place < 3 else (4,):
-                    yield Goal(self.aim({}, tokens, 64), {"call_sequence": name}, optional=place >= 2)
+        """Streams and graphs are optional, since a method need not be one that they can hold."""
+        for name, tokens in _SEQUENCES + _GPU_SEQUENCES * self.on_gpu:
+            yield Goal(self.aim({}, tokens, 64), {"call_sequence": name}, optional=(name, tokens) in _GPU_SEQUENCES)
 
     def every_variant(self) -> Iterator[Goal]:
         """What quick tries once, for each variant."""
-        for goal in itertools.chain(self._ladders(), self.layouts(), self.sequences()):
+        for goal in itertools.chain(self._ladders(_EDGES), self.layouts(), self.sequences()):
             yield replace(goal, meets="variant")
         for tile, step, name in itertools.product(_LONG_TILES, (-1, 0, 1), self.wide):
             yield Goal(self.aim({name: tile + step}, 5, 64, down=step < 0), budget=LARGE)
-        yield from (replace(goal, budget=LARGEST / 2, meets="variant") for goal in self.long_axes())
+        yield from (
+            replace(goal, budget=LARGEST / 2, meets="variant", thrifty=False) for goal in self.long_axes(_LONG[1:])
+        )
 
     def races(self) -> Iterator[Goal]:
         for tokens in (1, 3):
-            yield Goal(self.aim({}, tokens, 256), {"repeat": RACE_CALLS})
+            yield Goal(self.aim({}, tokens, 256), {"repeat": RACE_CALLS}, brief=False)
 
     def models(self) -> Iterator[Goal]:
         """Layers are chosen by what they add: for each number of tokens, and then once, each class of length."""
@@ -211,11 +226,15 @@ def is_plain(case: Case) -> bool:
 
 
 def cost(case: Case) -> float:
-    """About the judge's work, and a CPU kernel's unless the case is optional."""
-    judged, full = (
-        sum(tensor.elements(p.size_of) for tensor in p.tensors) + p.flops() / 64 for p in (case.judged, case.params)
-    )
-    return judged + (0 if case.optional else full / 8)
+    """About the judge's work and, unless the case is optional, that of a CPU kernel which pads to whole blocks."""
+    p, judged = case.params, case.judged
+    own = sum(tensor.elements(judged.size_of) for tensor in judged.tensors) + judged.flops() / 64
+    if case.optional:
+        return own
+    tensors = p.tensors
+    units = dict(sorted((extent.axis, extent.per) for tensor in tensors for _, extent in tensor.extents))
+    padded = {axis: -(-(p.size_of(axis) or 0) // unit) * unit for axis, unit in units.items()}
+    return own + (sum(tensor.elements(padded.get) for tensor in tensors) + p.flops() / 64) / 8
 
 
 def cheapest(case: Case, budget: float) -> Case:
@@ -225,7 +244,7 @@ def cheapest(case: Case, budget: float) -> Case:
     return min(case, case.changed(sampled=True), key=cost)
 
 
-# Each kind's profile and goals. `pairs` has none, as its cases follow from what the others leave out.
+# Each kind's profile and goals. Pairs have none, as their cases follow from what the others leave out.
 KINDS: Mapping[str, tuple[str, Callable[[Goals], Iterable[Goal]]]] = {
     "examples": ("quick", Goals.unclaimed_examples),
     "least": ("quick", Goals.least_sizes),
@@ -235,6 +254,7 @@ KINDS: Mapping[str, tuple[str, Callable[[Goals], Iterable[Goal]]]] = {
     "sequences": ("quick", Goals.sequences),
     "pairs": ("quick", lambda goals: ()),
     "variants": ("standard", Goals.every_variant),
+    "all_pairs": ("standard", lambda goals: ()),
     "races": ("standard", Goals.races),
     "models": ("standard", Goals.models),
 }

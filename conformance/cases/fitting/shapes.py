@@ -8,7 +8,7 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 from conformance.cases.case import Case
@@ -36,13 +36,14 @@ class Aim:
     down: bool = False
 
 
+@cache
 def axes_of(op: Op) -> dict[str, Param]:
     return {param.name: param for param in op.params if param.from_source and param.kind in ("count", "lengths")}
 
 
 def nearest_case(method: Method, values: Mapping[str, Any], pattern: str, aim: Aim) -> Case | None:
     """The case with these other `values`, if the method claims any shape for them."""
-    search = _Search(get_op(method.op), method, pattern, aim)
+    search = _Search(method, values, pattern, aim)
     order = [name for name in dict.fromkeys([*aim.sizes, *search.axes]) if name in search.axes]
     orders = [order[start:] + order[:start] for start in range(len(order) if method.where else 1)] or [[]]
     for axes in orders:
@@ -52,7 +53,9 @@ def nearest_case(method: Method, values: Mapping[str, Any], pattern: str, aim: A
 
 
 class _Search:
-    def __init__(self, op: Op, method: Method, pattern: str, aim: Aim) -> None:
+    def __init__(self, method: Method, values: Mapping[str, Any], pattern: str, aim: Aim) -> None:
+        op = get_op(method.op)
+        self.steps = {name: op.signature(**values).multiple_of(name) for name in axes_of(op)}
         self.op, self.method, self.pattern, self.aim, self.axes = op, method, pattern, aim, axes_of(op)
         self.text, self.trials = method.where or "1", 0
 
@@ -84,7 +87,7 @@ class _Search:
 
     def _lengths(self, values: Mapping[str, Any], name: str) -> Iterator[Any]:
         param, p = self.axes[name], self.op.signature(**values)
-        wanted, step = self.aim.sizes.get(name, param.default), p.multiple_of(name)
+        wanted, step = self.aim.sizes.get(name, param.default), self.steps[name]
         if isinstance(wanted, tuple) or wanted == param.least == 0:
             yield wanted
         target = max(*wanted, 1) if isinstance(wanted, tuple) else max(wanted, param.least, 1)

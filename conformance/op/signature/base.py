@@ -159,7 +159,7 @@ class Signature:
         return {axis: max(found[axis], key=lambda pair: pair[0])[1] for axis in axes}
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=2048)
 def _declare(kind: type[Signature], *values: tuple[str, Any]) -> _Declared:
     """The inputs, the tensors among them, and all output tensors. A format that is not yet known is the default."""
     p = kind(**dict(values))

@@ -77,7 +77,8 @@ def _every_scale(p: Nvfp4DequantSignature, rng: Rng) -> list[Arguments]:
 class Nvfp4Dequant(Dequantize):
     name = "nvfp4_dequant"
     signature = Nvfp4DequantSignature
-    patterns = {"every_code": Pattern(_every_scale)}
+    patterns = {"every_code": Pattern(_every_scale), "normal": NORMAL}
+    shape_patterns = ("normal",)
     laid_out = ("packed", "scale")
     variant = ""
 

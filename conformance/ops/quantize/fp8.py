@@ -26,7 +26,12 @@ class Fp8QuantSignature(Fp8, QuantizeSignature):
         return Extent("m", padded_to=self.pad_rows_to or 0)
 
     def inputs(self) -> Tensors:
-        return {**super().inputs(), **self.static_inputs("scale")}
+        return {**super().inputs(), "scale": self.outputs()["scale"] if self.static else None}
+
+    def outputs(self) -> Tensors:
+        """The scales of blocks are never padded."""
+        unpadded = self.changed(pad_rows_to=None) if self.granularity == "block" else self
+        return {**super().outputs(), "scale": unpadded.result.tensors()["scale"]}
 
     def rules(self) -> Objections:
         yield from super().rules()
