@@ -1,9 +1,10 @@
 # The index of the shipped suites. After a change to their cases or to the tiers, `conformance seal` writes
-# `edition`, `sealed` and `ops`. A sealed digest is what lets that edition's certificates verify, so it is never removed.
+# `edition`, `sealed`, `fitting` and `ops`. A sealed digest lets that edition's certificates verify, so it is never removed.
 edition: 2
 sealed:
   1: "d49d26a2850ac16350ad3854aefe9c5e81473635fa9c3a7038d18d221f2a11fb"
   2: "f2b86f0618a9dd7a02c9fe0b4db1d91e926e64ca403ea01806f8d0a8d644587c"
+fitting: ""
 ops: [attention_merge, awq_dequant, awq_expert_matmul, awq_matmul, awq_moe, fp8_dequant, fp8_quant, fp8_to_fnuz,
  fp8_weight_matmul, generate, gguf_dequant, gguf_matmul, gguf_matvec, int4_dequant, int4_quant, int8_quant,
  kv_cache_quant, lm_eval, load_checkpoint, mla_prefill, moe_topk, mx_dequant, mx_matmul, mx_qdq, mx_quant,
@@ -19,8 +20,8 @@ suites:
   extensions: [suites/extensions.yaml]
 
 profiles:
-  quick: The smallest set that catches every planted fault. It needs no network.
-  standard: Also the upstream shapes and real weights. Certificates are issued on it.
+  quick: What fits into a minute, with cases fitted to each method. It needs no network.
+  standard: Also real models' shapes, the upstream shapes and real weights. Certificates are issued on it.
   full: Also exhaustive float32 sweeps, huge tensors and the upstream models.
 
 # What `conformance certify` runs and awards; docs/certification.md explains it.
@@ -33,7 +34,12 @@ certification:
   precision_classes:
     A:
       title: float32 throughout
-      allows: &exact {fp8_max: [224], full_range: [true], deterministic: [false], normalized_probabilities: [true]}
+      allows: &exact
+        fp8_max: [224]
+        full_range: [true]
+        deterministic: [false]
+        batch_invariant: [true]
+        normalized_probabilities: [true]
       at_most: &floors {min_scale: 1.0e-5, split_k: 64}
       accumulators: [{bits: 22}]
     B:

@@ -42,19 +42,19 @@ def _in_worker(host: Any, request: str, *arguments: Any) -> Any:
 
 def _check(runner: Runner, task: Task) -> _Passed | Outcome:
     """A large case is judged through a sample, which is then timed at full size."""
-    case = task.case
+    case, method = task.case, task.method
     if isinstance(case.op, ModelOp) or (not case.source and case.op.patterns[case.pattern].examiner):
         return Outcome.undecided(task, "unsupported", _NOTHING_TO_TIME)
     sampled = case if case.source or case.params.layout else case.changed(sampled=True)
     outcome = runner.examine(replace(task, case=sampled), explain=False)
-    if not outcome.passed or outcome.problem is None or task.method is None:
+    if not outcome.passed or outcome.problem is None or method is None:
         return Outcome(task, outcome.status, Verdict(outcome.verdict.measure, outcome.verdict.findings))
     problem = outcome.problem
     if any(0 in output.shape for output in case.op.outputs(problem)):
         return Outcome.undecided(task, "unsupported", _NOTHING_TO_TIME)
     if case.source is not None:  # its tensors have decided its shape
         task = replace(task, case=replace(case, values=vars(problem.params)))
-    return _Passed(task, task.method, problem.call)
+    return _Passed(task, method, problem.call)
 
 
 def _checker(seed: int, executor: Executor) -> Callable[[Task], _Passed | Outcome]:

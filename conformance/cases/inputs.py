@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from conformance.cases.case import Case, Source
-from conformance.cases.sample import copies_of, shortened
+from conformance.cases.sample import copies_of
 from conformance.errors import InputError
 from conformance.files import hub
 from conformance.files.tensors.reading import Damaged, matching_names, read_tensor, tensor_headers
@@ -32,9 +32,7 @@ def build_problems(case: Case, seed: int) -> list[Problem]:
             return list(_from_source(case, case.source, rng))
         pattern, params = op.patterns[case.pattern], case.params
         if params.sampled:
-            small = shortened(op, params, case.pattern)
-            sample = Problem(op, small, _complete(op, small, pattern.first_call(small, rng)), pattern.dense)
-            return [sample if small == params else replace(sample, driver=copies_of(sample, params, rng))]
+            return [_sampled(case, rng)]
         built = pattern.build(params, rng)
     calls = [built] if isinstance(built, Mapping) else built[: 1 if params.call_sequence else None]
     titles = [f"call {index + 1} of {len(calls)}" if len(calls) > 1 else "" for index in range(len(calls))]
@@ -42,6 +40,17 @@ def build_problems(case: Case, seed: int) -> list[Problem]:
         Problem(op, params, _complete(op, params, tensors), pattern.dense, title, pattern.examiner)
         for tensors, title in zip(calls, titles, strict=True)
     ]
+
+
+def _sampled(case: Case, rng: Rng) -> Problem:
+    op, small, pattern = case.op, case.judged, case.op.patterns[case.pattern]
+    sizes = ", ".join(f"{name} = {size}" for name, size in vars(small).items() if size != case.values[name])
+    sample = Problem(op, small, _complete(op, small, pattern.first_call(small, rng)), pattern.dense)
+    return (
+        replace(sample, title=f"in the sample of {sizes}", driver=copies_of(sample, case.params, rng))
+        if sizes
+        else sample
+    )
 
 
 def _complete(op: Op, params: Signature, tensors: Arguments) -> Arguments:

@@ -51,8 +51,8 @@ def copies_of(sample: Problem, full: Signature, rng: Rng) -> Copies:
         if short != long:
             ids = tuple(name for name, tensor in full.input_tensors.items() if tensor.indexes == axis)
             sources = rng.permutation(-(-long // unit)) % (short // unit)
-            tensors = (places(each, axis) for each in (full.input_tensors, full.output_tensors))
-            repetitions.append(Repetition(short // unit, sources, *tensors, ids=ids))  # type: ignore[misc]
+            arguments, outputs = places(full.input_tensors, axis), places(full.output_tensors, axis)
+            repetitions.append(Repetition(short // unit, sources, arguments, outputs, ids))
     return Copies(tuple(repetitions), sample.op.outputs(sample), _is_separable(sample.op, full), stored_bytes(full))
 
 

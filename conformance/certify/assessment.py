@@ -7,6 +7,7 @@ from typing import Any
 
 from conformance.cases import BackendInfo, Method
 from conformance.certify.edition import Edition, Entry
+from conformance.certify.fitted import KEY, recorded_duties
 from conformance.certify.plan import Duty, fresh_plan, main_plan, recorded_backend
 from conformance.certify.tiers import Award, award_tiers
 from conformance.errors import InputError
@@ -86,11 +87,15 @@ class Assessment:
 
 def assess(edition: Edition, runs: Sequence[Results]) -> Assessment:
     """Raises `InputError` if the runs do not say whose they are."""
-    backend = _backend_of(runs)
-    duties = main_plan(edition, backend)
+    backend, fitted = _claims_of(edition, runs)
+    duties = [*main_plan(edition, backend), *fitted]
     plans = [duties, *[fresh_plan(edition, duties)] * (len(runs) - 1)]
     records = [Record(method) for method in backend.methods]
     objections = list(_seed_objections(edition, runs))
+    if edition.fitting:
+        reached, ops = {(duty.key[1], duty.entry.op) for duty in duties}, {entry.op for entry in edition.cases}
+        idle = [each for each in backend.methods if each.op in ops and (each.name, each.op) not in reached]
+        objections += [f"no case can reach {each.name} ({each.op}); `conformance list` says why" for each in idle]
     faults: dict[str, list[str]] = defaultdict(list)
     for run, plan in zip(runs, plans, strict=True):
         for fault, case_id in _faults(run, plan, backend.name, records):
@@ -106,7 +111,8 @@ def assess(edition: Edition, runs: Sequence[Results]) -> Assessment:
     return Assessment(edition, runs, backend, records, [one_line(objection) for objection in objections], whole)
 
 
-def _backend_of(runs: Sequence[Results]) -> BackendInfo:
+def _claims_of(edition: Edition, runs: Sequence[Results]) -> tuple[BackendInfo, list[Duty]]:
+    """The backend, and the cases that were fitted to it."""
     try:
         ((name, described),) = runs[0].backends.items()
         if any(run.backends != runs[0].backends for run in runs):
@@ -118,7 +124,8 @@ def _backend_of(runs: Sequence[Results]) -> BackendInfo:
             raise TypeError("facts, versions and descriptions are mappings")
         if not all(type(run.environment["seed"]) is int for run in runs):
             raise TypeError("seeds are whole numbers")
-        return recorded_backend(name, described)
+        backend = recorded_backend(name, described)
+        return backend, list(recorded_duties(environment[KEY] if edition.fitting else (), backend))
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise InputError(f"its record of the backend cannot be read: {type(error).__name__}: {error}") from None
 

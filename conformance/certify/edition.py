@@ -32,6 +32,7 @@ class Entry(Frozen):
     Attributes:
         values: Its parameters that are set.
         optional: It needs a package, a file or hardware of its own, so it counts only where it can run.
+        fitted: It was fitted to a method's claims, and is in no edition's list.
     """
 
     id: str
@@ -39,6 +40,7 @@ class Entry(Frozen):
     values: dict[str, Any]
     quick: bool = False
     optional: bool = False
+    fitted: bool = False
 
     @property
     def params(self) -> Signature:
@@ -47,9 +49,12 @@ class Entry(Frozen):
 
 
 class Edition(Frozen):
+    """`fitting` is the fingerprint of its fitted cases, if it has any."""
+
     number: int
     rules: Rules
     cases: list[Entry]
+    fitting: str = ""
 
     def dump(self) -> bytes:
         """The same bytes on every machine."""
@@ -76,7 +81,10 @@ def build_edition(cases: Iterable[Case], index: Path, *, new_ops: bool = False) 
     ops = None if new_ops else document.data.get("ops")
     cases = (case for case in cases if ops is None or case.op_name in ops)
     entries = [_entry(case, rules) for case in cases if case.in_profile(rules.profile) and not _needs_network(case)]
-    return Edition(number=document.data["edition"], rules=rules, cases=sorted(entries, key=lambda entry: entry.id))
+    entries.sort(key=lambda entry: entry.id)
+    return Edition(
+        number=document.data["edition"], rules=rules, cases=entries, fitting=document.data.get("fitting", "")
+    )
 
 
 def _needs_network(case: Case) -> bool:
@@ -129,5 +137,6 @@ def seal(edition: Edition, index: Path, *, amend: bool = False) -> Edition:
         f"ops: [{', '.join(sorted({entry.op for entry in edition.cases}))}]", 120, subsequent_indent=" "
     )
     text = re.sub(r"(?m)^ops: \[[^]]*\]", ops, text)
+    text = re.sub(r"(?m)^fitting:.*", f'fitting: "{edition.fitting}"', text)
     write_atomically(index, text.encode())
     return edition

@@ -9,11 +9,13 @@ from functools import cache, partial
 from typing import Any, TypeAlias
 
 from conformance.cases import BackendInfo, Case, Task
+from conformance.cases.fitting import Fit
 from conformance.certify.assessment import Assessment
 from conformance.certify.bundle import CERTIFICATE, EDITION, run_file
 from conformance.certify.certificate import write_certificate
 from conformance.certify.edition import Edition
-from conformance.certify.plan import fresh_plan, main_plan
+from conformance.certify.fitted import KEY, record_of, recorded_duties, tasks_for
+from conformance.certify.plan import Duty, fresh_plan, main_plan
 from conformance.engine import Runner, Scheduler, describe_backend, describe_environment, spread
 from conformance.executors.executor import Executor
 from conformance.files.results import CaseResult, Results, dump_results
@@ -51,20 +53,25 @@ def run_edition(
     case_timeout: float,
     processes: int = 1,
     progress: Progress = lambda outcomes, _: outcomes,
+    fits: Iterable[Fit] = (),
 ) -> list[Results]:
     """The run under seed 0, and then those under fresh seeds. Ctrl-C gives what has finished, as incomplete."""
-    duties = main_plan(edition, backend)
+    fitted = {task.key: task for task in tasks_for(edition, fits, backend)}
+    record = record_of(fitted.values())
+    duties = [*main_plan(edition, backend), *recorded_duties(record, backend)]
     plans = {0: duties}
     while len(plans) <= edition.rules.fresh_seeds:
         plans[fresh_seed()] = fresh_plan(edition, duties)
     environment = describe_environment(pool.machine) | {"profile": edition.rules.profile}
     described = describe_backend(backend)
     finished: dict[int, list[CaseResult]] = {seed: [] for seed in plans}
-    jobs = [
-        (Task(cases[duty.entry.id], backend, duty.method, duty.unsupported), seed)
-        for seed, plan in plans.items()
-        for duty in plan
-    ]
+
+    def task_of(duty: Duty) -> Task:
+        if duty.entry.fitted:
+            return fitted[duty.entry.id, backend.name, duty.key[1]]
+        return Task(cases[duty.entry.id], backend, duty.method, duty.unsupported)
+
+    jobs = [(task_of(duty), seed) for seed, plan in plans.items() for duty in sorted(plan, key=lambda duty: duty.key)]
     scheduler = Scheduler.of((((task.case.id, seed), task) for task, seed in jobs), processes)
     try:
         with closing(spread(partial(_prepare, case_timeout), jobs, scheduler, pool, processes)) as done:
@@ -76,7 +83,7 @@ def run_edition(
     return [
         Results(
             complete=len(results) == len(plans[seed]),
-            environment=environment | {"seed": seed},
+            environment=environment | {"seed": seed} | ({KEY: record} if edition.fitting and not seed else {}),
             backends={backend.name: described},
             cases=sorted(results, key=lambda result: result.key),
         )

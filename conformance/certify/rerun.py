@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from conformance.cases import Case, Method, Task
+from conformance.cases.ids import parse_id
 from conformance.certify.assessment import Assessment
 from conformance.certify.bundle import Refused
 from conformance.certify.issuing import fresh_seed
@@ -36,7 +37,8 @@ def rerun(
         if method is None:
             raise Refused(f"{spec} does not declare {record.method.name} ({record.method.op}) as the bundle does")
         entries = [entry for entry in record.passed if not entry.optional] or record.passed
-        tasks = [Task(cases[entry.id], backend, method) for entry in entries if entry.id in cases]
+        found = (parse_id(entry.id) if entry.fitted else cases.get(entry.id) for entry in entries)
+        tasks = [Task(case, backend, method) for case in found if case]
         if not tasks:
             raise Refused(f"this release has none of the cases of {method.name} ({method.op}) to repeat")
         piles.append(random.sample(tasks, len(tasks)))

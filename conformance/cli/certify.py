@@ -29,7 +29,7 @@ def certify(
     extend: Extend = None,
 ) -> None:
     """Run every standard case that a backend claims, and write the results and a certificate as a bundle."""
-    from conformance.cases import load_cases
+    from conformance.cases import read_suites
     from conformance.certify.assessment import assess
     from conformance.certify.bundle import write_bundle
     from conformance.certify.edition import build_edition, index_file, sealed_digests
@@ -46,13 +46,14 @@ def certify(
     check_writable(out)
     private_key = read_private_key(key) if key else None
     with Pool() as pool:
-        cases = {case.id: case for case in load_cases()}
+        suite = read_suites()
+        cases = {case.id: case for case in suite.cases}
         edition = build_edition(cases.values(), index_file())
         if sealed_digests(index_file()).get(edition.number) != edition.digest:
             warning = f"these suites differ from edition {edition.number}: only a copy of them will verify the bundle"
             typer.echo(f"warning: {warning}", err=True)
         (info,) = pool.inspect(backend)
-        runs = run_edition(edition, cases, pool, info, case_timeout or CASE_TIMEOUT, processes, _progress)
+        runs = run_edition(edition, cases, pool, info, case_timeout or CASE_TIMEOUT, processes, _progress, suite.fits)
     assessment = assess(edition, runs)
     if not all(run.complete for run in runs):
         out = out.with_suffix(".incomplete.zip")
@@ -107,11 +108,14 @@ def seal(
     ] = False,
 ) -> None:
     """For maintainers: record the shipped suites in suites.yaml as an edition, after changing them."""
-    from conformance.cases import load_cases
+    from conformance.cases import read_suites
     from conformance.certify import edition as editions
+    from conformance.certify.fitted import fingerprint
 
-    index = editions.index_file()
-    edition = editions.seal(editions.build_edition(load_cases(), index, new_ops=True), index, amend=amend)
+    index, suite = editions.index_file(), read_suites()
+    edition = editions.build_edition(suite.cases, index, new_ops=True)
+    edition = edition.model_copy(update={"fitting": fingerprint(suite.fits, edition.rules.profile)})
+    edition = editions.seal(edition, index, amend=amend)
     typer.echo(f"edition {edition.number}: {counted(len(edition.cases), 'case')}, SHA-256 {edition.digest}")
 
 

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from conformance.api import Unavailable
 from conformance.cases import BackendInfo, Case, Declined, Task, build_problems
 from conformance.cases.earlier import sequel_of
+from conformance.cases.fitting.goals import cost
 from conformance.diagnosis.examine import examine
 from conformance.engine.outcome import Outcome
 from conformance.engine.patience import Patience
@@ -32,6 +33,8 @@ from conformance.ops.models import ModelOp
 from conformance.references import JUDGE
 
 CASE_TIMEOUT = 300.0
+# A sampled case that fails is built whole, to show where, if that takes a few seconds.
+_MOST_COST_TO_DIAGNOSE = 1 << 25
 
 _T = TypeVar("_T")
 
@@ -145,20 +148,22 @@ class Runner:
         return outcome
 
     def _without_driver(self, failure: Outcome, problem: Problem, standard: Standard) -> Outcome:
-        """The diagnosis of the plain call in a fresh worker, if that fails too; or else what it takes to fail."""
+        """The diagnosis of a plain call that fails too; or else what it takes to fail."""
         task, plain = failure.task, replace(problem, driver=None)
-        if task.method is None or task.method.refusal(plain.params):
-            return failure
-        self.pool.stop(task.backend.spec, gently=False)
-        if (alone := self._examine_each(task, [plain], [standard], explain=True)).status == "failed":
+        sequence, whole = plain.params.call_sequence, task.case.changed(sampled=None)
+        if sequence:
+            self.pool.stop(task.backend.spec, gently=False)  # which forgets the earlier calls
+        is_claimed = task.method is not None and not task.method.refusal(plain.params)
+        if is_claimed and (alone := self._examine_each(task, [plain], [standard], explain=True)).status == "failed":
             return alone
-        sizes = ", ".join(
-            f"{name} = {size}" for name, size in vars(plain.params).items() if size != task.case.values[name]
-        )
-        kind = f"wrong only {CALL_SEQUENCES.get(plain.params.call_sequence or '', 'at full size')}"
-        text = f"{kind}: it passes the sample of {sizes}, to which the places below refer" if sizes else kind
-        finding = Finding(kind, text, cause=not sizes, between_calls=True)
-        return replace(failure, verdict=replace(failure.verdict, findings=[finding, *failure.verdict.findings]))
+        is_affordable = not sequence and cost(whole) <= _MOST_COST_TO_DIAGNOSE
+        if is_affordable and (unsampled := self.examine(replace(task, case=whole))).status == "failed":
+            return replace(unsampled, task=task)
+        if not is_claimed:
+            return failure
+        kind = f"wrong only {CALL_SEQUENCES[sequence] if sequence else 'at full size, and not on the sample'}"
+        findings = [Finding(kind, cause=bool(sequence), between_calls=True), *failure.verdict.findings]
+        return replace(failure, verdict=replace(failure.verdict, findings=findings))
 
     def _examine_each(
         self, task: Task, problems: Sequence[Problem], standards: Sequence[Standard], explain: bool

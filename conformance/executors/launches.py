@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from torch.autograd import DeviceType, profiler
+from torch.autograd import profiler
 
 _LONGEST_NAME = 200
 
@@ -16,9 +16,7 @@ def launched_by(run: Callable[[], Any]) -> tuple[str, ...]:
     trace: Any = profiler.profile(use_device="cuda", use_kineto=True, use_cpu=False)
     with warnings.catch_warnings(action="ignore"), trace:
         run()
-    names = dict.fromkeys(
-        event.name() for event in trace.kineto_results.events() if event.device_type() == DeviceType.CUDA
-    )
+    names = dict.fromkeys(event.name() for event in trace.kineto_results.events() if event.device_type().name == "CUDA")
     return tuple(short_name(name) for name in names if not name.startswith(("Memcpy", "Memset")))
 
 

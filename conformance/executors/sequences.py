@@ -52,7 +52,7 @@ def follow(host: Host, key: int, call: Call, sequel: Sequel) -> Reply:
     result: Any
     if sequel.kind == "side_stream":
         with torch.cuda.stream(torch.cuda.Stream()):
-            torch.cuda._sleep(_DELAY_CYCLES)  # type: ignore[no-untyped-call]
+            torch.cuda._sleep(_DELAY_CYCLES)
             refill()
             result = host.guarded("", host.prepared(key, arguments))
     else:

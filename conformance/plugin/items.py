@@ -13,9 +13,12 @@ from conformance.engine.exploring import explore
 from conformance.files.results import FAILING, CaseResult
 
 if TYPE_CHECKING:
+    from conformance.plugin.session import Run
+
+if TYPE_CHECKING:
     pass
 
-RUN = pytest.StashKey["Run"]()
+RUN: "pytest.StashKey[Run]" = pytest.StashKey()
 
 
 class TaskItem(pytest.Item):

@@ -54,7 +54,9 @@ def write_script(path: Path, failure: Outcome, problem: Problem) -> None:
         op=repr(problem.op.name),
         method=repr(method),
         device=repr("cpu" if backend.staged else backend.device),
-        case=repr(make_case(problem.op.name, pattern, **vars(problem.params)).id),
+        case=repr(
+            make_case(problem.op.name, pattern, **vars(problem.params.changed(sampled=None, call_sequence=None))).id
+        ),
         dense=problem.dense,
         tensors=_literal({name: _placement(name, array, layouts.get(name)) for name, array in arrays.items()}),
         plain=_literal({name: value for name, value in problem.arguments.items() if name not in arrays}),

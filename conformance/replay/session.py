@@ -3,12 +3,14 @@
 import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from conformance.cases import Case, Task, tasks_of
 from conformance.engine import Outcome, Runner
+from conformance.engine.exploring import shrunk
 from conformance.errors import InputError, suggest
 from conformance.files.results import BACKEND_FAULTS, Status
 from conformance.formats import load
@@ -80,15 +82,27 @@ class Replay:
         if not problems:
             return
         problem = outcome.problem or problems[0]
-        if self.shrink_seconds and outcome.status in BACKEND_FAULTS:
-            shrunk = shrink(runner, outcome, problem, self.shrink_seconds)
-            outcome, problem = shrunk.smallest, shrunk.problem
-            yield f"smallest case that fails: {shrunk.case.id}"
-            yield "smallest input" + ("" if shrunk.finished else f" found in {self.shrink_seconds:g} s") + ":"
+        shrinks = self.shrink_seconds and outcome.status in BACKEND_FAULTS
+        if shrinks and (problem.params.sampled or problem.params.call_sequence):
+            yield from self._shrink_by_id(task)
+        elif self.shrink_seconds and shrinks:
+            found = shrink(runner, outcome, problem, self.shrink_seconds)
+            outcome, problem = found.smallest, found.problem
+            yield f"smallest case that fails: {found.case.id}"
+            yield "smallest input" + ("" if found.finished else f" found in {self.shrink_seconds:g} s") + ":"
             yield textwrap.indent("\n".join([*_describe_tensors(problem), outcome.message]), "  ")
+        if script and problem.driver is not None:
+            script.unlink()
+            script.with_suffix(".npz").unlink()
+            raise InputError(f"{task.case.id} is more than one call on stored tensors, so no script can hold it")
         if script:
             write_script(script, outcome, problem)
             yield f"wrote {script} and {script.with_suffix('.npz')}"
+
+    def _shrink_by_id(self, task: Task) -> Iterator[str]:
+        run = partial(self.runner.run, patient=True)
+        smallest = shrunk(task, run(task), run, self.shrink_seconds or 0)
+        yield f"smallest case that fails: {smallest.id}\n{textwrap.indent(smallest.message, '  ')}"
 
 
 def _describe_tensors(problem: Problem) -> Iterator[str]:

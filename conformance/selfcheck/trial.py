@@ -4,12 +4,13 @@ Each case's inputs and references are built once for all kernels, which are call
 """
 
 import functools
+import itertools
 import re
 import time
 from collections.abc import Iterator, Sequence
 
 from conformance.api import Unavailable
-from conformance.cases import PROFILES, Case, Declined, Method, load_cases
+from conformance.cases import PROFILES, Case, Declined, Method, fitted_tasks, read_suites
 from conformance.engine import Runner
 from conformance.engine.foreground import Foreground
 from conformance.executors.executor import Executor
@@ -43,11 +44,14 @@ class _Contestant:
         self.outcome = Outcome(kernel.name, kernel.op, kernel.kind, runner.seed)
         self.findings: list[Finding] = []
 
-    def methods(self, case: Case) -> list[Method]:
+    def wants(self, case: Case) -> bool:
         finished = self.outcome.named or len(self.outcome.failures) >= MOST_FAILURES
         # One that needs huge tensors spends no time on the small ones.
         below = PROFILES.index(case.profile) < PROFILES.index(self.kernel.profile)
-        return [] if finished or below else self.backend.info.claiming(case.op_name, case.params)[0]
+        return not (finished or below)
+
+    def methods(self, case: Case) -> list[Method]:
+        return self.backend.info.claiming(case.op_name, case.params)[0]
 
     def run(self, case: Case, method: Method, problems: Sequence[Problem]) -> None:
         outcome, started = self.outcome, time.process_time()
@@ -65,10 +69,22 @@ class _Contestant:
         outcome.named, outcome.misnamed, outcome.against_record = grade(self.kernel, self.findings)
 
 
-@functools.cache
-def _cases() -> list[Case]:
-    """The shipped cases that every machine can run."""
-    return [case for case in load_cases() if case.requires is None]
+_Turn = tuple[_Contestant, Method]
+_shipped = functools.cache(read_suites)
+
+
+def _rounds(op: str, profile: str, contestants: Sequence[_Contestant]) -> Iterator[tuple[Case, list[_Turn]]]:
+    """The cases that every machine can run, each with who is to meet it. Fitted ones come last, for the unbeaten."""
+    for case in _shipped().cases:
+        if case.op_name == op and case.in_profile(profile) and case.requires is None:
+            yield case, [(each, method) for each in contestants if each.wants(case) for method in each.methods(case)]
+    unbeaten = {each.backend.info.name: each for each in contestants if not each.outcome.failures}
+    backends = [each.backend.info for each in unbeaten.values()]
+    for fit in (fit for fit in _shipped().fits if fit.like.op_name == op):
+        for _, group in itertools.groupby(fitted_tasks(fit, backends, profile), lambda task: task.case.id):
+            tasks = list(group)
+            turns = [(unbeaten[task.backend.name], task.method) for task in tasks if task.method]
+            yield tasks[0].case, [turn for turn in turns if turn[0].wants(tasks[0].case)]
 
 
 def ops_to_try(selection: Selection) -> list[str]:
@@ -82,10 +98,7 @@ def try_op(selection: Selection, op: str, seed: int, with_upstream: bool, on: Ex
     contestants = [_Contestant(kernel, runner) for kernel in _selected(selection) if kernel.op == op]
     # No case of a model op is in quick.
     profile = "standard" if isinstance(all_ops()[op], ModelOp) and selection.profile == "quick" else selection.profile
-    for case in _cases():
-        if case.op_name != op or not case.in_profile(profile):
-            continue
-        turns = [(contestant, method) for contestant in contestants for method in contestant.methods(case)]
+    for case, turns in _rounds(op, profile, contestants):
         try:
             problems = runner.problems(case) if turns else []
         except Unavailable:

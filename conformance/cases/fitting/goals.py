@@ -1,6 +1,7 @@
 """What is worth trying on any op, as shapes to aim at. Each kind of goal belongs to a profile."""
 
 import itertools
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -17,6 +18,8 @@ SMALL, LARGE, LARGEST = 1 << 20, 1 << 23, 1 << 26
 _TILES = (8, 16, 32, 64, 128)
 _EDGES = (2, 4, *(tile + step for tile in _TILES for step in (-1, 0, 1)))
 _SOME_EDGES = (2, 7, 8, 9, 15, 17, 31, 33, 63, 65, 127, 129)
+# Tokens, beside an odd number of vectors or tiles: aligned enough for a fast path, and no multiple of its next tile.
+_ODD_MULTIPLES = ((130, 48), (1, 160), (24, 192), (6, 384))
 _LONG_TILES = (512, 1024, 2048, 4096, 8192)
 # The first is past 2^16, and also negative as a 16-bit number.
 _LONG = ((3 << 15) + 3, (1 << 15) + 3, (1 << 16) + 3)
@@ -120,8 +123,10 @@ class Goals:
         yield Goal(self.aim(dict.fromkeys(self.wide, 257)), meets="variant")
         yield Goal(self.aim(dict.fromkeys(self.wide, 255), down=True), meets="variant")
         yield from self._ladders(_SOME_EDGES)
-        for size, name in itertools.product((513, 2048, 4097), self.wide):
+        for size, name in itertools.product((513, 2880, 4097), self.wide):
             yield Goal(self.aim({name: size}, 2, 8))
+        for tokens, size in _ODD_MULTIPLES:
+            yield Goal(self.aim({}, tokens, size))
 
     def _ladders(self, sizes: Sequence[int]) -> Iterator[Goal]:
         """Tokens beside whole tiles, as fast paths need; the other wide axes beside few tokens; and the narrow ones."""
@@ -167,12 +172,13 @@ class Goals:
 
     def every_variant(self) -> Iterator[Goal]:
         """What quick tries once, for each variant."""
-        for goal in itertools.chain(self._ladders(_EDGES), self.layouts(), self.sequences()):
+        for goal in itertools.chain(self._ladders(_SOME_EDGES), self.layouts(), self.sequences()):
             yield replace(goal, meets="variant")
+        yield from self._ladders(_EDGES)
         for tile, step, name in itertools.product(_LONG_TILES, (-1, 0, 1), self.wide):
             yield Goal(self.aim({name: tile + step}, 5, 64, down=step < 0), budget=LARGE)
         yield from (
-            replace(goal, budget=LARGEST / 2, meets="variant", thrifty=False) for goal in self.long_axes(_LONG[1:])
+            replace(goal, budget=2 * LARGE, meets="variant", thrifty=False) for goal in self.long_axes(_LONG[1:])
         )
 
     def races(self) -> Iterator[Goal]:
@@ -180,26 +186,23 @@ class Goals:
             yield Goal(self.aim({}, tokens, 256), {"repeat": RACE_CALLS}, brief=False)
 
     def models(self) -> Iterator[Goal]:
-        """Layers are chosen by what they add: for each number of tokens, and then once, each class of length."""
+        """A layer is taken if it adds a class of length to a number of tokens, or else a length that none has had."""
         op, met = self.space.op, set[object]()
-        layers = list({tuple(layer.items()): layer for layer in op.served()}.values())
-        layers = [layer for layer in layers if self._is_cheap(layer)]
-        by_tokens = op.tokens in self.wide and layers and op.tokens not in layers[0]
-        counts = _SERVED_TOKENS if by_tokens else (1,)
+        layers = [
+            layer for layer in {tuple(each.items()): each for each in op.served()}.values() if self._is_cheap(layer)
+        ]
+        counts = _SERVED_TOKENS if layers and op.tokens in self.wide and op.tokens not in layers[0] else (1,)
 
-        def take(features: Callable[[Mapping[str, int]], set[object]], tokens: Iterator[int]) -> Iterator[Goal]:
-            while layers:
-                layer = max(layers, key=lambda each: (len(features(each) - met), len(_fine(each) - met)))
-                if features(layer) <= met:
-                    return
-                met.update(features(layer), _fine(layer))
-                aim = self.aim({**layer}, next(tokens))
-                yield Goal(aim, {"sampled": True}, layer, budget=LARGEST, optional=True)
+        def adding(layer: Mapping[str, int], tokens: int, features: set[object]) -> Iterator[Goal]:
+            if not features <= met:
+                met.update(features, layer.items())
+                yield Goal(self.aim(layer, tokens), {"sampled": True}, layer, budget=LARGEST, optional=True)
 
-        for count in counts:
-            goals = take(lambda layer, count=count: {(count, each) for each in _coarse(layer)}, itertools.repeat(count))  # type: ignore[misc]
-            yield from (replace(goal, meets="combination") if self.on_gpu else goal for goal in goals)
-        yield from take(_fine, itertools.cycle(counts))
+        for count, layer in itertools.product(counts, layers):
+            for goal in adding(layer, count, {(count, each) for each in _classes(layer, self.on_gpu)}):
+                yield replace(goal, meets="combination") if self.on_gpu else goal
+        for layer, count in zip(layers, itertools.cycle(counts)):
+            yield from adding(layer, count, set(layer.items()))
 
     def _is_cheap(self, layer: Mapping[str, int]) -> bool:
         op = self.space.op
@@ -207,17 +210,12 @@ class Goals:
         return cost(Case(op.name, vars(p), next(iter(op.patterns)), optional=True)) <= LARGEST
 
 
-def _coarse(layer: Mapping[str, int]) -> Iterable[object]:
-    """What a library's choice of kernel commonly hangs on."""
+def _classes(layer: Mapping[str, int], on_gpu: bool) -> Iterator[object]:
+    """What a library's choice of kernel commonly hangs on: each length's size and, on a GPU, the tiles that it fills."""
     for name, size in layer.items():
-        yield name, "size", sum(size >= edge for edge in (16, 2048, 8192))
-        yield name, "whole tiles", size % 256 == 0
-
-
-def _fine(layer: Mapping[str, int]) -> set[object]:
-    return {
-        (name, *each) for name, size in layer.items() for each in ((size.bit_length(),), ("by", size & -size & 511))
-    }
+        yield name, sum(size >= edge for edge in (16, 1536, 8192))
+        if on_gpu:
+            yield name, "by", min(max(math.gcd(size, 256), 64), 256)
 
 
 def is_plain(case: Case) -> bool:

@@ -85,7 +85,7 @@ class Space:
             chosen = dict.fromkeys(draws)
         return (dict(zip(self.domains, values, strict=True)) for values in chosen)
 
-    def _holds(self, values: Mapping[str, Any]) -> bool:
+    def _holds(self, values: dict[str, Any]) -> bool:
         p, text = self.op.signature(**self._unset | values), self.method.where
         return not any(p.rules()) and (not text or where.holds(text, self.op.dimensions(p)))
 

@@ -45,6 +45,7 @@ class Fp8Quant(Block):
             amax = self.amax(tiles(self.magnitude(values), granularity, group_size).amax((1, 3)))
             amax = amax if scale_ub is None else self.bounded(amax, scale_ub)
             scale = self.guard(self.scale_of(amax, self.limit(format)))
+        scale = scale[:m] if granularity in ("token", "group") else scale
         each = self.applied(scale)
         each = each.repeat_interleave(group_size or 1, 0)[:m] if granularity == "block" else each
         each = each.repeat_interleave(group_size, 1)[:, :k] if group_size else each

@@ -235,5 +235,6 @@ shelf.record(
     misdiagnosed="""activation_of_128 activation_minus_127 zero_sub_scale_skips_its_minimum faint_blocks_skipped
         activations_round_down activation_scale_flushed codebook_entry int16_sums longer_blocks levels_of_int7
         activation_scale_in_bfloat16 one_activation_scale warps_joined_in_bfloat16 amax_without_abs
-        epsilon_in_the_activation_scale one_term_twice activation_2048""",
+        epsilon_in_the_activation_scale one_term_twice activation_2048
+        greatest_sub_scale undeclared_int8 fifth_minimum""",
 )

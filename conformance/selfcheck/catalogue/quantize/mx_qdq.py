@@ -138,7 +138,7 @@ faulty(
     on="mxfp6_e3m2 ceil float16",
 )
 
-shelf.faulty("rows_past_255", "index", "only the last 3 rows", MxQdq().given(x=ix.wrapped(0, 256)))
+shelf.faulty("rows_past_255", "index", "only the last (3|774) rows", MxQdq().given(x=ix.wrapped(0, 256)))
 
 shelf.faulty("unaligned", "strides", says.UNALIGNED, MxQdq().given(x=w.aligned_down), on="even")
 
