@@ -92,6 +92,8 @@ class Problem(Generic[S]):
         """With the layout that the case asks for."""
         layout = self.params.layout
         layouts = dict.fromkeys(self.op.laid_out, layout) if layout else {}
+        if layout == "mixed":  # neither neighbours nor every other one are alike
+            layouts = {name: "sliced" for place, name in enumerate(layouts) if place % 4 in (0, 3)}
         return Call(self.arguments, self.brief or "nan", layouts, self.driver)
 
     def once(self, key: Hashable, compute: Callable[[], _T]) -> _T:

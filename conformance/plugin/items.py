@@ -15,9 +15,6 @@ from conformance.files.results import FAILING, CaseResult
 if TYPE_CHECKING:
     from conformance.plugin.session import Run
 
-if TYPE_CHECKING:
-    pass
-
 RUN: "pytest.StashKey[Run]" = pytest.StashKey()
 
 

@@ -22,7 +22,8 @@ _ATTEMPTS, _MOST_COMBINATIONS = 8, 32
 # What one kind's cases may cost together, after which a goal gives one case, and only a small one.
 _ALLOWANCE = {"quick": 1 << 26, "standard": 1 << 29}
 _LONG_GROUP = 256
-_MOST_FOR_PAIRS = {"pairs": 24, "all_pairs": 2000}
+# How many cases may go to pairs, and how few combinations and patterns are all tried with each other.
+_MOST_FOR_PAIRS = {"pairs": (24, 48), "all_pairs": (2000, 300)}
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,7 @@ class _Cover:
         self.alive = np.ones(len(self.space.combinations), bool)
         self.open = np.zeros((len(self.space.named),) * 2, bool)
         self.met = np.zeros(len(self.space.named), np.int64)
+        self.whole: set[tuple[int, ...]] = set()
         self.columns = np.triu_indices(self.space.combinations.shape[1], 1)
 
     def run(self, profile: str) -> Fitted:
@@ -87,7 +89,8 @@ class _Cover:
                 reached = [self._reach(goal, self.alive) for goal in wanted]
                 self._meet_more([(goal, first) for goal, first in zip(wanted, reached, strict=True) if first])
                 if name in _MOST_FOR_PAIRS:
-                    self._close_pairs(_MOST_FOR_PAIRS[name])
+                    self._close_all(_MOST_FOR_PAIRS[name][1])
+                    self._close_pairs(_MOST_FOR_PAIRS[name][0])
         return Fitted(list(self.cases.values()))
 
     def _least(self) -> Case | None:
@@ -132,6 +135,7 @@ class _Cover:
         self.met[numbers] += 1
         if case.values["layout"] is None:  # another layout may well take another path
             self.open[np.ix_(numbers, numbers)] = False
+            self.whole.add(tuple(numbers))
 
     def _add(self, case: Case, price: float) -> None:
         like = self.fit.like
@@ -220,6 +224,16 @@ class _Cover:
             case = self._reach(goal, self.alive & space.having(number), wanted.astype(np.int64))
             wanted[[number, *(space.numbers_of(case.values) if case else ())]] = False
             yield case
+
+    def _close_all(self, most: int) -> None:
+        """Every pattern on every combination, where those are few."""
+        space, everything = self.space, np.arange(len(self.alive))
+        due = [
+            (pattern, index) for pattern, allowed in space.allowed.items() for index in everything[allowed & self.alive]
+        ]
+        for pattern, index in due if len(due) <= most else ():
+            if (*space.combinations[index], space.numbers["", pattern]) not in self.whole:
+                self._reach(Goal(self.goals.usual(pattern), pattern=pattern, budget=2 * SMALL), everything == index)
 
     def _close_pairs(self, most: int) -> None:
         """With up to `most` cases, each for the pattern or else the value that has been met least."""

@@ -161,7 +161,7 @@ class Goals:
         first = self.space.op.bind().input_tensors.get(self.space.op.laid_out[0])
         names = [extent.axis for place, extent in (first.extents if first else ()) if not place]
         for layout in (name for name, claim in LAYOUT_CLAIMS.items() if claim in self.space.method.layouts):
-            for rows in (3, 19) if layout == "far" else (19,):
+            for rows in {"far": (3, 19), "mixed": (19,) * (len(self.space.op.laid_out) > 1)}.get(layout, (19,)):
                 aim = self.aim({name: rows for name in names if name in self.space.axes}, rows, 64)
                 yield Goal(aim, {"layout": layout}, optional=layout == "far", brief=False)
 
@@ -170,9 +170,19 @@ class Goals:
         for name, tokens in _SEQUENCES + _GPU_SEQUENCES * self.on_gpu:
             yield Goal(self.aim({}, tokens, 64), {"call_sequence": name}, optional=(name, tokens) in _GPU_SEQUENCES)
 
+    def paths(self) -> Iterator[Goal]:
+        """Products take other paths at one token and at many, and each path must stand every pattern."""
+        op, method = self.space.op, self.space.method
+        met = {(case.pattern, _token_class(case)) for case in self.examples if not method.refusal(case.params)}
+        for pattern, tokens in itertools.product(self.space.allowed, (1, 130)):
+            if op.tokens in self.wide and op.bind().flops() and (pattern, tokens) not in met:
+                usual = self.usual(pattern).sizes
+                size = (tokens,) if isinstance(usual[op.tokens], tuple) else tokens
+                yield Goal(Aim({op.tokens: size, **usual} | {op.tokens: size}), pattern=pattern, budget=2 * SMALL)
+
     def every_variant(self) -> Iterator[Goal]:
         """What quick tries once, for each variant."""
-        for goal in itertools.chain(self._ladders(_SOME_EDGES), self.layouts(), self.sequences()):
+        for goal in itertools.chain(self._ladders(_SOME_EDGES), self.layouts(), self.sequences(), self.paths()):
             yield replace(goal, meets="variant")
         yield from self._ladders(_EDGES)
         for tile, step, name in itertools.product(_LONG_TILES, (-1, 0, 1), self.wide):
@@ -211,11 +221,18 @@ class Goals:
 
 
 def _classes(layer: Mapping[str, int], on_gpu: bool) -> Iterator[object]:
-    """What a library's choice of kernel commonly hangs on: each length's size and, on a GPU, the tiles that it fills."""
+    """What a library's choice of kernel hangs on: each length's size and, on a GPU, the tiles that it fills."""
     for name, size in layer.items():
         yield name, sum(size >= edge for edge in (16, 1536, 8192))
         if on_gpu:
             yield name, "by", min(max(math.gcd(size, 256), 64), 256)
+
+
+def _token_class(case: Case) -> int:
+    """1 for one token, 130 for a tile of them or more, and 0 otherwise."""
+    size = case.values.get(case.op.tokens) or 0
+    most = max(size) if isinstance(size, tuple) else size
+    return 130 if most >= 64 else int(most == 1)
 
 
 def is_plain(case: Case) -> bool:
@@ -250,6 +267,7 @@ KINDS: Mapping[str, tuple[str, Callable[[Goals], Iterable[Goal]]]] = {
     "long": ("quick", Goals.long_axes),
     "layouts": ("quick", Goals.layouts),
     "sequences": ("quick", Goals.sequences),
+    "paths": ("quick", Goals.paths),
     "pairs": ("quick", lambda goals: ()),
     "variants": ("standard", Goals.every_variant),
     "all_pairs": ("standard", lambda goals: ()),

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -130,16 +130,16 @@ def _shifted(batch: Batch, rng: Rng) -> _Operands:
     return q, k, v, scale
 
 
-def _steep(batch: Batch, rng: Rng) -> _Operands:
+def _steep(batch: Batch, rng: Rng, channels: int = 1) -> _Operands:
     """Equal logits of -16384, but for +16384 at each sequence's last key.
 
     A mask of -10,000 lets that key through, whether it is added to a logit or takes its place. The distance between
-    the two still fits float16 in base 2.
+    the two still fits float16 in base 2. More `channels` multiply the logits.
     """
     q, k = np.zeros(batch.q), np.zeros(batch.k)
     v = np.broadcast_to(data.small_integers(rng, batch.v[1:], 8), batch.v).copy()
     last = np.unique(batch.last_key[batch.cu_q[1:][np.diff(batch.cu_q) > 0] - 1])
-    q[..., -1], k[..., -1] = 128, -128
+    q[..., -channels:], k[..., -channels:] = 128, -128
     k[last] *= -1
     v[last] *= -1
     return q, k, v, 1.0
@@ -180,5 +180,6 @@ PATTERNS = {
     "sink": _pattern(_sink),
     "shifted": _pattern(_shifted),
     "steep": _pattern(_steep),
+    "steeper": _pattern(partial(_steep, channels=8)),
     "huge": huge(_pattern(_needle), "heads", period=1),
 }

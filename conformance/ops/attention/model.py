@@ -44,6 +44,11 @@ class TileModel:
     def keys(self) -> Array:
         return np.count_nonzero(np.isfinite(self.tile.logits), axis=2)[..., None].astype(np.float64)
 
+    @property
+    def reach(self) -> float:
+        """The greatest magnitude of a logit that is not masked."""
+        return float(np.abs(self.tile.logits).max(initial=0, where=np.isfinite(self.tile.logits)))
+
     @cached_property
     def logit_error(self) -> Array:
         """The most that each weight is off, relatively, before it is rounded."""

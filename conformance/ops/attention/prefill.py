@@ -44,11 +44,13 @@ def _expect(problem: _Problem, numerics: Numerics) -> list[Expected]:
             continue
         tile = whole_tile if problem.focus is None else _one_row(whole_tile, problem.focus)
         model = TileModel(tile, arithmetic)
-        estimate = model.estimate()
+        # Logits that the declared type cannot hold bind nothing.
+        excess = np.inf if arithmetic.narrow and model.reach > arithmetic.intermediate.max else 0.0
+        estimate = model.estimate().widened(excess)
         for whole, part in zip(output, (estimate.value, *estimate.errors), strict=True):
             whole[tile.place] = np.broadcast_to(part, estimate.value.shape).swapaxes(0, 1)
         if arguments["return_lse"]:
-            estimate = model.lse()
+            estimate = model.lse().widened(excess)
             for whole, part in zip(lse, (estimate.value, estimate.bound), strict=True):
                 whole[tile.place] = np.asarray(part)[..., 0].T
     # Shared by all elements: the scales' roundings, and the shrinking of logits in a truncating accumulator.

@@ -5,13 +5,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from conformance.files.tensors import Stored
-from conformance.formats import BLOCK, FORMATS
+from conformance.formats import BLOCK, FORMATS, Array
 from conformance.op import Arguments, Hypothesis, Outputs, Pattern, Problem, Rng
 from conformance.op.signature import OUT_DTYPE, Operand
-from conformance.ops.matmul.scaled import QUANTIZED_RELAXATIONS, ScaledProduct, ScaledSignature, real_operands
+from conformance.ops import data
+from conformance.ops.matmul.scaled import QUANTIZED_RELAXATIONS, ScaledProduct, ScaledSignature, real_operands, unit
 from conformance.ops.weights import misread
 from conformance.ops.weights.formats import MX_FORMAT
-from conformance.references.numpy.blocks import quantize
+from conformance.references.numpy.blocks import assemble, quantize
 
 
 class MxMatmulSignature(ScaledSignature):
@@ -37,10 +38,25 @@ def _far_scales(p: ScaledSignature, rng: Rng) -> Arguments:
     return arguments
 
 
+def _least_scales(p: ScaledSignature, rng: Rng) -> Arguments:
+    """The scale 2^-127 on each side in turn, against 2^118. Its codes are at least 2, so no value is subnormal."""
+    arguments = dict[str, Array]()
+    for turn, (operand, rows) in enumerate(((p.a, p.m), (p.b, p.n))):
+        fmt, shape = operand.block_format, (rows, p.k)
+        codes = unit(fmt.element) * data.powers_of_two(rng, shape, 1, 2) * data.signs(rng, shape)
+        scale = np.exp2(np.where(np.arange(p.k // BLOCK) % 2 == turn, -127.0, 118.0))
+        arguments |= operand.named(assemble(fmt, codes, np.broadcast_to(scale, (rows, len(scale)))))
+    return arguments
+
+
 class MxMatmul(ScaledProduct):
     name = "mx_matmul"
     signature = MxMatmulSignature
-    patterns = {**ScaledProduct.patterns, "far_scales": Pattern(_far_scales, dense=True)}
+    patterns = {
+        **ScaledProduct.patterns,
+        "far_scales": Pattern(_far_scales, dense=True),
+        "least_scales": Pattern(_least_scales),
+    }
     laid_out = ("a", "a_scale")
     variant = "b_format"
     relaxations = QUANTIZED_RELAXATIONS
@@ -48,6 +64,14 @@ class MxMatmul(ScaledProduct):
     def from_tensor(self, p: ScaledSignature, rng: Rng, tensor: Stored) -> Arguments:
         operands = real_operands(p, rng, tensor)
         return p.a.named(quantize(p.a.format, operands.a)) | p.b.named(quantize(p.b.format, operands.b))
+
+    def flushed(self, arguments: Arguments) -> Arguments:
+        """The least scale is subnormal in float32."""
+        kept = {side: arguments[f"{side}_scale"] != 0 for side in "ab"}
+        return {
+            side: arguments[side] * np.repeat(each, arguments[side].shape[1] // each.shape[1], 1)
+            for side, each in kept.items()
+        }
 
     def hypotheses(self, problem: Problem[ScaledSignature], outputs: Outputs) -> Iterator[Hypothesis]:
         for operand in (problem.params.a, problem.params.b):

@@ -40,7 +40,27 @@ class Int4QuantSignature(Int4, _IntegerSignature):
     pass
 
 
+def _joint_extremes(p: QuantizeSignature, rng: Rng) -> list[Arguments]:
+    """Zero points at both ends of their range and between, under values that reach every code. Half are ties."""
+    element, groups, calls = p.block_format.element, p.target().groups, list[Arguments]()
+    levels, inner = int(element.max - element.min), int(element.min + (element.max + 1 - element.min) // 4)
+    for turn in range(3):
+        zero_point = np.resize(np.roll([element.min, inner, element.max], -turn), groups.scale_shape)
+        scale, codes = data.powers_of_two(rng, groups.scale_shape, -6, 0), rng.integers(0, 2 * levels, (p.m, p.k)) / 2
+        codes[:, :: groups.columns or p.k], codes[:, 1 :: groups.columns or p.k] = 0, levels
+        x = (codes + element.min - groups.spread(zero_point)) * groups.spread(scale)
+        given = {"zero_point": zero_point.astype(np.int32)} if p.is_set("static") else {}
+        calls.append({**arguments_for(p, rng, x, scale), **given})
+    return calls
+
+
 class _IntegerQuant(Quantize):
+    patterns = {
+        **Quantize.patterns,
+        "joint_extremes": Pattern(_joint_extremes).needing(
+            "dtype", lambda p: p.block_format.zero_point, "the input joint_extremes needs zero points"
+        ),
+    }
     relaxations = {"full_range": (True,), "min_scale": (1e-12, 1e-10, 2.0**-23, 1e-5), **Op.relaxations}
 
     def hypotheses(self, problem: Problem, outputs: Outputs) -> Iterator[Hypothesis]:
@@ -49,27 +69,9 @@ class _IntegerQuant(Quantize):
             yield Hypothesis("returns the zero point with the wrong sign", outputs=(*outputs[:2], -outputs[2]))
 
 
-def _joint_extremes(p: Int8QuantSignature, rng: Rng) -> list[Arguments]:
-    """Zero points at both ends of their range, so that quotients of up to 255 give codes that do not saturate."""
-    calls: list[Arguments] = []
-    for ends in ([-128, 127], [127, -128]):
-        scale = data.powers_of_two(rng, p.target().groups.scale_shape, -6, 0)
-        arguments = arguments_for(p, rng, rng.uniform(-300, 300, (p.m, p.k)) * scale, scale)
-        calls.append({**arguments, "zero_point": np.resize(np.array(ends, np.int32), scale.shape)})
-    return calls
-
-
 class Int8Quant(_IntegerQuant):
     name = "int8_quant"
     signature = Int8QuantSignature
-    patterns = {
-        **Quantize.patterns,
-        "joint_extremes": Pattern(_joint_extremes).needing(
-            "static",
-            lambda p: p.static and p.scheme == "asymmetric",
-            "the input joint_extremes needs static zero points",
-        ),
-    }
     variant = "scheme"
 
 

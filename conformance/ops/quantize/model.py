@@ -79,7 +79,10 @@ class Quantizer:
             )
             estimate = Arithmetic(Numerics(), dense=False).rounded(estimate.widened(slip), fmt)
         if np.any(zero_point):
-            estimate = Estimate(quotient + zero_point, estimate.bound + FLOAT32.unit * np.abs(quotient + zero_point))
+            # It may be added before or after the rounding. If it is even and the sum exact, both give the same.
+            shifted = quotient + zero_point
+            agree = (estimate.bound == 0) & (np.mod(zero_point, 2) == 0) & (FLOAT32.round(shifted) == shifted)
+            estimate = Estimate(shifted, estimate.bound + FLOAT32.unit * np.abs(shifted) * ~agree)
         if self.limit < self.element.max:
             beyond = np.abs(quotient) - estimate.bound > self.limit
             estimate = Estimate(np.clip(estimate.value, -self.limit, self.limit), np.where(beyond, 0.0, estimate.bound))

@@ -44,13 +44,21 @@ def _arguments(p: QuantizeSignature, rng: Rng, x: Array, scale: Array | None) ->
     return {"x": store(x, p.dtype, saturate=True), "global_scale": np.full((1, 1), global_scale, np.float32)}
 
 
+def _faint(target: Target, rng: Rng) -> list[Sample]:
+    """Blocks of zeros among values as small as real weights, whose global scale has a reciprocal that FP8 lacks."""
+    return [(x / 256, scale) for x, scale in SAMPLERS["zeros"](target, rng)]
+
+
 _SAMPLERS = {name: SAMPLERS[name] for name in ("normal", "outliers", "peaks", "boundaries", "zeros", "one_signed")}
 
 
 class Nvfp4Quant(Quantize):
     name = "nvfp4_quant"
     signature = Nvfp4QuantSignature
-    patterns = {name: pattern_of(each, _arguments) for name, each in {**_SAMPLERS, "scale_edges": _scale_edges}.items()}
+    patterns = {
+        name: pattern_of(each, _arguments)
+        for name, each in {**_SAMPLERS, "scale_edges": _scale_edges, "faint": _faint}.items()
+    }
     variant = ""
     relaxations = {"min_scale": (E4M3FN.min_subnormal, E4M3FN.min_normal), **Op.relaxations}
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from conformance.backends.torch.gguf_blocks import LAYOUTS, decode
-from conformance.selfcheck.catalogue.kit import Shelf, put, says, w
+from conformance.selfcheck.catalogue.kit import Numerics, Shelf, put, says, w
 from conformance.selfcheck.catalogue.reported.base import BAD_LAUNCH, crashing, right
 from conformance.selfcheck.kernels.gguf import Q8_1
 from conformance.selfcheck.kernels.gguf_blocks import K_QUANTS
@@ -67,11 +67,13 @@ matmul = Shelf("gguf_matmul", dtype=["float32"], numerics=Q8_1)
 # https://github.com/ggml-org/llama.cpp/pull/27016
 # From 64 tokens on, Volta's path casts the activations to float16 for cuBLAS. One beyond that range makes its row Inf
 # or NaN.
+# The float16 intermediates that it declares excuse that, so it counts as a miss. Without them it is caught.
 matmul.faulty(
     "reported_half_activations_from_64_tokens",
     "narrow",
     says.OVERFLOW,
     w.only_if(w.tokens(lambda m: m >= 64), w.given(_product, x=overflowing_half), _product),
+    numerics=Numerics(activation_block=32),
 )
 # https://github.com/EricLBuehler/candle-vllm/pull/256
 # The quantizer of activations has its tokens on the grid's y axis, so more than 65535 cannot be launched.

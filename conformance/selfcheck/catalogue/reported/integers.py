@@ -17,10 +17,9 @@ def zero_point_before_rounding(x: Tensor, scale: Tensor, zero_point: Tensor, **_
 int8 = Shelf("int8_quant")
 # https://github.com/intel/onnxruntime/issues/707
 # The static zero point is added before rounding. If it is odd, a tie goes the other way: 76.5 and 23 give 100, not 99.
-int8.faulty(
+# The op admits both orders, so this is entered as legal, and counts as a miss.
+int8.legal(
     "reported_zero_point_before_rounding",
-    "rounding",
-    "zero point before round|rounds ties",
     w.only_if(lambda given: given["scale"] is not None, zero_point_before_rounding, right("int8_quant")),
     on="asymmetric tensor",
 )
