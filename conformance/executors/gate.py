@@ -57,7 +57,7 @@ class Gate:
         needed = _COPIES * stored_bytes(p) if p.sampled else _DEVICE_BYTES_PER_ELEMENT * case.op.elements(p)
         have = self.facts.get("gpu_memory" if on_gpu else "memory")
         if have and needed > have:
-            return f"needs about {needed / GIB:.0f} GiB{' on the GPU' * on_gpu}; here there are {have / GIB:.0f}"
+            return f"needs about {needed / GIB:.0f} GiB {'on the GPU' if on_gpu else 'of memory'}; here there are {have / GIB:.0f}"
         return None
 
     def _lacking_time(self, task: Task) -> str | None:

@@ -50,11 +50,20 @@ def names(text: str) -> frozenset[str]:
     return _names(_tree(text))
 
 
-def constants(text: str, name: str, dimensions: Mapping[str, int | None]) -> list[int]:
-    """The positive numbers that one dimension is compared or computed with, given those that are set."""
-    whole, found = _tree(text), set()
-    parts = whole.values if isinstance(whole, ast.BoolOp) else [whole]
-    for node in (node for part in parts if name in _names(part) for node in ast.walk(part)):
+@lru_cache(maxsize=1024)
+def part_on(text: str, *dimensions: str) -> str:
+    """What a condition demands of these dimensions: its terms that name one, if it is a conjunction."""
+    whole = _tree(text)
+    terms = whole.values if isinstance(whole, ast.BoolOp) and isinstance(whole.op, ast.And) else [whole]
+    own = [term for term in terms if not _names(term).isdisjoint(dimensions)]
+    part = ast.unparse(ast.BoolOp(ast.And(), own)) if own else "1"
+    return part if len(part) <= _MOST_CHARACTERS else text
+
+
+def constants(text: str, dimensions: Mapping[str, int | None]) -> list[int]:
+    """The positive numbers that a condition compares or computes with, given the dimensions that are set."""
+    found = set()
+    for node in ast.walk(_tree(text)):
         if isinstance(node, ast.Constant | ast.Name | ast.BinOp) and all(dimensions[each] for each in _names(node)):
             with contextlib.suppress(ArithmeticError, TypeError):
                 found.add(int(_value(node, dimensions)))

@@ -10,9 +10,9 @@ import numpy as np
 
 from conformance.cases.case import PROFILES, Case
 from conformance.cases.claims import Method
-from conformance.cases.fitting.goals import KINDS, SMALL, Goal, Goals, cheapest, cost, is_plain
+from conformance.cases.fitting.goals import KINDS, LARGEST, SMALL, Goal, Goals, cheapest, cost, is_plain
 from conformance.cases.fitting.shapes import Aim, nearest_case
-from conformance.cases.fitting.space import Space
+from conformance.cases.fitting.space import Space, why_unreachable
 from conformance.cases.limits import beyond_limits
 from conformance.formats import Array
 from conformance.gating import where
@@ -63,7 +63,7 @@ class _Cover:
         self.fit, self.method, self.space = fit, method, Space(method)
         self.goals = Goals(self.space, fit.examples, on_gpu)
         self.cases: dict[str, Case] = {}
-        self.profile, self.spent, self.floor = fit.like.profile, 0.0, 0.0
+        self.profile, self.spent, self.floor, self.whole_floor = fit.like.profile, 0.0, 0.0, 0.0
         self.alive = np.ones(len(self.space.combinations), bool)
         self.open = np.zeros((len(self.space.named),) * 2, bool)
         self.met = np.zeros(len(self.space.named), np.int64)
@@ -73,10 +73,10 @@ class _Cover:
     def run(self, profile: str) -> Fitted:
         least = self._least()
         if least is None:
-            return Fitted(unreachable=self._why_unreachable())
+            return Fitted(unreachable=why_unreachable(self.method))
         for _, objection in beyond_limits(least.op, least.params, least.pattern):
             return Fitted(unreachable=f"at the least shape that it claims, {objection}")
-        self.floor = cost(least)
+        self.floor, self.whole_floor = cost(least), cost(least.changed(sampled=None))
         self._open_pairs()
         self._add(least, self.floor)
         for case in self.fit.examples:
@@ -106,20 +106,6 @@ class _Cover:
             self.alive[index] = found[key] is not None
         cases = [cheapest(case, SMALL) for case in found.values() if case]
         return min(cases, key=cost, default=None)
-
-    def _why_unreachable(self) -> str:
-        space, method = self.space, self.method
-        if len(self.alive) and (refusal := method.refusal(space.op.signature(**space.values(0)))):
-            return refusal
-        if method.where and Space(replace(method, where=None)).combinations.shape[0]:
-            p = space.op.signature(**space.values(0)) if len(self.alive) else None
-            steps = [f"{name} % {step} == 0" for name in space.axes if p and (step := p.multiple_of(name)) > 1]
-            return f"no shape satisfies {method.where!r}" + (
-                f" and the op's own {' and '.join(steps)}" if steps else ""
-            )
-        firsts = {name: values[-1] for name, values in space.domains.items() if name in method.claims and values}
-        reasons = (reason for _, reason in space.op.bind(firsts).rules())
-        return f"no values that it claims go together: {next(reasons, 'it takes too few of the arguments')}"
 
     def _open_pairs(self) -> None:
         rows = self.space.combinations[self.alive]
@@ -169,7 +155,9 @@ class _Cover:
     def _reach(self, goal: Goal, mask: Array, wanted: Array | None = None) -> Case | None:
         """Add one case for a goal."""
         pattern = goal.pattern or self._pattern(mask)
-        budget = max(goal.budget, 4 * self.floor) if self.spent < _ALLOWANCE[self.profile] else min(goal.budget, SMALL)
+        is_whole = goal.values.keys() & {"layout", "call_sequence"}  # and so cannot be sampled
+        least = min(2 * self.whole_floor, LARGEST) if is_whole else 4 * self.floor
+        budget = max(goal.budget, least) if self.spent < _ALLOWANCE[self.profile] else min(goal.budget, SMALL)
         ranked = self._ranked(goal, pattern, mask, wanted) if pattern in self.space.allowed else ()
         built = filter(None, (self._build(goal, pattern, index) for index in ranked))
         fitting = (each for each in built if each[0] <= budget)

@@ -6,7 +6,7 @@ numbers. A part of the condition that needs an axis which is not yet set restric
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Any
@@ -18,8 +18,9 @@ from conformance.op import Op
 from conformance.op.signature import Param
 from conformance.ops import get_op
 
-# How many lengths of one axis are followed up, how many are scanned, and how many trials one search may take.
-_WIDTH, _SCANNED, _MOST_TRIALS = 3, 2048, 30_000
+# How many lengths of one axis are kept, and followed up; and how many are scanned if none of those serves.
+_MOST_FOLLOWED, _WIDTH, _SCANNED = 12, 3, 2048
+_MOST_SEQUENCES, _MOST_LENGTHS = 64, 100
 _FURTHER_KEYS = 70
 
 
@@ -45,8 +46,8 @@ def nearest_case(method: Method, values: Mapping[str, Any], pattern: str, aim: A
     """The case with these other `values`, if the method claims any shape for them."""
     search = _Search(method, values, pattern, aim)
     order = [name for name in dict.fromkeys([*aim.sizes, *search.axes]) if name in search.axes]
-    orders = [order[start:] + order[:start] for start in range(len(order) if method.where else 1)] or [[]]
-    for axes in orders:
+    orders = [order[start:] + order[:start] for start in range(len(order))] if method.where else []
+    for search.scans, axes in [*((False, each) for each in orders or [order]), *((True, each) for each in orders[:1])]:
         if (found := search.extend(dict(values), axes)) is not None:
             return Case(method.op, found, pattern)
     return None
@@ -54,10 +55,9 @@ def nearest_case(method: Method, values: Mapping[str, Any], pattern: str, aim: A
 
 class _Search:
     def __init__(self, method: Method, values: Mapping[str, Any], pattern: str, aim: Aim) -> None:
-        op = get_op(method.op)
-        self.steps = {name: op.signature(**values).multiple_of(name) for name in axes_of(op)}
-        self.op, self.method, self.pattern, self.aim, self.axes = op, method, pattern, aim, axes_of(op)
-        self.text, self.trials = method.where or "1", 0
+        self.op, self.method, self.pattern, self.aim = get_op(method.op), method, pattern, aim
+        self.axes, self.text, self.scans = axes_of(self.op), method.where or "1", False
+        self.steps = {name: self.op.signature(**values).multiple_of(name) for name in self.axes}
 
     def extend(self, values: dict[str, Any], axes: list[str]) -> dict[str, Any] | None:
         if not axes:
@@ -78,7 +78,6 @@ class _Search:
         return {name: length} | {key: (length[0] + extra, *length[1:]) for key, extra in more.items()}
 
     def _may_hold(self, values: Mapping[str, Any], name: str) -> bool:
-        self.trials += 1
         p = self.op.signature(**values)
         if (self.method.where and not where.holds(self.text, self.op.dimensions(p))) or any(p.rules()):
             return False
@@ -86,45 +85,57 @@ class _Search:
         return all(blamed != name for blamed, _ in self.op.patterns[self.pattern].rules(whole))
 
     def _lengths(self, values: Mapping[str, Any], name: str) -> Iterator[Any]:
-        param, p = self.axes[name], self.op.signature(**values)
-        wanted, step = self.aim.sizes.get(name, param.default), self.steps[name]
+        param, p, step = self.axes[name], self.op.signature(**values), self.steps[name]
+        wanted, is_batch = self.aim.sizes.get(name, param.default), param.kind == "lengths"
         if isinstance(wanted, tuple) or wanted == param.least == 0:
             yield wanted
         target = max(*wanted, 1) if isinstance(wanted, tuple) else max(wanted, param.least, 1)
-        if param.kind == "count":
+        if not is_batch:
             yield max(target // step, 1) * step if self.aim.down else -(-target // step) * step
-        dimensions, is_batch = self.op.dimensions(p), param.kind == "lengths"
-        names = [key for key, size in dimensions.items() if size is None] if is_batch else [name]
-        names += [alias for alias, meant in p.aliases.items() if meant == name]
-        numbers = frozenset(number for key in names for number in where.constants(self.text, key, dimensions))
-        for length in _candidates(target, step, self.aim.down, numbers):
-            if self.trials > _MOST_TRIALS:
-                return
-            if is_batch:
-                yield from (
-                    (length,) * count for count in sorted({1, 2, *(n + d for n in numbers for d in (0, 1))})[:6]
-                )
-            elif length >= param.least:
-                yield length
+        dimensions = self.op.dimensions(p)
+        aliases = [alias for alias, meant in p.aliases.items() if meant == name or (is_batch and meant == alias)]
+        text, own = where.part_on(self.text, name, *aliases), frozenset([name, *aliases])
+        others = tuple((key, dimensions[key]) for key in sorted(where.names(text) - own))
+        numbers = frozenset(where.constants(text, dimensions))
+        if is_batch:
+            counts = sorted(
+                {1, 2, *(number + more for number in numbers for more in (0, 1) if number < _MOST_SEQUENCES)}
+            )
+            lengths = _candidates(target, 1, self.aim.down, numbers)[:_MOST_LENGTHS]
+            yield from ((length,) * count for length in lengths for count in counts)
+        elif self.scans:
+            yield from _claimed(text, own, others, range(step, _SCANNED * step, step))
+        else:
+            candidates = _candidates(target, step, self.aim.down, numbers)
+            yield from (length for length in _claimed(text, own, others, candidates) if length >= param.least)
 
 
-@lru_cache(maxsize=1024)
-def _candidates(target: int, step: int, down: bool, numbers: frozenset[int]) -> list[int]:
-    """Multiples of `step`: first those that the condition's `numbers` suggest, nearest first, and then a scan."""
+@lru_cache(maxsize=4096)
+def _claimed(
+    text: str, own: frozenset[str], others: tuple[tuple[str, int | None], ...], lengths: Sequence[int]
+) -> Sequence[int]:
+    """The first few `lengths` under which `text` may hold. `own` are their axis's names in it."""
+    if not own & where.names(text):
+        return lengths
+    holding = (length for length in lengths if where.holds(text, dict(others) | dict.fromkeys(own, length)))
+    return list(itertools.islice(holding, _MOST_FOLLOWED))
+
+
+@lru_cache(maxsize=4096)
+def _candidates(target: int, step: int, down: bool, numbers: frozenset[int]) -> tuple[int, ...]:
+    """The multiples of `step` that the aim and a condition's `numbers` suggest, nearest first."""
 
     def around(anchor: int, stride: int) -> range:
         return range((anchor // stride - 1) * stride, (anchor // stride + 3) * stride, stride)
 
-    def by_distance(lengths: set[int]) -> list[int]:
-        valid = (length for length in lengths if length > 0 and length % step == 0)
-        return sorted(valid, key=lambda n: (abs(math.log(n / target)) + 0.7 * (n > target if down else n < target), n))
-
-    strides = {step, *(math.lcm(step, a, b) for a in numbers for b in numbers)}
-    anchors = {target, *numbers, *(1 << bits for bits in range(41))}
+    strides = {step, *(math.lcm(step, a, b) for a in numbers for b in numbers), math.lcm(step, *sorted(numbers)[:4])}
+    anchors = {*numbers, *(1 << bits for bits in range(41))}
     anchors |= {derived for a in numbers for b in numbers for derived in (a * b, a // b, a + b, a - b)}
-    suggested = {length for anchor in anchors for length in around(anchor, step)}
-    suggested |= {length for anchor in (target, *numbers) for stride in strides for length in around(anchor, stride)}
-    suggested |= {length + rest for stride in strides for length in around(target, stride) for rest in numbers}
-    suggested |= {target // step * step + offset * step for offset in range(-8, 9)}
-    first = by_distance(suggested)
-    return first + (by_distance({step * count for count in range(_SCANNED)} - suggested) if numbers else [])
+    found = {length for anchor in anchors for length in around(anchor, step)}
+    found |= {length for anchor in (target, *numbers) for stride in strides for length in around(anchor, stride)}
+    found |= {length + rest for stride in strides for length in around(target, stride) for rest in numbers}
+    found |= {(target // step + offset) * step for offset in range(-8, 9)}
+    valid = (length for length in found if length > 0 and length % step == 0)
+    return tuple(
+        sorted(valid, key=lambda n: (abs(math.log(n / target)) + 0.7 * (n > target if down else n < target), n))
+    )

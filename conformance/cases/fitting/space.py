@@ -4,6 +4,7 @@ import itertools
 import math
 import random
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -40,7 +41,8 @@ def _values(op: Op, param: Param, method: Method) -> list[Any]:
         values.append(_SOME_LENGTHS)
     elif param.kind == "count":
         values += param.tries or (max(param.least, 1), 3 * (param.default or 1))
-        named = where.constants(method.where or "1", param.name, dict.fromkeys(op.dimensions(op.bind())))
+        text, unset = where.part_on(method.where or "1", param.name), dict.fromkeys(op.dimensions(op.bind()))
+        named = where.constants(text, unset) if param.name in where.names(text) else []
         values += [value + step for value in named for step in (0, 1, -1) if value + step >= max(param.least, 1)]
     else:
         values += param.tries
@@ -105,3 +107,20 @@ class Space:
             name, value = self.named[number]
             mask &= (self.combinations == number).any(axis=1) if name else self.allowed[value]
         return mask
+
+
+def why_unreachable(method: Method) -> str:
+    """For a method that claims no case: the first of its claims without which it would."""
+    op = get_op(method.op)
+    free = Space(replace(method, where=None, accepts=frozenset(op.optional)))
+    if not len(free.combinations):
+        claimed = {name: values[-1] for name, values in method.claims.items() if values}
+        reasons = (reason for _, reason in op.bind(claimed).rules())
+        return f"no values that it claims go together: {next(reasons, 'the op allows none of them')}"
+    bound = [op.signature(**free.values(index)) for index in range(len(free.combinations))]
+    refusals = [replace(method, where=None).refusal(p) for p in bound]
+    if all(refusals):
+        return str(refusals[0])
+    p = bound[refusals.index(None)]
+    steps = [f"{name} % {step} == 0" for name in free.axes if (step := p.multiple_of(name)) > 1]
+    return f"no shape satisfies {method.where!r}" + f" together with the op's {' and '.join(steps)}" * bool(steps)

@@ -132,7 +132,7 @@ def _quantizer(problem: Problem[Q], numerics: Numerics) -> Quantizer:
         scale = np.maximum(exact, numerics.min_scale)
     else:
         scale = fp8.dynamic_scale(groups.amax(x), greatest, problem.arguments.get("scale_ub"), numerics.min_scale)
-    return Quantizer(x, groups, element, scale, static, numerics, greatest)
+    return Quantizer(x, groups, element, scale, static, numerics, greatest, bool(fmt.zero_point))
 
 
 def _expected_zero_point(problem: Problem[Q], quantizer: Quantizer, scale: Array) -> Expected:

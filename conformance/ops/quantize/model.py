@@ -22,6 +22,7 @@ class Quantizer:
     Attributes:
         static: The scale was given, not computed.
         limit: The greatest magnitude of a code, if that is under the format's.
+        asymmetric: The scale comes from the difference of the greatest and the least value.
     """
 
     x: Array
@@ -31,6 +32,7 @@ class Quantizer:
     static: bool
     numerics: Numerics
     limit: float = np.inf
+    asymmetric: bool = False
 
     @cached_property
     def arithmetic(self) -> Arithmetic:
@@ -42,8 +44,9 @@ class Quantizer:
 
     @cached_property
     def unruled(self) -> Array:
-        """Groups whose dynamic scale would come from NaN or Inf."""
-        return np.asarray(~np.isfinite(self.amax) & (not self.static))
+        """Groups whose dynamic scale would come from NaN or Inf, or from a range that float32 cannot hold."""
+        too_wide = self.scale * (self.element.max - self.element.min) > FLOAT32.max if self.asymmetric else False
+        return np.asarray((~np.isfinite(self.amax) | too_wide) & (not self.static))
 
     @cached_property
     def degenerate(self) -> Array:

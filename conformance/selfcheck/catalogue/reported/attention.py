@@ -86,3 +86,6 @@ merge.faulty(
     dtype=SIXTEEN_BITS,
     where="head_size == 64 or head_size == 128 or head_size == 256 or head_size == 512",
 )
+
+prefill.record(undiagnosed="reported_maximum_starts_finite reported_lse_path_drops_scales")
+merge.record(undiagnosed="reported_all_heads_in_one_block")

@@ -119,3 +119,7 @@ router.faulty(
     "only experts from 256 on",
     Router(pick=lambda p, topk: p[:, :256].topk(topk, 1).indices),
 )
+
+matmul.record(undiagnosed="reported_zero_point_0_wraps")
+moe.record(undiagnosed="reported_short_last_chunk")
+router.record(undiagnosed="reported_only_first_256_experts")

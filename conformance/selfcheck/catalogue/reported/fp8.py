@@ -81,6 +81,9 @@ cache = Shelf("kv_cache_quant")
 cache.faulty(
     "reported_padding_in_last_slot",
     "sentinel",
-    "only the last (row|slot)$",
+    "only the last (row|slot)$|takes a slot of -1 for the last one",
     w.rewired(right("kv_cache_quant"), lambda given: {"slot_mapping": given["slot_mapping"] % given["slots"]}),
 )
+
+quant.record(undiagnosed="reported_truncates_to_half_first", misdiagnosed="reported_truncates_to_half_first")
+dequant.record(undiagnosed="reported_nan_is_480")

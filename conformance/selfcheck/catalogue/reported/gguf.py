@@ -84,3 +84,7 @@ matmul.faulty(
     w.only_if(w.tokens(lambda m: m > 65535), crashing(BAD_LAUNCH), _product),
     qtype=["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", *K_QUANTS],
 )
+
+dequant.record(undiagnosed="reported_iq3_s_scale_index")
+matvec.record(undiagnosed="reported_raw_scale_under_8_columns")
+matmul.record(undiagnosed="reported_tokens_on_grid_y")

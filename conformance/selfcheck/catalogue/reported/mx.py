@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from conformance.selfcheck.catalogue.declared import FLUSH
 from conformance.selfcheck.catalogue.kit import Shelf, s, says
 from conformance.selfcheck.catalogue.reported.base import right
 from conformance.selfcheck.kernels.mx import MxDequant, MxQuant, power_of_two
@@ -55,6 +56,7 @@ matmul.faulty(
     with_shifted_scales,
     a_format=_SCALED_DOT,
     b_format=_SCALED_DOT,
+    legal_under=FLUSH,
 )
 
 nvfp4 = Shelf("nvfp4_quant")
@@ -62,3 +64,6 @@ nvfp4 = Shelf("nvfp4_quant")
 # A block of zeros is given a scale of 1, which is divided by the global scale and cast without a clamp. Under a global
 # scale of 1/480 or less it is NaN.
 nvfp4.faulty("reported_zero_block_is_nan", "zero", f"{says.UNSATURATED}|(block|group)s? of zeros", unit_scale_for_zeros)
+
+dequant.record(undiagnosed="reported_scale_128_is_nan")
+nvfp4.record(undiagnosed="reported_zero_block_is_nan")
