@@ -6,6 +6,8 @@ that repeat too. The kernel runs at full size, and reduced axes such as K are ne
 
 import math
 from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
 
 from conformance.formats import FLOAT_DTYPES, numpy_dtype
 from conformance.op import Copies, Op, Problem, Repetition, Rng
@@ -21,9 +23,10 @@ def _is_separable(op: Op, p: Signature) -> bool:
 
 def _length(op: Op, p: Signature, pattern: str, axis: str, enough: int) -> int | None:
     """The least length of whole units that is enough and valid. None unless the axis holds it twice."""
-    full, unit = p.size_of(axis) or 0, p.unit_of(axis)
+    full, extents = p.size_of(axis) or 0, p.extents_of(axis)
+    unit = math.lcm(*(extent.per for extent in extents))
     shared = any(extent.per > 1 for t in p.output_tensors.values() for _, extent in t.extents if extent.axis == axis)
-    if (full % unit and shared) or any(extent.plus or extent.padded_to for extent in p.extents_of(axis)):
+    if (full % unit and shared) or any(extent.plus or extent.padded_to for extent in extents):
         return None
     least = max(-(-min(enough, _LONGEST) // unit), 2) * unit
     lengths = range(least, min(full // 2, least + _LONGEST * unit) + 1, unit)
@@ -32,10 +35,14 @@ def _length(op: Op, p: Signature, pattern: str, axis: str, enough: int) -> int |
 
 def shortened(op: Op, p: Signature, pattern: str) -> Signature:
     """The parameters of what is judged: `p` itself unless it is `sampled`."""
-    if not p.sampled:
-        return p
+    return p.changed(**_lengths(op, pattern, *vars(p).items())) if p.sampled else p
+
+
+@lru_cache(maxsize=1024)
+def _lengths(op: Op, pattern: str, *values: tuple[str, Any]) -> dict[str, int]:
+    p = op.signature(**dict(values))
     lengths = [(axis, n) for axis, enough in p.independent().items() if (n := _length(op, p, pattern, axis, enough))]
-    return p.changed(**dict(lengths if _is_separable(op, p) else lengths[:1]))
+    return dict(lengths if _is_separable(op, p) else lengths[:1])
 
 
 def copies_of(sample: Problem, full: Signature, rng: Rng) -> Copies:

@@ -20,7 +20,8 @@ from conformance.gating import where
 # How many combinations one goal tries before it is given up, and the most that it meets one by one.
 _ATTEMPTS, _MOST_COMBINATIONS = 8, 32
 # What one kind's cases may cost together, after which a goal gives one case, and only a small one.
-_ALLOWANCE = {"quick": 1 << 26, "standard": 1 << 29}
+_ALLOWANCE = {"quick": 1 << 26, "standard": 1 << 27}
+_ALLOWANCE_FOR_MODELS = 1 << 29
 _LONG_GROUP = 256
 # How many cases may go to pairs, and how few combinations and patterns are all tried with each other.
 _MOST_FOR_PAIRS = {"pairs": (24, 48), "all_pairs": (2000, 300)}
@@ -63,7 +64,7 @@ class _Cover:
         self.fit, self.method, self.space = fit, method, Space(method)
         self.goals = Goals(self.space, fit.examples, on_gpu)
         self.cases: dict[str, Case] = {}
-        self.profile, self.spent, self.floor, self.whole_floor = fit.like.profile, 0.0, 0.0, 0.0
+        self.profile, self.left, self.floor, self.whole_floor = fit.like.profile, 0.0, 0.0, 0.0
         self.alive = np.ones(len(self.space.combinations), bool)
         self.open = np.zeros((len(self.space.named),) * 2, bool)
         self.met = np.zeros(len(self.space.named), np.int64)
@@ -84,7 +85,8 @@ class _Cover:
                 self._note(case)
         for name, (least_profile, goals) in KINDS.items():
             if name in self.fit.kinds and PROFILES.index(least_profile) <= PROFILES.index(profile):
-                self.profile, self.spent = max(least_profile, self.fit.like.profile, key=PROFILES.index), 0.0
+                self.profile = max(least_profile, self.fit.like.profile, key=PROFILES.index)
+                self.left = _ALLOWANCE_FOR_MODELS if name == "models" else _ALLOWANCE[least_profile]
                 wanted = list(goals(self.goals))
                 reached = [self._reach(goal, self.alive) for goal in wanted]
                 self._meet_more([(goal, first) for goal, first in zip(wanted, reached, strict=True) if first])
@@ -127,7 +129,7 @@ class _Cover:
         like = self.fit.like
         case = replace(case, profile=self.profile, suite=like.suite, file=like.file, line=like.line)
         if self.cases.setdefault(case.id, case) is case:
-            self.spent += price
+            self.left -= price
         self._note(case)
 
     def _pattern(self, mask: Array) -> str:
@@ -157,7 +159,7 @@ class _Cover:
         pattern = goal.pattern or self._pattern(mask)
         is_whole = goal.values.keys() & {"layout", "call_sequence"}  # and so cannot be sampled
         least = min(2 * self.whole_floor, LARGEST) if is_whole else 4 * self.floor
-        budget = max(goal.budget, least) if self.spent < _ALLOWANCE[self.profile] else min(goal.budget, SMALL)
+        budget = max(goal.budget, least) if self.left > 0 else min(goal.budget, SMALL)
         ranked = self._ranked(goal, pattern, mask, wanted) if pattern in self.space.allowed else ()
         built = filter(None, (self._build(goal, pattern, index) for index in ranked))
         fitting = (each for each in built if each[0] <= budget)
@@ -193,13 +195,13 @@ class _Cover:
         """Further cases for the goals that meet more than one. They take turns, so that each has its share."""
         turns = [self._further(goal, first) for goal, first in reached if goal.meets != "one"]
         for _ in itertools.zip_longest(*turns):
-            if self.spent >= _ALLOWANCE[self.profile]:
+            if self.left <= 0:
                 return
 
     def _further(self, goal: Goal, first: Case) -> Iterator[Case | None]:
         space, rows = self.space, self.space.combinations
-        if goal.meets == "combination" and self.alive.sum() <= _MOST_COMBINATIONS:
-            for index in np.flatnonzero(self.alive & ~space.having(*space.numbers_of(first.values))):
+        if goal.meets == "combination":
+            for index in np.flatnonzero(self.alive) if self.alive.sum() <= _MOST_COMBINATIONS else ():
                 yield self._reach(goal, np.arange(len(rows)) == index)
             return
         names = space.domains if goal.meets == "value" else [space.op.variant]
@@ -237,5 +239,5 @@ class _Cover:
             self.open[one, other] = self.open[other, one] = False
         for number in np.unique(space.combinations[self.alive]):
             if not self.met[number]:  # no small case can have this value
-                self.spent = 0.0
+                self.left = math.inf
                 self._reach(Goal(self.goals.least(), budget=math.inf), self.alive & space.having(number))

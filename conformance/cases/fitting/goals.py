@@ -38,7 +38,8 @@ class Goal:
         values: Parameters that are set whatever the others, such as a layout.
         like: Values that are kept where they are claimed.
         pattern: Else one of the op's `shape_patterns`.
-        meets: How many cases it gives: one, or as many as it takes to meet each variant, value or combination.
+        meets: How many cases it gives: one, or as many as it takes to meet each variant or value; or each
+            combination, if those are few.
         budget: The most that one of its cases may cost.
         thrifty: It takes the cheapest values, and not those that add most pairs.
     """
@@ -201,7 +202,12 @@ class Goals:
         layers = [
             layer for layer in {tuple(each.items()): each for each in op.served()}.values() if self._is_cheap(layer)
         ]
-        counts = _SERVED_TOKENS if layers and op.tokens in self.wide and op.tokens not in layers[0] else (1,)
+        is_product = op.bind().flops() > 0
+        counts = (
+            _SERVED_TOKENS[:: 1 if is_product else 3]
+            if layers and op.tokens in self.wide and op.tokens not in layers[0]
+            else (1,)
+        )
 
         def adding(layer: Mapping[str, int], tokens: int, features: set[object]) -> Iterator[Goal]:
             if not features <= met:
@@ -209,8 +215,8 @@ class Goals:
                 yield Goal(self.aim(layer, tokens), {"sampled": True}, layer, budget=LARGEST, optional=True)
 
         for count, layer in itertools.product(counts, layers):
-            for goal in adding(layer, count, {(count, each) for each in _classes(layer, self.on_gpu)}):
-                yield replace(goal, meets="combination") if self.on_gpu else goal
+            for goal in adding(layer, count, {(count, each) for each in _classes(layer, self.on_gpu and is_product)}):
+                yield replace(goal, meets="combination") if self.on_gpu and is_product else goal
         for layer, count in zip(layers, itertools.cycle(counts)):
             yield from adding(layer, count, set(layer.items()))
 
@@ -220,11 +226,11 @@ class Goals:
         return cost(Case(op.name, vars(p), next(iter(op.patterns)), optional=True)) <= LARGEST
 
 
-def _classes(layer: Mapping[str, int], on_gpu: bool) -> Iterator[object]:
-    """What a library's choice of kernel hangs on: each length's size and, on a GPU, the tiles that it fills."""
+def _classes(layer: Mapping[str, int], with_tiles: bool) -> Iterator[object]:
+    """What a library's choice of kernel hangs on: each length's size, and the tiles that it fills."""
     for name, size in layer.items():
         yield name, sum(size >= edge for edge in (16, 1536, 8192))
-        if on_gpu:
+        if with_tiles:
             yield name, "by", min(max(math.gcd(size, 256), 64), 256)
 
 
@@ -256,7 +262,7 @@ def cheapest(case: Case, budget: float) -> Case:
     """A case that costs more than `budget` is judged through a sample, if that is cheaper."""
     if cost(case) <= budget or case.values["layout"] or case.values["call_sequence"]:
         return case
-    return min(case, case.changed(sampled=True), key=cost)
+    return case if case.values["sampled"] else min(case, case.changed(sampled=True), key=cost)
 
 
 # Each kind's profile and goals. Pairs have none, as their cases follow from what the others leave out.
