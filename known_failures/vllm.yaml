@@ -87,3 +87,12 @@ known_failures:
     status: failed
     cases:
       - "awq_moe-*-float16-*-faint"
+
+  - reason: >-
+      The cache is written in vectors whatever its alignment, so a head size that is no multiple of 8 can crash.
+    link: docs/findings.md#the-cache-writer-assumes-aligned-heads
+    status: crashed
+    cause: "*misaligned address*"
+    may_pass: true
+    cases:
+      - "kv_cache_quant-*"

@@ -51,6 +51,7 @@ class Case:
 
     Attributes:
         optional: It is left out where it would take too long or does not fit, and no certificate needs it.
+        fitted: It follows from a method's claims, so nobody had it in mind who wrote a pattern over ids.
         brief: It makes one call, and leaves repeats and relations to other cases. Its id alone gives it those too.
     """
 
@@ -67,6 +68,7 @@ class Case:
     line: int = 0
     optional: bool = False
     brief: bool = False
+    fitted: bool = False
 
     @property
     def op(self) -> Op:

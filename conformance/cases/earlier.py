@@ -16,7 +16,9 @@ def sequel_of(case: Case, method: Method, seed: int) -> Sequel:
             size = case.values[name]
             if param.kind == "lengths":
                 sizes[name] = (*(2 * length + 70 for length in size), 1)
-            else:
-                sizes[name] = min(size + 1, param.most) if param.most else size + min(size, 1024) + 70
+            elif param.most:
+                sizes[name] = min(size + 1, param.most) if size < 16 else size
+            else:  # as well aligned as the case's own
+                sizes[name] = size + 64 * (min(size, 1024) // 64 + 2)
         earlier = nearest_case(method, {**case.values, **dict.fromkeys(axes)}, case.pattern, Aim(sizes)) or case
     return Sequel(kind, build_problems(earlier, ~seed)[0].arguments)

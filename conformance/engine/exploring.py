@@ -23,7 +23,7 @@ def explore(
     drawing = Drawing(like.method, like.backend.is_given_cuda, seed)
 
     def on(case: Case) -> Task:
-        return replace(like, case=replace(case, suite=like.case.suite))
+        return replace(like, case=replace(case, suite=like.case.suite, fitted=True))
 
     is_first = True
     while failures < _MOST_FAILURES and misses < _MOST_MISSES and (is_first or time.monotonic() < deadline):
@@ -58,7 +58,7 @@ def shrunk(task: Task, failure: CaseResult, run: Callable[[Task], CaseResult], s
     while time.monotonic() < deadline and (candidate := next(candidates, None)):
         if candidate.id not in tried:
             tried.add(candidate.id)
-            result = run(replace(task, case=replace(candidate, suite=task.case.suite)))
+            result = run(replace(task, case=replace(candidate, suite=task.case.suite, fitted=True)))
             if result.status in BACKEND_FAULTS:
                 failure, candidates = result, smaller_cases(candidate, task.method)
     return failure

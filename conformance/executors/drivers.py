@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import resource
 import tempfile
@@ -95,6 +96,14 @@ def at_full_size(host: Host, call: Call, arena: Arena) -> dict[str, Any]:
     sample = {name: to_torch(array).to(host.device) for name, array in arrays.items()}
     full = sample | repeated(sample, call.driver.repetitions)
     return {**call.arguments, **{name: arena.place(name, full.pop(name)) for name in arrays}}
+
+
+@functools.cache
+def room_for_one(device: torch.device) -> int:
+    """The bytes of tensors that a call may have beside those of other workers, with its copies of them."""
+    return (
+        int(usable_memory() if device.type == "cpu" else torch.get_device_module(device).mem_get_info(device)[1]) // 128
+    )
 
 
 def alone(device: torch.device, step: Callable[[], Reply]) -> Reply:

@@ -103,7 +103,9 @@ class Arena(TorchFunctionMode):
         size, strides = dtype.itemsize, _layout(shape, dtype.itemsize, None)[0]
         stop = _LEAST_BAND + strides[0] * size
         width = -(-(stop + _LEAST_BAND) // _ALIGNMENT) * _ALIGNMENT
-        strides[0] = max(-(-_FAR // max(shape[0] - 1, 2) // _ALIGNMENT) * _ALIGNMENT, width)
+        stride = -(-_FAR // max(shape[0] - 1, 2) // _ALIGNMENT) * _ALIGNMENT
+        # cuBLAS refuses a stride that does not fit 32 bits, so on a device only the offsets pass that.
+        strides[0] = max(stride if self.device.type == "cpu" else min(stride, _FAR // 2 - _ALIGNMENT), width)
         raw = _untouched((shape[0] - 1) * strides[0] * size + width, self.device)
         rows = raw.as_strided((shape[0], width), (strides[0] * size, 1)).fill_(self._byte(dtype))
         tensor = raw.view(dtype).as_strided(tuple(shape), tuple(strides), _LEAST_BAND // size)

@@ -30,7 +30,6 @@ from conformance.ops import registry
 
 # Poisoning all that malloc gives out slows a large call, and a small one shows the same faults.
 _MOST_BYTES_FOR_MALLOC_POISON = 1 << 21
-_MOST_BYTES_SIDE_BY_SIDE = 1 << 28
 _signature = functools.lru_cache(maxsize=256)(named_arguments)
 
 
@@ -97,7 +96,7 @@ class Host:
             return self.watched(key, call, arena, drivers.at_full_size(self, call, arena))
 
         is_far = "far" in call.layouts.values() and self.device.type != "cpu"
-        is_large = call.driver is not None and call.driver.bytes > _MOST_BYTES_SIDE_BY_SIDE
+        is_large = call.driver is not None and call.driver.bytes > drivers.room_for_one(self.device)
         return drivers.alone(self.device, step) if is_far or is_large else step()
 
     def watched(self, key: int, call: Call, arena: Arena, arguments: Arguments) -> Reply:
@@ -169,6 +168,8 @@ class Host:
     def synchronize(self) -> None:
         self.guarded("synchronize", self.backend.synchronize)
         if self.device.type != "cpu":
+            # Many libraries do not check their launches, and torch does: a refused one is raised here, in its own case.
+            self.guarded("", lambda: torch.zeros(1, device=self.device))
             self.guarded("", torch.get_device_module(self.device).synchronize)
 
     def outputs(self, result: Any) -> tuple[Array, ...]:

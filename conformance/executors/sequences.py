@@ -13,7 +13,7 @@ from conformance.cases import Declined
 from conformance.executors.graphs import captured
 from conformance.executors.guards import Arena
 from conformance.executors.tensors import as_integers
-from conformance.op import Call, Reply, Sequel
+from conformance.op import Call, Refuted, Reply, Sequel
 
 if TYPE_CHECKING:
     from conformance.executors.host import Host
@@ -25,7 +25,10 @@ _DELAY_CYCLES = 40_000_000
 def follow(host: Host, key: int, call: Call, sequel: Sequel) -> Reply:
     plain = replace(call, driver=None)
     if sequel.kind == "after_larger":
-        earlier = host.call(key, Call(sequel.earlier, call.poison))
+        try:
+            earlier = host.call(key, Call(sequel.earlier, call.poison))
+        except Refuted as refuted:
+            raise Refuted(refuted.check, refuted.cause, f"in the larger call: {refuted.detail}") from None
         return earlier if earlier.faults else host.call(key, plain)
     if sequel.kind != "same_address":
         if host.device.type != "cuda" or host.backend.staged:

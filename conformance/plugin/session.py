@@ -5,7 +5,7 @@ import gc
 import os
 from collections import Counter
 from collections.abc import Callable, Generator, Hashable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -216,7 +216,8 @@ class Run:
         result = self.runner.run(task, patient=bool(listed))
         if listed:
             facts = self.runner.backend_facts.get(task.backend.name, {})
-            result = self.known_failures.apply(result, lambda condition: self.runner.gate.holds(condition, facts))
+            holds = partial(self.runner.gate.holds, backend_facts=facts)
+            result = self.known_failures.apply(result, holds, fitted=task.case.fitted)
         result.machine = self.briefing.machine
         return result
 

@@ -2,8 +2,6 @@
 
 from collections.abc import Mapping
 
-import torch
-
 from conformance.api import Unavailable
 from conformance.backends.vllm import kernels
 from conformance.backends.vllm.attention import AttentionKernels
@@ -22,11 +20,6 @@ class Vllm(QuantizerKernels, ScaledMmKernels, GgufKernels, AwqKernels, Attention
             kernels.load()
         except ImportError as error:
             raise Unavailable(str(error)) from None
-        self._probe = torch.zeros(1, device=self.device)
 
     def describe(self) -> Mapping[str, str]:
         return {"library": f"vllm {kernels.version()}", "kernel libraries": " ".join(kernels.load())}
-
-    def synchronize(self) -> None:
-        # vLLM does not check its launches, and torch does: a refused one is raised here, in its own case.
-        self._probe.add_(1)

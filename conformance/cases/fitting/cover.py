@@ -127,7 +127,7 @@ class _Cover:
 
     def _add(self, case: Case, price: float) -> None:
         like = self.fit.like
-        case = replace(case, profile=self.profile, suite=like.suite, file=like.file, line=like.line)
+        case = replace(case, profile=self.profile, suite=like.suite, file=like.file, line=like.line, fitted=True)
         if self.cases.setdefault(case.id, case) is case:
             self.left -= price
         self._note(case)

@@ -25,6 +25,7 @@ _LONG_TILES = (512, 1024, 2048, 4096, 8192)
 _LONG = ((3 << 15) + 3, (1 << 15) + 3, (1 << 16) + 3)
 _SEQUENCES = (("after_larger", 2), ("after_larger", 35), ("same_address", 4))
 _GPU_SEQUENCES = (("side_stream", 2), ("side_stream", 35), ("graph_replay", 4))
+_FULL_BATCH = 8195
 _SERVED_TOKENS = (1, 8, 16, 24, 48, 64, 96, 256, 1000, 8192)
 # A race that shows in one call of 50 gets past this many with a chance of 1 in 400.
 RACE_CALLS = 300
@@ -145,13 +146,17 @@ class Goals:
                 yield Goal(self.aim({name: size}, 5, 32))
 
     def long_axes(self, sizes: Sequence[int] = _LONG[:1]) -> Iterator[Goal]:
-        """Without options, where the method allows."""
+        """Each axis alone, and a full batch with as many experts or heads as any model has. Without options."""
         plain = {name: values[0] for name, values in self.space.domains.items() if values[0] is None}
         for name, param in self.space.axes.items():
             if param.kind == "lengths":
                 yield Goal(self.aim({name: (2,) * 300}), like=plain, budget=LARGE)
             for size in sizes if param.kind == "count" and param.most != 1 else ():
                 yield Goal(self.aim({name: size}, 11, 3), like=plain, budget=LARGE, thrifty=True)
+        narrow = [name for name, param in self.space.axes.items() if (param.most or 0) > 1]
+        if narrow and self.space.op.tokens in self.wide and (served := self.space.op.served()):
+            most = {name: max(layer.get(name, 1) for layer in served) for name in narrow}
+            yield Goal(self.aim(most, _FULL_BATCH, 3), like=plain, budget=LARGE, thrifty=True)
         for name, values in self.space.domains.items():
             if isinstance(values[-1], tuple):
                 aim = self.aim({name: _LONG[1], **dict.fromkeys(self.space.axes, 1)})

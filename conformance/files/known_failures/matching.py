@@ -44,13 +44,17 @@ class KnownFailures:
         found = [*self._by_id.get(lower, ()), *(entry for glob, entry in self._by_glob if glob.match(lower))]
         return [entry for entry in found if matches_any(backend, entry.backends) and matches_any(method, entry.methods)]
 
-    def apply(self, result: CaseResult, holds: Callable[[str], bool]) -> CaseResult:
-        """The result as `known_failure` or `unexpected_pass`, if it is listed. `holds` judges a condition."""
+    def apply(self, result: CaseResult, holds: Callable[[str], bool], *, fitted: bool = False) -> CaseResult:
+        """The result as `known_failure` or `unexpected_pass`, if it is listed. `holds` judges a condition.
+
+        A `fitted` case may pass unless it is listed by its own id.
+        """
         if result.status not in ("passed", *BACKEND_FAULTS):
             return result
         entries = [entry for entry in self.listing(*result.key) if all(map(holds, entry.conditions))]
         for entry in entries:
-            if result.status == "passed" and not entry.may_pass:
+            must_fail = not entry.may_pass and (not fitted or entry in self._by_id.get(result.id.lower(), ()))
+            if result.status == "passed" and must_fail:
                 cause = f"passes, but {entry.place} lists it as a known failure"
                 message = f"{cause}: {entry.reason}\ntake it off the list, or narrow the entry"
                 update = {"status": "unexpected_pass", "cause": cause, "message": message}

@@ -110,11 +110,14 @@ prefill.faulty(
 # https://github.com/NVIDIA/cudnn-frontend/pull/804
 # Found in review. The mask writes -Inf before the softmax scale is applied, so a scale of zero or less turns a query
 # with a masked key into NaN. The reported kernel attends to selected blocks of 128 keys.
-prefill.faulty(
+# The op's softmax scale is positive, so this is entered as legal, and counts as a miss.
+prefill.legal(
     "public_mask_before_softmax_scale",
-    "mask",
-    "masks? before.*scal|softmax_scale",
     w.only_if(lambda given: given["softmax_scale"] <= 0, masked_before_scaling, _prefill),
     without=["q_scale", "k_scale", "v_scale"],
     numerics=Numerics(probabilities="bfloat16"),
 )
+
+int4.record(undiagnosed="public_eight_bits_for_groups_of_4096")
+matmul.record(undiagnosed="public_one_group_steps_backwards")
+router.record(undiagnosed="public_logits_unless_renormalized")

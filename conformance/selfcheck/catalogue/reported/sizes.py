@@ -168,7 +168,7 @@ matvec = Shelf("gguf_matvec", dtype=["float32"], numerics=Q8_1)
 matvec.faulty(
     "public_odd_block_dropped",
     "tails",
-    "(drops|leaves out) the last",
+    "(drops|leaves out) the last|leaves the last 32 of K out",
     w.given(_product, x=without_an_odd_block),
     qtype=["IQ4_NL", "MXFP4"],
 )
@@ -224,3 +224,13 @@ merge.faulty(
     w.then(_merge, heads_split_between_blocks),
     where="head_size % 8 == 0",
 )
+
+dequant.record(undiagnosed="public_block_size_from_shapes")
+cache.record(undiagnosed="public_misaligned_cache_row")
+scaled.record(undiagnosed="public_last_block_unscaled")
+mx.record(undiagnosed="public_scale_rows_not_padded")
+decoder.record(undiagnosed="public_returns_after_first_block")
+matmul.record(undiagnosed="public_row_sized_as_q8_k")
+awq.record(undiagnosed="public_split_k_grid_rounds_down")
+moe.record(undiagnosed="public_counters_exceed_shared_memory")
+merge.record(undiagnosed="public_head_spans_two_blocks")

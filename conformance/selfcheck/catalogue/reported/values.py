@@ -174,10 +174,9 @@ experts = Shelf("awq_expert_matmul")
 # https://github.com/ggml-org/llama.cpp/pull/26295
 # The search of a token's slots for an expert stops at the first match. If a token names an expert twice, a row is
 # missing and an assertion fails. The reported weights are ggml's.
-experts.faulty(
+# A token's experts are distinct, so this is entered as legal, and counts as a miss.
+experts.legal(
     "public_expert_named_twice",
-    "index",
-    _ROWS_MISSING,
     w.only_if(names_an_expert_twice, crashing(_ROWS_MISSING), _experts),
     numerics=BFLOAT,
 )
@@ -193,3 +192,9 @@ merge.faulty(
     dtype=SIXTEEN_BITS,
     where="head_size == 64 or head_size == 128 or head_size == 256 or head_size == 512",
 )
+
+weight_only.record(undiagnosed="public_negative_zero_is_a_number")
+mx_dequant.record(undiagnosed="public_e2m1_without_subnormals")
+nvfp4.record(undiagnosed="public_subnormal_scale_as_normal")
+gguf.record(undiagnosed="public_sub_block_sum_in_int16")
+merge.record(undiagnosed="public_both_parts_empty")

@@ -1,0 +1,11 @@
+# Faults of PyTorch. Each is reduced to its smallest input in docs/findings.md.
+known_failures:
+  - reason: >-
+      cuDNN's attention is given -65504 for a masked logit, so a key whose logit is greater by more than that comes through.
+    link: docs/findings.md#cudnn-attention-has-a-finite-mask
+    backend: torch-cuda
+    method: fused_attention
+    status: failed
+    may_pass: true
+    cases:
+      - "mla_prefill-*-keys*-steeper"
