@@ -6,7 +6,9 @@ from typing import Any
 from pydantic import BaseModel
 
 from conformance.cases import PROFILES
+from conformance.cases.fitting import KINDS
 from conformance.cases.suite_model import EntryModel, SuiteModel
+from conformance.cases.suites import EXTENSIONS
 from conformance.files.known_failures import files as known_failures
 from conformance.files.results import Results
 from conformance.op import Op
@@ -55,7 +57,8 @@ def suite_schema() -> _Schema:
     schema, ops = _with_entries(SuiteModel, "cases", EntryModel, 1), all_ops()
     definitions, entry = schema["$defs"], schema["$defs"]["Entry"]
     fields = entry["properties"]
-    fields["op"] = _one_or_list({"enum": sorted(ops)})
+    fields["op"] = _one_or_list({"enum": [*sorted(ops), EXTENSIONS]})
+    fields["fit"] = _one_or_list({"enum": ["all", *KINDS]}) | {"description": fields["fit"]["description"]}
     fields["profile"]["enum"] = list(PROFILES)
     fields["grid"]["minProperties"] = 1
     fields["each"]["type"] = ["array", "object"]

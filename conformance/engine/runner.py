@@ -178,6 +178,8 @@ class Runner:
             if not outcomes[-1].passed:
                 break
         session.hook("after_case")
+        if outcomes[-1].passed and not task.case.params.call_sequence:
+            self.gate.pace.note(task, session.spent / len(outcomes))
         if session.overran:
             self.pool.stop(task.backend.spec, gently=False)
         return replace(max(outcomes, key=lambda outcome: outcome.verdict.measure.share), kernels=session.kernels or ())

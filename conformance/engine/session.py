@@ -26,6 +26,10 @@ class Session:
         self.kernels: tuple[str, ...] | None = None if traced else ()
         started.worker.forget_output()
 
+    @property
+    def spent(self) -> float:
+        return self._seconds - self._left
+
     def hook(self, name: str) -> None:
         if name in self._started.hooks:
             self._request("hook", name)

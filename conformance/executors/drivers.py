@@ -101,9 +101,8 @@ def at_full_size(host: Host, call: Call, arena: Arena) -> dict[str, Any]:
 @functools.cache
 def room_for_one(device: torch.device) -> int:
     """The bytes of tensors that a call may have beside those of other workers, with its copies of them."""
-    return (
-        int(usable_memory() if device.type == "cpu" else torch.get_device_module(device).mem_get_info(device)[1]) // 128
-    )
+    total = usable_memory() if device.type == "cpu" else torch.get_device_module(device).mem_get_info(device)[1]
+    return int(total) // 128
 
 
 def alone(device: torch.device, step: Callable[[], Reply]) -> Reply:

@@ -7,6 +7,7 @@ from typing import Any
 from conformance.cases import Task
 from conformance.cases.sample import stored_bytes
 from conformance.executors.executor import Executor
+from conformance.executors.pace import Pace
 from conformance.executors.process import WorkerLost
 from conformance.files import hub
 from conformance.gating import requires
@@ -15,16 +16,13 @@ from conformance.gating.requires import Unmet
 
 # An input, the copy that shows whether it was changed, and an output.
 _DEVICE_BYTES_PER_ELEMENT, _COPIES = 8, 3
-# What a plain CPU kernel gets through in a second, and how far under the timeout an optional case must then stay.
-_CPU_FLOPS, _CPU_ELEMENTS = 1e11, 1e8
-_TIMEOUT_MARGIN, _LEAST_SECONDS = 150, 2.0
 
 
 class Gate:
     """Hardware is judged before a backend is started, so that its missing library is not blamed."""
 
     def __init__(self, pool: Executor, case_timeout: float = 0.0) -> None:
-        self._pool, self._seconds = pool, max(case_timeout / _TIMEOUT_MARGIN, _LEAST_SECONDS)
+        self._pool, self.pace = pool, Pace(case_timeout)
         self._symbols: dict[str, str | None] = {}
 
     @cached_property
@@ -44,7 +42,7 @@ class Gate:
     def before_start(self, task: Task) -> Unmet | None:
         if task.backend.device.startswith("cuda") and not self.facts["gpus"]:
             return Unmet("gated", f"{task.backend.name} needs a GPU, and torch finds none")
-        if reason := self._lacking_memory(task) or self._lacking_time(task):
+        if reason := self._lacking_memory(task) or self.pace.too_slow(task):
             return Unmet("gated", reason)
         return None if task.backend.has_facts else self.unmet(_requirements(task))
 
@@ -57,18 +55,9 @@ class Gate:
         needed = _COPIES * stored_bytes(p) if p.sampled else _DEVICE_BYTES_PER_ELEMENT * case.op.elements(p)
         have = self.facts.get("gpu_memory" if on_gpu else "memory")
         if have and needed > have:
-            return f"needs about {needed / GIB:.0f} GiB {'on the GPU' if on_gpu else 'of memory'}; here there are {have / GIB:.0f}"
+            place = "on the GPU" if on_gpu else "of memory"
+            return f"needs about {needed / GIB:.0f} GiB {place}; here there are {have / GIB:.0f}"
         return None
-
-    def _lacking_time(self, task: Task) -> str | None:
-        """An estimate from the work, and no measurement, so that two runs agree."""
-        if not task.case.optional or task.backend.device != "cpu" or task.backend.staged:
-            return None
-        p = task.case.params
-        seconds = p.flops() / _CPU_FLOPS + sum(tensor.elements(p.size_of) for tensor in p.tensors) / _CPU_ELEMENTS
-        if seconds <= self._seconds:
-            return None
-        return f"would take over {self._seconds:g} s on a CPU; a greater --case-timeout admits more"
 
     def after_start(self, task: Task, backend_facts: Mapping[str, Any]) -> Unmet | None:
         return self.unmet(_requirements(task), backend_facts) if task.backend.has_facts else None

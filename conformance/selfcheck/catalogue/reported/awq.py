@@ -98,7 +98,12 @@ experts.faulty(
 moe = Shelf("awq_moe", numerics=BFLOAT)
 # https://github.com/vllm-project/vllm/pull/46408
 # An id of -1 indexes `expert_map` from its end, so the slot goes to the last expert if that one is local.
-moe.faulty("reported_no_expert_maps_to_last", "sentinel", "id of -1", w.rewired(_moe, mapped_unchecked))
+moe.faulty(
+    "reported_no_expert_maps_to_last",
+    "sentinel",
+    "(looks|takes) an id of -1 (up|for the last)",
+    w.rewired(_moe, mapped_unchecked),
+)
 # https://github.com/sgl-project/sglang/pull/3679
 # Tokens go in chunks of 65536. For a shorter chunk after the first, the buffer of hidden states is cut to one row for
 # each token, not `topk` rows, and an assertion fails.

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from conformance.selfcheck.catalogue.kit import Shelf, says
+from conformance.selfcheck.catalogue.kit import Shelf
 from conformance.selfcheck.catalogue.reported.base import right
 
 _weight_matmul = right("fp8_weight_matmul")
@@ -28,4 +28,4 @@ weight_only = Shelf("fp8_weight_matmul")
 # https://github.com/ooples/AiDotNet.Tensors/pull/583
 # Packed weights are cached under the array that they came from. If that array is rewritten in place between two calls,
 # the second uses the old weights. The reported product has unquantized weights.
-weight_only.faulty("public_weights_rewritten_in_place", "memory", says.EARLIER_CALL, PackedOnce())
+weight_only.faulty("public_weights_rewritten_in_place", "memory", "at the same addresses", PackedOnce())

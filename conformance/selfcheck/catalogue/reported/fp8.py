@@ -70,7 +70,7 @@ dequant = Shelf("fp8_dequant")
 dequant.faulty(
     "reported_nan_is_480",
     "codes",
-    "NaN as a number|only where .* is (127|255|from 127 to 255)$",
+    "NaN as a number|only where the code is (127|255|from 127 to 255)$",
     w.given(right("fp8_dequant"), q=nan_as_a_number),
     on="e4m3fn",
 )

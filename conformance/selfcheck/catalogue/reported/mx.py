@@ -40,7 +40,7 @@ dequant = Shelf("mx_dequant")
 dequant.faulty(
     "reported_scale_128_is_nan",
     "codes",
-    "only where .*scale.* is (134|128|255|from 134 to 255)$",
+    "only where .*scale.* is (134|from 134 to 255)$",
     MxDequant(scale=nan_by_value),
     on="mxfp4",
 )

@@ -74,7 +74,7 @@ matmul = Shelf("awq_matmul")
 matmul.faulty(
     "public_zeros_for_groups_of_512",
     "index",
-    "output is (all )?zeros?|only (for|where) group_size.*512",
+    "only (for|where) group_size.*512",
     w.only_if(with_group_size(512), w.then(_matmul, torch.zeros_like), _matmul),
     group_size=[16, 32, 64, 128, 256, 512],
     dtype=["float16"],
@@ -119,5 +119,5 @@ prefill.legal(
 )
 
 int4.record(undiagnosed="public_eight_bits_for_groups_of_4096")
-matmul.record(undiagnosed="public_one_group_steps_backwards")
+matmul.record(undiagnosed="public_zeros_for_groups_of_512 public_one_group_steps_backwards")
 router.record(undiagnosed="public_logits_unless_renormalized")

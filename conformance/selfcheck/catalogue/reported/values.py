@@ -126,7 +126,7 @@ mx_quant = Shelf("mx_quant")
 mx_quant.faulty(
     "public_exponent_of_amax_over_6",
     "scale",
-    r"exponent.*(too low|one (low|under|less))|scale is 0\.5×",
+    r"exponent is 1 too low|scale is 0\.5×",
     MxQuant(exponent=lambda amax, grid, _: floor_log2(amax / grid.greatest)),
     on="mxfp4 even",
     dtype=SIXTEEN_BITS,
