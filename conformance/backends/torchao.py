@@ -67,7 +67,8 @@ class Torchao(Backend):
         return self.affine._quantize_affine_float8(x, scale, dtype), scale
 
     @implements_each("fp8_dequant", _FP8_GROUPS)
-    def fp8_dequant(self, q: Tensor, scale: Tensor, out_dtype: torch.dtype) -> Tensor:
+    def fp8_dequant(self, q: Tensor, scale: Tensor, group_size: int | None, out_dtype: torch.dtype) -> Tensor:
+        """The groups follow from the scale's shape."""
         return self.affine._dequantize_affine_float8(q, scale, out_dtype)
 
     def _integers(

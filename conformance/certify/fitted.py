@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from conformance.api import Numerics
-from conformance.cases import PROFILES, BackendInfo, Method, Task, each_once, fitted_tasks
+from conformance.cases import LAYOUTS, PROFILES, BackendInfo, Method, Task, each_once, fitted_tasks
 from conformance.cases.fitting import Fit, axes_of, fitted
 from conformance.cases.ids import parse_id
 from conformance.certify.edition import Edition, Entry
@@ -53,8 +53,9 @@ def fingerprint(fits: Iterable[Fit], profile: str) -> str:
         op = fit.like.op
         wide = Method(0, "", op.name, {}, frozenset(op.optional), Numerics())
         last = [name for name in axes_of(op) if name in op.dimensions(op.bind())][-1]
-        narrow = replace(wide, accepts=frozenset(), where=f"{last} % 6 == 0 and {last} <= 9000")
-        for method in (wide, narrow):
-            for case in fitted(fit, method, method is narrow, profile).cases:
+        usual = {name: (param.default,) for name, param in op.parameters.items() if param.claimable}
+        narrow = replace(wide, claims=usual, accepts=frozenset(), where=f"{last} % 2 == 0", layouts=LAYOUTS[:1])
+        for found in (fitted(fit, wide, False, PROFILES[0]), fitted(fit, narrow, True, profile)):
+            for case in found.cases:
                 digest.update(f"{case.id} {case.profile} {case.optional}\n".encode())
     return digest.hexdigest()

@@ -28,7 +28,7 @@ def _places(repetition: Repetition) -> Array:
     return np.asarray(order[np.cumsum(counts) - counts + np.where(copy < counts, copy, 0)])
 
 
-def repeated(tensors: Mapping[str, Tensor], repetitions: Sequence[Repetition]) -> dict[str, Tensor]:
+def repeat(tensors: Mapping[str, Tensor], repetitions: Sequence[Repetition]) -> dict[str, Tensor]:
     """Those of a sample's tensors that grow."""
     full = dict(tensors)
     for repetition in repetitions:

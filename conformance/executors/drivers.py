@@ -16,7 +16,7 @@ import psutil
 import torch
 from filelock import FileLock
 
-from conformance.executors.copies import repeated
+from conformance.executors.copies import repeat
 from conformance.executors.devices import is_out_of_memory
 from conformance.executors.guards import Arena
 from conformance.executors.tensors import as_integers, to_numpy, to_torch
@@ -94,7 +94,7 @@ def at_full_size(host: Host, call: Call, arena: Arena) -> dict[str, Any]:
         return host.placed(call, arena)
     arrays = {name: value for name, value in call.arguments.items() if isinstance(value, np.ndarray)}
     sample = {name: to_torch(array).to(host.device) for name, array in arrays.items()}
-    full = sample | repeated(sample, call.driver.repetitions)
+    full = sample | repeat(sample, call.driver.repetitions)
     return {**call.arguments, **{name: arena.place(name, full.pop(name)) for name in arrays}}
 
 

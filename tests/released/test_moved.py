@@ -14,7 +14,9 @@ PACKAGE = Path(__file__).parents[2] / "conformance"
 
 # Internal names that were not moved but removed, because a signature, a family or the engine does their work.
 REMOVED = {
-    "bench.sample": "Axis",
+    "bench.copies": "copies_to_judge",
+    "bench.driver": "run_once",
+    "bench.sample": "Axis Sample build_sample",
     "bench.work": "flop_ceiling",
     "certify.executing": "Job execute",
     "checks.diagnosis": "AMBIGUOUS",
@@ -36,6 +38,7 @@ REMOVED = {
     "references.numpy.nvfp4": "BLOCK",
     "running.foreground": "Examined",
     "sources.headers": "Header",
+    "worker.tensors": "integers_of",
 }
 
 

@@ -22,7 +22,7 @@ _ATTEMPTS, _MOST_COMBINATIONS = 8, 32
 # What one kind's cases may cost together, after which a goal gives one case, and only a small one.
 _ALLOWANCE = {"quick": 1 << 26, "standard": 1 << 27}
 _ALLOWANCE_FOR_MODELS = 1 << 29
-_LONG_GROUP = 256
+_LONG_GROUP, _LEAST_CASES = 256, 28
 # How many cases may go to pairs, and how few combinations and patterns are all tried with each other.
 _MOST_FOR_PAIRS = {"pairs": (24, 48), "all_pairs": (2000, 300)}
 
@@ -93,6 +93,10 @@ class _Cover:
                 if name in _MOST_FOR_PAIRS:
                     self._close_all(_MOST_FOR_PAIRS[name][1])
                     self._close_pairs(_MOST_FOR_PAIRS[name][0])
+                    for goal in itertools.takewhile(
+                        lambda _: len(self.cases) < _LEAST_CASES, self.goals.multiples(least)
+                    ):
+                        self._reach(goal, self.alive)
         return Fitted(list(self.cases.values()))
 
     def _least(self) -> Case | None:
@@ -150,6 +154,9 @@ class _Cover:
         pairs += self.open[space.numbers["", pattern]][rows].sum(axis=1)
         first = liked if wanted is None else liked * len(space.domains) + wanted
         order = np.lexsort((self.met[rows].sum(axis=1), -pairs, -first[rows].sum(axis=1)))
+        if goal.thrifty and space.op.variant in space.domains:  # the best of each variant
+            variants = rows[order, list(space.domains).index(space.op.variant)]
+            return iter(indices[order[np.sort(np.unique(variants, return_index=True)[1])]].tolist())
         # The best few, and then some from all over, since neighbours in this order tend to cost the same.
         spread = order[:: max(len(order) // _ATTEMPTS, 1)]
         return iter(dict.fromkeys(indices[[*order[:2], *spread]].tolist()))
@@ -164,9 +171,10 @@ class _Cover:
         built = filter(None, (self._build(goal, pattern, index) for index in ranked))
         fitting = (each for each in built if each[0] <= budget)
         found = min(fitting, key=lambda each: each[0], default=None) if goal.thrifty else next(fitting, None)
-        if found is not None:
-            self._add(found[1], found[0])
-        return found and found[1]
+        if found is None:
+            return self._reach(goal.otherwise, mask, wanted) if goal.otherwise else None
+        self._add(found[1], found[0])
+        return found[1]
 
     def _build(self, goal: Goal, pattern: str, combination: int) -> tuple[float, Case] | None:
         """A case, after its cost."""

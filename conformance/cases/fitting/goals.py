@@ -43,6 +43,7 @@ class Goal:
             combination, if those are few.
         budget: The most that one of its cases may cost.
         thrifty: It takes the cheapest values, and not those that add most pairs.
+        otherwise: What to aim at if this costs too much.
     """
 
     aim: Aim
@@ -54,6 +55,7 @@ class Goal:
     thrifty: bool = False
     optional: bool = False
     brief: bool = True
+    otherwise: "Goal | None" = None
 
 
 @dataclass(frozen=True)
@@ -69,13 +71,11 @@ class Goals:
         return [name for name, param in self.space.axes.items() if param.most is None]
 
     def aim(self, sizes: Mapping[str, Any], tokens: int = 3, others: int = 33, *, down: bool = False) -> Aim:
-        """`sizes`, and for the rest `tokens`, `others` along a wide axis, and a few along a narrow one."""
+        """`sizes`, and for the rest `tokens` and `others`. A narrow axis has a few, or a default of over 16."""
         whole = dict(sizes)
         for name, param in self.space.axes.items():
-            few = (
-                param.default if param.most and param.default > 16 else min(param.default, 3) if param.most else others
-            )
-            size = whole.setdefault(name, tokens if name == self.space.op.tokens else few)
+            rest = others if not param.most else min(param.default, 3, others) if param.default <= 16 else param.default
+            size = whole.setdefault(name, tokens if name == self.space.op.tokens else rest if others > 2 else 2)
             if param.kind == "lengths" and not isinstance(size, tuple):
                 whole[name] = (size, 2, size // 2) if size % 2 and 1 < size < _LONG_TILES[0] else (size,)
             elif param.most:
@@ -152,7 +152,8 @@ class Goals:
             if param.kind == "lengths":
                 yield Goal(self.aim({name: (2,) * 300}), like=plain, budget=LARGE)
             for size in sizes if param.kind == "count" and param.most != 1 else ():
-                yield Goal(self.aim({name: size}, 11, 3), like=plain, budget=LARGE, thrifty=True)
+                shorter = Goal(self.aim({name: _LONG[1]}, 11, 2), like=plain, budget=4 * LARGE, thrifty=True)
+                yield replace(shorter, aim=self.aim({name: size}, 11, 2), budget=LARGE, otherwise=shorter)
         narrow = [name for name, param in self.space.axes.items() if (param.most or 0) > 1]
         if narrow and self.space.op.tokens in self.wide and (served := self.space.op.served()):
             most = {name: max(layer.get(name, 1) for layer in served) for name in narrow}
@@ -165,10 +166,10 @@ class Goals:
     def layouts(self) -> Iterator[Goal]:
         """Three rows that lie far apart have a stride of 2^31. Nineteen have a stride that fits 32 bits."""
         first = self.space.op.bind().input_tensors.get(self.space.op.laid_out[0])
-        names = [extent.axis for place, extent in (first.extents if first else ()) if not place]
+        outer = [extent for place, extent in (first.extents if first else ()) if not place]
         for layout in (name for name, claim in LAYOUT_CLAIMS.items() if claim in self.space.method.layouts):
             for rows in {"far": (3, 19), "mixed": (19,) * (len(self.space.op.laid_out) > 1)}.get(layout, (19,)):
-                aim = self.aim({name: rows for name in names if name in self.space.axes}, rows, 64)
+                aim = self.aim({each.axis: rows * each.per for each in outer if each.axis in self.space.axes}, rows, 64)
                 yield Goal(aim, {"layout": layout}, optional=layout == "far", brief=False)
 
     def sequences(self) -> Iterator[Goal]:
@@ -186,6 +187,12 @@ class Goals:
                 size = (tokens,) if isinstance(usual[op.tokens], tuple) else tokens
                 yield Goal(Aim({op.tokens: size, **usual} | {op.tokens: size}), pattern=pattern, budget=2 * SMALL)
 
+    def multiples(self, least: Case) -> Iterator[Goal]:
+        """Each axis in turn at a multiple of its least length, for claims so narrow that other goals fall together."""
+        sizes = {name: size for name, size in self._sizes(least).items() if isinstance(size, int)}
+        for factor, name in itertools.product(range(2, 24), sizes):
+            yield Goal(self.aim({name: 0, **sizes} | {name: sizes[name] * factor}))
+
     def every_variant(self) -> Iterator[Goal]:
         """What quick tries once, for each variant."""
         for goal in itertools.chain(self._ladders(_SOME_EDGES), self.layouts(), self.sequences(), self.paths()):
@@ -194,7 +201,8 @@ class Goals:
         for tile, step, name in itertools.product(_LONG_TILES, (-1, 0, 1), self.wide):
             yield Goal(self.aim({name: tile + step}, 5, 64, down=step < 0), budget=LARGE)
         yield from (
-            replace(goal, budget=2 * LARGE, meets="variant", thrifty=False) for goal in self.long_axes(_LONG[1:])
+            replace(goal, budget=2 * LARGE, meets="variant", thrifty=False, otherwise=None)
+            for goal in self.long_axes(_LONG[1:])
         )
 
     def races(self) -> Iterator[Goal]:

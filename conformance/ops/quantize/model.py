@@ -90,6 +90,7 @@ class Quantizer:
             beyond = np.abs(quotient) - estimate.bound > self.limit
             estimate = Estimate(np.clip(estimate.value, -self.limit, self.limit), np.where(beyond, 0.0, estimate.bound))
         unscaled = ~(np.isfinite(returned) & (returned > 0))
+        unscaled |= self.static & (fmt.round(returned) == 0)  # it was given a scale that its type cannot hold
         free = groups.spread(self.unruled | self.degenerate | unscaled) | ~np.isfinite(self.x)
         flushed = self.numerics.flush_subnormals and (
             (np.abs(quotient) < self.element.min_normal) | (np.abs(self.x) < fmt.min_normal)

@@ -2,17 +2,14 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
-from conformance.bench.copies import repeat
 
-from conformance.bench import driver, sample
-from conformance.cases.shipped import load_cases
-from conformance.cases.suites import make_case
-from conformance.executors.host import Host
+from conformance.cases import Task, build_problems, load_cases, make_case, sample
+from conformance.engine.foreground import Foreground
+from conformance.executors.copies import repeat
 from conformance.executors.tensors import to_torch
-from conformance.judging.standard import Standard, checked_outputs
-from conformance.op.calls import Call, Refuted
 
 CASES = [
     make_case("fp8_quant", granularity="tensor", m=24, k=64),
@@ -33,36 +30,39 @@ CASES = [
     make_case("awq_moe", group_size=32, m=12, n=32, k=64, experts=16, topk=2),
     make_case("mla_prefill", heads=6, lengths=[5, 9], return_lse=True),
     make_case("attention_merge", heads=6, return_lse=True),
+    make_case("gguf_dequant", n=23, k=64),
+    make_case("scaled_mm", granularity="block", m=13, n=3 * 256 + 5, k=130),
+    make_case("moe_topk", m=67, experts=16),
 ]
 
 
 @pytest.fixture(autouse=True)
 def short_samples(monkeypatch):
-    for module in ("quantize.family", "dequantize.family", "matmul.family"):
-        monkeypatch.setattr(f"conformance.ops.{module}.SAMPLE_ELEMENTS", 256)
-    for module in ("matmul.family", "moe.signature"):
-        monkeypatch.setattr(f"conformance.ops.{module}.SAMPLE_TOKENS", 4)
+    monkeypatch.setattr(sample, "_LONGEST", 4)
+    sample._lengths.cache_clear()
+    yield
+    sample._lengths.cache_clear()
 
 
 @pytest.fixture(scope="module")
 def host():
-    started = Host()
-    started.start("torch")
-    return started
+    return Foreground("torch")
 
 
-def passes(host, case, monkeypatch=None, spoil=None):
-    method = host.inspect("torch").claiming(case.op_name, case.params)[0][-1]
+def examine(backend, case, monkeypatch=None, spoil=None, explain=False):
+    method, case = backend.info.claiming(case.op_name, case.params)[0][0], case.changed(sampled=True)
     if spoil:
-        prepared = host.prepared
-        monkeypatch.setattr(host, "prepared", lambda *arguments: lambda: spoil(prepared(*arguments)()))
-    built = sample.build_sample(case, 0)
-    problem = built.problem
-    assert built.repetitions
-    replies, _ = driver.run_once(
-        host, method.key, Call(problem.arguments), built.repetitions, problem.op.outputs(problem)
-    )
-    return all(Standard(method.numerics).judge(problem, checked_outputs(problem, reply)).passed for reply in replies)
+        prepared = backend.host.prepared
+        monkeypatch.setattr(backend.host, "prepared", lambda *arguments: lambda: spoil(prepared(*arguments)()))
+    (problem,) = build_problems(case, 0)
+    assert problem.driver.repetitions
+    return backend.runner.examine(Task(case, backend.info, method), [problem], explain=explain)
+
+
+def passes(*arguments):
+    outcome = examine(*arguments)
+    assert outcome.status in ("passed", "failed"), outcome.message
+    return outcome.passed
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.id)
@@ -88,21 +88,38 @@ def test_an_index_that_wraps_at_the_length_of_the_sample_fails(host, monkeypatch
     assert not passes(host, make_case("gguf_dequant", n=24, k=64), monkeypatch, lambda w: w[:4].repeat(6, 1))
 
 
+def test_a_small_error_is_not_hidden_by_a_larger_one_that_is_legal(host, monkeypatch):
+    """Every element is held to its own limit, and not only the copy that lies farthest from the first."""
+    case = make_case("fp8_weight_matmul", "exact", dtype="float32", m=12, n=24, k=64)
+
+    def spoil(y):
+        y.view(-1)[y.abs().argmin()] += 0.01
+        return y
+
+    assert not passes(host, case, monkeypatch, spoil)
+
+
 def test_a_wrong_shape_is_named_at_full_size(host, monkeypatch):
-    with pytest.raises(Refuted, match=r"got \[4, 64\], expected \[24, 64\]"):
-        passes(host, make_case("gguf_dequant", n=24, k=64), monkeypatch, lambda w: w[:4])
+    outcome = examine(host, make_case("gguf_dequant", n=24, k=64), monkeypatch, lambda w: w[:4])
+    assert "got [4, 64], expected [24, 64]" in outcome.message
+
+
+def test_a_fault_that_the_sample_lacks_is_placed_at_full_size(host, monkeypatch):
+    def spoil(w):
+        w[20:] = 0
+        return w
+
+    outcome = examine(host, make_case("gguf_dequant", n=24, k=64), monkeypatch, spoil, explain=True)
+    assert "only the last 4 rows" in outcome.message
 
 
 def test_tokens_reach_every_copy_of_an_expert():
-    built = sample.build_sample(make_case("awq_moe", group_size=32, m=256, n=32, k=32, experts=16, topk=2), 0)
-    arguments = {name: to_torch(built.problem.arguments[name]) for name in ("topk_ids", "w2")}
-    full = repeat(arguments, built.repetitions)
-    assert len(full["w2"]) == 16
-    assert len(full["topk_ids"].unique()) == 2 * len(arguments["topk_ids"].unique())
-
-
-def test_a_length_without_divisors_is_judged_whole():
-    assert sample.build_sample(make_case("gguf_dequant", n=23, k=64), 0).repetitions == ()
+    case = make_case("awq_moe", group_size=32, m=256, n=32, k=32, experts=15, topk=2, sampled=True)
+    (problem,) = build_problems(case, 0)
+    arrays = {name: to_torch(value) for name, value in problem.arguments.items() if isinstance(value, np.ndarray)}
+    full = repeat(arrays, problem.driver.repetitions)
+    assert len(full["w2"]) == len(full["topk_ids"].unique()) == 15
+    assert torch.all(full["topk_ids"][:, 0] != full["topk_ids"][:, 1])
 
 
 def test_flops_of_attention_count_visible_keys_only():
@@ -114,4 +131,4 @@ def test_the_shipped_shapes_are_cheap_to_judge(monkeypatch):
     monkeypatch.undo()
     cases = load_cases([Path(__file__).parents[2] / "benchmarks"])
     assert len(cases) > 50
-    assert max(case.op.elements(sample.shortened(case)[0].params) for case in cases) < 1 << 23
+    assert max(case.op.elements(case.changed(sampled=True).judged) for case in cases) < 1 << 23
