@@ -7,6 +7,7 @@ Every layer of every model is called on zeros, at each tensor parallelism and nu
 of values that the method claims. Only kernels that match REGEX count.
 """
 
+import itertools
 import re
 import sys
 from collections import defaultdict
@@ -18,8 +19,9 @@ from pathlib import Path
 
 import torch
 
-from conformance.cases import Case, Declined, Method, Task
+from conformance.cases import Method
 from conformance.cases.fitting import Space
+from conformance.cases.sample import stored_bytes
 from conformance.engine.foreground import Foreground
 from conformance.executors.launches import launched_by
 from conformance.executors.tensors import torch_dtype
@@ -28,63 +30,53 @@ from conformance.gating.hardware import usable_cores
 from conformance.op.signature import Signature
 
 TOKENS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 2048, 4096, 8192)
-# Greater results are left out, so that several processes can share one device.
-MOST_ELEMENTS = 1 << 29
+# Larger calls are left out, so that several processes can share one device.
+MOST_BYTES = 1 << 31
 
 _backend = cache(Foreground)
 
 
 def _calls(method: Method, combination: int) -> Iterator[Signature]:
     space = Space(method)
+    values = space.values(combination)
+    if values.get("routing"):  # it changes the data alone
+        return
     for layer in {tuple(layer.items()) for layer in space.op.served()}:
         for tokens in TOKENS:
-            p = space.op.signature(**space.values(combination) | {space.op.tokens: tokens} | dict(layer))
-            is_small = all(tensor.elements(p.size_of) <= MOST_ELEMENTS for tensor in p.output_tensors.values())
-            if is_small and not (any(space.op.objections(p, "")) or method.refusal(p)):
+            p = space.op.signature(**values | {space.op.tokens: tokens} | dict(layer))
+            if not (any(space.op.objections(p, "")) or method.refusal(p)) and stored_bytes(p) <= MOST_BYTES:
                 yield p
 
 
 def _launched(spec: str, method: Method, combination: int) -> set[str]:
-    backend, calls = _backend(spec), list(_calls(method, combination))
-    try:
-        for p in calls[:1]:
-            backend.runner.admit(Task(Case(method.op, vars(p)), backend.info, method))
-    except Declined:
-        return set()
-
-    def run() -> None:
-        for p in calls:
-            zeros = {
-                name: torch.zeros(tensor.shape(p.size_of), dtype=torch_dtype(tensor.dtype), device="cuda")
-                for name, tensor in p.input_tensors.items()
-            }
-            backend.host.prepared(method.key, p.arguments() | zeros)()
-
-    names = set(launched_by(run))
+    host, names = _backend(spec).host, set[str]()
+    for p in _calls(method, combination):
+        zeros = {
+            name: torch.zeros(tensor.shape(p.size_of), dtype=torch_dtype(tensor.dtype), device="cuda")
+            for name, tensor in p.input_tensors.items()
+        }
+        names.update(launched_by(host.prepared(method.key, p.arguments() | zeros)))
     torch.cuda.empty_cache()
     return names
 
 
-def main(spec: str, results: str, pattern: str = "cutlass|Marlin<") -> int:
+def main(spec: str, results: str, pattern: str = "cutlass|Gemm|Marlin<") -> int:
     ran: dict[tuple[str, str], set[str]] = defaultdict(set)
     for case in read_results(Path(results)).cases:
-        ran[case.op, case.method].update(case.kernels)
-    dense = [each for each in _backend(spec).info.methods if (each.op, each.name) in ran and _is_dense_product(each)]
-    jobs = [(spec, method, index) for method in dense for index in range(len(Space(method).combinations))]
-    served: dict[tuple[str, str], set[str]] = defaultdict(set)
+        ran[case.op, case.method].update(name for name in case.kernels if re.search(pattern, name))
+    methods, everything = _backend(spec).info.methods, set[str]().union(*ran.values())
+    counted = [method for method in methods if ran[method.op, method.name]]
+    jobs = [(spec, method, index) for method in counted for index in range(len(Space(method).combinations))]
+    missed = set[str]()
     with ProcessPoolExecutor(min(usable_cores(), 8), get_context("spawn")) as pool:
-        for (_, method, _), names in zip(jobs, pool.map(_launched, *zip(*jobs, strict=True)), strict=True):
-            served[method.op, method.name].update(name for name in names if re.search(pattern, name))
-    for key, names in served.items():
-        print(f"{'.'.join(key)}: the run launched {len(names & ran[key])} of {len(names)} kernels")
-        print("".join(f"  missed: {name}\n" for name in sorted(names - ran[key])), end="")
-    return int(any(names - ran[key] for key, names in served.items()))
-
-
-def _is_dense_product(method: Method) -> bool:
-    """Zeros would send every token to one expert."""
-    p = Space(method).op.bind()
-    return p.flops() > 0 and p.fields.keys() >= {"m", "n", "k"} and not any(tensor.indexes for tensor in p.tensors)
+        done = zip(jobs, pool.map(_launched, *zip(*jobs, strict=True)), strict=True)
+        for method, group in itertools.groupby(done, lambda pair: pair[0][1]):
+            served = {name for _, names in group for name in names if re.search(pattern, name)}
+            claims = " ".join(str(value) for values in method.claims.values() for value in values)
+            print(f"{method.op}.{method.name} ({claims}): {len(served & everything)} of {len(served)}", flush=True)
+            missed |= served - everything
+    print("".join(f"missed: {name}\n" for name in sorted(missed)), end="")
+    return int(bool(missed))
 
 
 if __name__ == "__main__":

@@ -9,6 +9,10 @@ known_failures:
     cases:
       - "int8_quant-asymmetric-tensor-float16-*-saturating"
       - "int8_quant-asymmetric-token-float16-*-saturating"
+      - "int8_quant-asymmetric-tensor-float16-*-every_value"
+      - "int8_quant-asymmetric-token-float16-*-every_value"
+      - "int4_quant-uint4-*-float16-*-saturating"
+      - "int4_quant-uint4-*-float16-*-every_value"
 
   - reason: >-
       By convention the integer observer refuses a tensor that holds NaN.
@@ -18,6 +22,18 @@ known_failures:
     status: failed
     cases:
       - "int8_quant-*-token-*-nonfinite"
+      - "int8_quant-*-tensor-float*-nonfinite"
+      - "int8_quant-*-tensor-bfloat16-*-nonfinite"
+      - "int4_quant-*-nonfinite"
+
+  - reason: >-
+      By convention a block of zeros gets float32's epsilon for its scale, which a small global scale makes visible.
+    link: docs/findings.md#nvfp4-a-block-of-zeros
+    backend: quark
+    versions: amd-quark<=0.13
+    status: failed
+    cases:
+      - "nvfp4_quant-*-faint"
 
   - reason: >-
       The loader computes the scale in the output's dtype, and reads the NaN scale as Inf.
@@ -75,6 +91,8 @@ known_failures:
       - "mx_qdq-mxfp6_e3m2-even-bfloat16-*-scale_edges"
       - "mx_qdq-mxfp6_e3m2-even-float32-*-scale_edges"
       - "mx_quant-*-even-bfloat16-*-every_value"
+      - "mx_quant-*-even-float32-*-every_value"
+      - "mx_quant-*-ceil-float32-*-every_value"
       - "mx_quant-*-even-bfloat16-*-scale_edges"
       - "mx_quant-*-even-float32-*-scale_edges"
       - "mx_quant-mxfp6_e3m2-even-bfloat16-*-zeros"

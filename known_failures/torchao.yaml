@@ -1,12 +1,15 @@
 # Faults of torchao. Each is reduced to its smallest input in docs/findings.md.
 known_failures:
   - reason: >-
-      A scale for each row of a matrix with one column raises an error.
+      A scale for each row of a matrix with one column, or for each group of one, raises an error.
     link: docs/findings.md#fp8-one-column
     versions: torchao<=0.18.0
     status: failed
     cases:
       - "fp8_quant-*-token-*-m3-k1-peaks"
+      - "fp8_quant-*-token-*-k1-outliers"
+      - "fp8_quant-*-g1-*"
+      - "int8_quant-*-token-*-k1-outliers"
 
   - reason: >-
       An FP8 scale of zero is divided by, which gives NaN: for a group of zeros, or when the scale underflows the
@@ -17,6 +20,8 @@ known_failures:
     cases:
       - "fp8_quant-*-group-g128-bfloat16-*-every_value"
       - "fp8_quant-*-zeros"
+      - "fp8_quant-*-scale_ub*-every_value"
+      - "fp8_quant-*-g[346]?-*-every_value"
       - "fp8_quant-*-group-g128-float16-*-every_value"
       - "fp8_quant-e4m3fn-token-bfloat16-*-every_value"
       - "fp8_quant-e4m3fn-token-float16-*-every_value"
@@ -41,6 +46,10 @@ known_failures:
     cases:
       - "int8_quant-asymmetric-tensor-float16-*-saturating"
       - "int8_quant-asymmetric-token-float16-*-saturating"
+      - "int8_quant-asymmetric-tensor-float16-*-every_value"
+      - "int8_quant-asymmetric-token-float16-*-every_value"
+      - "int4_quant-uint4-*-float16-*-saturating"
+      - "int4_quant-uint4-*-float16-*-every_value"
 
   - reason: >-
       The E8M0 scale is cast to float16 before it is applied.
@@ -49,6 +58,7 @@ known_failures:
     status: failed
     cases:
       - "mx_dequant-*-to_float16-*-every_code"
+      - "mx_dequant-mxfp8_e5m2-to_float16-*-k256-scaled_groups"
 
   - reason: >-
       The rule rceil rounds its logarithm, and is one too low just over a boundary. Blocks under the least scale come

@@ -164,6 +164,12 @@ class TestQuark:
     def test_an_asymmetric_range_overflows_float16(self):
         assert self.int8_scale(WIDE_RANGE) == math.inf
 
+    def test_a_block_of_zeros_has_epsilon_for_its_nvfp4_scale(self):
+        from conformance.backends.quark import Quark
+
+        _, scale = Quark().nvfp4_quant(torch.zeros(1, 16), torch.full((1, 1), 2.0**-20))
+        assert scale.float().item() == 2.0**-23 / 2.0**-20
+
     def test_nan_is_refused(self):
         with pytest.raises(RuntimeError, match="min val should be less than max val"):
             self.int8_scale(torch.tensor([[math.nan, 1.0], [1.0, 2.0]]))

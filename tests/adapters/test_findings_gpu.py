@@ -4,12 +4,15 @@ Each test asserts the wrong value that the named release gives, and is skipped u
 """
 
 import math
+import subprocess
+import sys
 from importlib import metadata
 
 import gguf
 import numpy as np
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 Type = gguf.GGMLQuantizationType
@@ -108,6 +111,31 @@ def test_vllm_merge_reads_an_empty_part(vllm):
         out, None, ones, cuda([[0]], torch.float32), ones * math.nan, cuda([[-math.inf]], torch.float32), None
     )
     assert out.isnan().all()
+
+
+def test_vllm_cache_writer_crashes_on_a_head_of_33(vllm):
+    """In a process of its own, since the error ruins the context."""
+    code = """if True:
+        import torch
+        from conformance.backends.vllm import kernels
+        k, one = torch.ones(2, 1, 33, dtype=torch.float16, device="cuda"), torch.ones(1, device="cuda")
+        caches = [k.new_zeros((1, 16, 1, 33), dtype=torch.uint8) for _ in "kv"]
+        kernels.reshape_and_cache_flash(k, k, *caches, torch.tensor([1, 2], device="cuda"), "fp8_e4m3", one, one)
+        torch.cuda.synchronize()
+    """
+    assert "misaligned address" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+
+
+@pytest.mark.skipif(not torch.__version__.startswith("2.11"), reason="seen in torch 2.11")
+def test_cudnn_attention_lets_a_masked_key_through():
+    q, k, v = (torch.zeros(1, 1, 2, 64, dtype=torch.bfloat16, device="cuda") for _ in "qkv")
+    q[..., 0], k[0, 0, 1, 0], v[0, 0, 1] = 256, 512, 1
+    mask = cuda([[True, False], [True, True]], torch.bool)
+    got = {}
+    for kernel in (SDPBackend.CUDNN_ATTENTION, SDPBackend.MATH):
+        with sdpa_kernel(kernel):
+            got[kernel] = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, scale=1.0)[0, 0, 0, 0].item()
+    assert list(got.values()) == [1, 0]
 
 
 @pytest.mark.parametrize("amax", [2.0**-23, 57344.0])

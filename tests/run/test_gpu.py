@@ -67,3 +67,57 @@ def test_fast_accumulation_fails_a_declaration_that_promotion_passes(pool, proje
     print(case.id, promoted.status, promoted.share, fast.status, fast.share, fast.message)
     assert (promoted.status, fast.status) == ("passed", "failed")
     assert "narrow accumulator" in fast.message and "Numerics(accumulator_bits=14)" in fast.message
+
+
+SEQUENCES = """
+class OnGpu(Good):
+    device = "cuda"
+
+
+class DefaultStream(OnGpu):
+    def quantize(self, x, format, granularity):
+        with torch.cuda.stream(torch.cuda.default_stream()):
+            return quantize(x, format, granularity)
+
+
+class Waiting(OnGpu):
+    def quantize(self, x, format, granularity):
+        x.sum().item()
+        return quantize(x, format, granularity)
+
+
+class BakedIn(OnGpu):
+    def quantize(self, x, format, granularity):
+        if not torch.cuda.is_current_stream_capturing():
+            self.kept = x.clone()
+        return quantize(self.kept, format, granularity)
+"""
+
+
+@pytest.mark.skipif(gpu_driver() != "nvidia", reason="needs an NVIDIA GPU")
+@pytest.mark.parametrize(
+    ("name", "sequence", "status", "said"),
+    [
+        ("OnGpu", "side_stream", "passed", ""),
+        ("OnGpu", "graph_replay", "passed", ""),
+        ("DefaultStream", "side_stream", "failed", "wrong only on a stream that is not the default"),
+        ("BakedIn", "graph_replay", "failed", "wrong only when a captured graph is replayed"),
+        ("Waiting", "graph_replay", "unsupported", "cannot be captured"),
+    ],
+)
+def test_streams_and_graphs(pool, project, name, sequence, status, said):
+    project.add_backends(SEQUENCES)
+    (task,) = tasks_of(
+        make_case("fp8_quant", call_sequence=sequence), pool.inspect([f"{project.path}/backends.py:{name}"])
+    )
+    result = Runner(pool).run(task)
+    assert (result.status, said in result.message) == (status, True), result.message
+
+
+@pytest.mark.skipif(gpu_driver() != "nvidia", reason="needs an NVIDIA GPU")
+def test_a_kernel_is_recorded_where_it_is_first_launched(pool, project):
+    project.add_backends(SEQUENCES)
+    (task,) = tasks_of(make_case("fp8_quant"), pool.inspect([f"{project.path}/backends.py:OnGpu"]))
+    runner = Runner(pool)
+    assert any("reduce_kernel" in name for name in runner.run(task).kernels)
+    assert runner.run(task).kernels == []

@@ -154,12 +154,11 @@ class _Cover:
         pairs += self.open[space.numbers["", pattern]][rows].sum(axis=1)
         first = liked if wanted is None else liked * len(space.domains) + wanted
         order = np.lexsort((self.met[rows].sum(axis=1), -pairs, -first[rows].sum(axis=1)))
-        if goal.thrifty and space.op.variant in space.domains:  # the best of each variant
-            variants = rows[order, list(space.domains).index(space.op.variant)]
-            return iter(indices[order[np.sort(np.unique(variants, return_index=True)[1])]].tolist())
         # The best few, and then some from all over, since neighbours in this order tend to cost the same.
-        spread = order[:: max(len(order) // _ATTEMPTS, 1)]
-        return iter(dict.fromkeys(indices[[*order[:2], *spread]].tolist()))
+        places = [*order[:2], *order[:: max(len(order) // _ATTEMPTS, 1)]]
+        for column in rows[order].T if goal.thrifty else ():  # the best with each value
+            places += order[np.sort(np.unique(column, return_index=True)[1])].tolist()
+        return iter(dict.fromkeys(indices[places].tolist()))
 
     def _reach(self, goal: Goal, mask: Array, wanted: Array | None = None) -> Case | None:
         """Add one case for a goal."""

@@ -198,6 +198,8 @@ class Goals:
         for goal in itertools.chain(self._ladders(_SOME_EDGES), self.layouts(), self.sequences(), self.paths()):
             yield replace(goal, meets="variant")
         yield from self._ladders(_EDGES)
+        for tokens in _SOME_EDGES if self.on_gpu and self.space.op.bind().flops() else ():  # for the widest tiles
+            yield Goal(self.aim({}, tokens, 256), meets="variant", budget=2 * SMALL)
         for tile, step, name in itertools.product(_LONG_TILES, (-1, 0, 1), self.wide):
             yield Goal(self.aim({name: tile + step}, 5, 64, down=step < 0), budget=LARGE)
         yield from (
