@@ -13,7 +13,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from functools import cache
+from functools import cache, partial
 from multiprocessing import get_context
 from pathlib import Path
 
@@ -49,18 +49,23 @@ def _calls(method: Method, combination: int) -> Iterator[Signature]:
 
 
 def _launched(spec: str, method: Method, combination: int) -> set[str]:
-    host, names = _backend(spec).host, set[str]()
-    for p in _calls(method, combination):
-        zeros = {
-            name: torch.zeros(tensor.shape(p.size_of), dtype=torch_dtype(tensor.dtype), device="cuda")
-            for name, tensor in p.input_tensors.items()
-        }
-        names.update(launched_by(host.prepared(method.key, p.arguments() | zeros)))
+    host, calls = _backend(spec).host, list(_calls(method, combination))
+
+    def run(some: list[Signature]) -> None:
+        for p in some:
+            zeros = {
+                name: torch.zeros(tensor.shape(p.size_of), dtype=torch_dtype(tensor.dtype), device="cuda")
+                for name, tensor in p.input_tensors.items()
+            }
+            host.prepared(method.key, p.arguments() | zeros)()
+
+    traces = (launched_by(partial(run, calls[start : start + 64])) for start in range(0, len(calls), 64))
+    names = set[str]().union(*traces)
     torch.cuda.empty_cache()
     return names
 
 
-def main(spec: str, results: str, pattern: str = "cutlass|Gemm|Marlin<") -> int:
+def main(spec: str, results: str, pattern: str = "cutlass|Marlin<") -> int:
     ran: dict[tuple[str, str], set[str]] = defaultdict(set)
     for case in read_results(Path(results)).cases:
         ran[case.op, case.method].update(name for name in case.kernels if re.search(pattern, name))
