@@ -26,12 +26,11 @@ from conformance.engine.foreground import Foreground
 from conformance.executors.launches import launched_by
 from conformance.executors.tensors import torch_dtype
 from conformance.files.results import read_results
-from conformance.gating.hardware import usable_cores
 from conformance.op.signature import Signature
 
 TOKENS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 2048, 4096, 8192)
 # Larger calls are left out, so that several processes can share one device.
-MOST_BYTES = 1 << 31
+MOST_BYTES, PROCESSES = 1 << 31, 4
 
 _backend = cache(Foreground)
 
@@ -39,7 +38,7 @@ _backend = cache(Foreground)
 def _calls(method: Method, combination: int) -> Iterator[Signature]:
     space = Space(method)
     values = space.values(combination)
-    if values.get("routing"):  # it changes the data alone
+    if not space.having(*space.unset_data_choices())[combination]:
         return
     for layer in {tuple(layer.items()) for layer in space.op.served()}:
         for tokens in TOKENS:
@@ -58,11 +57,10 @@ def _launched(spec: str, method: Method, combination: int) -> set[str]:
                 for name, tensor in p.input_tensors.items()
             }
             host.prepared(method.key, p.arguments() | zeros)()
+        torch.cuda.empty_cache()
 
     traces = (launched_by(partial(run, calls[start : start + 64])) for start in range(0, len(calls), 64))
-    names = set[str]().union(*traces)
-    torch.cuda.empty_cache()
-    return names
+    return set[str]().union(*traces)
 
 
 def main(spec: str, results: str, pattern: str = "cutlass|Marlin<") -> int:
@@ -73,14 +71,14 @@ def main(spec: str, results: str, pattern: str = "cutlass|Marlin<") -> int:
     counted = [method for method in methods if ran[method.op, method.name]]
     jobs = [(spec, method, index) for method in counted for index in range(len(Space(method).combinations))]
     missed = set[str]()
-    with ProcessPoolExecutor(min(usable_cores(), 8), get_context("spawn")) as pool:
+    with ProcessPoolExecutor(PROCESSES, get_context("spawn")) as pool:
         done = zip(jobs, pool.map(_launched, *zip(*jobs, strict=True)), strict=True)
         for method, group in itertools.groupby(done, lambda pair: pair[0][1]):
             served = {name for _, names in group for name in names if re.search(pattern, name)}
             claims = " ".join(str(value) for values in method.claims.values() for value in values)
             print(f"{method.op}.{method.name} ({claims}): {len(served & everything)} of {len(served)}", flush=True)
+            print("".join(f"  missed: {name}\n" for name in sorted(served - everything)), end="")
             missed |= served - everything
-    print("".join(f"missed: {name}\n" for name in sorted(missed)), end="")
     return int(bool(missed))
 
 

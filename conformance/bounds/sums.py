@@ -107,9 +107,10 @@ class Weights:
 def dot(arithmetic: Arithmetic, x: Estimate, weights: Weights) -> Estimate:
     """`x @ weights.T`, before the result is rounded."""
     product = _Product(arithmetic, x.value, weights)
-    if arithmetic.numerics.activation_block:
-        x = _quantized(arithmetic, x, arithmetic.numerics.activation_block)
     result = Estimate(product.value)
+    if block := arithmetic.numerics.activation_block:
+        x = _quantized(arithmetic, x, block)
+        result = result.widened(product.tie_bias(block)) if arithmetic.dense else result
     if np.any(x.bound):
         result = result.widened(np.broadcast_to(x.bound, x.value.shape) @ product.reach.T)
     if np.any(x.variance):
@@ -198,6 +199,22 @@ class _Product:
     def inexact(self, precision: int) -> Error:
         """1 where some partial sum may need more than `precision` bits, and 0 where none can."""
         return 1.0 if self.grain is None else (self.absolute >= 2.0**precision * self.grain).astype(np.float64)
+
+    def tie_bias(self, block: int) -> Error:
+        """Activations that tie between two int8 codes may all go the same way: up, or away from zero.
+
+        Under some maxima half of all 16-bit values tie, so that they are not independent as other roundings are.
+        """
+        groups = Groups(self.x.shape, 1, block)
+        step = groups.spread(groups.amax(self.x) / _INT8_MAX)
+        ties = (np.abs(np.abs(self.x) / np.where(step > 0, step, 1.0) % 1 - 0.5) < 1e-4) * step / 2
+        if not ties.any():
+            return 0.0
+        value, offset = self.weights.value, self.weights.offset
+        matrices = [value] if offset is None else [value, value + offset]
+        return np.asarray(
+            np.max([np.abs(way @ w.T) for way in (ties, ties * np.sign(self.x)) for w in matrices], axis=0)
+        )
 
     def windowed_loss(self) -> Array:
         """A promoted accumulator's worst case, where a product shares its window only with those near to it in K."""

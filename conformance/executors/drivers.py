@@ -21,7 +21,7 @@ from conformance.executors.devices import is_out_of_memory
 from conformance.executors.guards import Arena
 from conformance.executors.tensors import as_integers, to_numpy, to_torch
 from conformance.gating.hardware import GIB, usable_memory
-from conformance.op import Call, Copies, OutOfMemory, Refuted, Reply, Sweep, Tiling, TooLarge
+from conformance.op import Burst, Call, Copies, OutOfMemory, Refuted, Reply, Sweep, Tiling, TooLarge
 
 if TYPE_CHECKING:
     from conformance.executors.host import Host
@@ -88,6 +88,13 @@ def _odd_tiles(outputs: list[torch.Tensor], count: int, axes: tuple[int, ...]) -
     return [(index, tuple(to_numpy(output[index]).copy() for output in outputs)) for index in sorted({0, *spread})]
 
 
+def burst(host: Host, key: int, call: Call, calls: Burst) -> Reply:
+    arena = Arena(call.poison, host.device)
+    arguments = host.placed(call, arena)
+    first, *others = (host.outputs(host.run(key, arguments)) for _ in range(calls.count))
+    return Reply(first, tuple(arena.faults()), overran=arena.overran, copies=tuple(others))
+
+
 def at_full_size(host: Host, call: Call, arena: Arena) -> dict[str, Any]:
     """A call's guarded arguments, repeated if they are a sample."""
     if not isinstance(call.driver, Copies):
@@ -106,14 +113,19 @@ def room_for_one(device: torch.device) -> int:
 
 
 def alone(device: torch.device, step: Callable[[], Reply]) -> Reply:
-    """For a call that may fill the device. Memory that runs out there is no fault of the backend."""
-    with _memory(device) as free:
-        try:
-            return step()
-        except (OutOfMemory, MemoryError, RuntimeError) as error:
-            if not (isinstance(error, OutOfMemory) or is_out_of_memory(error)):
-                raise
-        raise TooLarge(f"needs more than the {free / GIB:.0f} GiB of memory that are free")
+    """For a call that may fill the device."""
+    with _memory(device):
+        return within_memory(step)
+
+
+def within_memory(step: Callable[[], Reply]) -> Reply:
+    """For a call at full size, where memory that runs out is no fault of the backend."""
+    try:
+        return step()
+    except (OutOfMemory, MemoryError, RuntimeError) as error:
+        if not (isinstance(error, OutOfMemory) or is_out_of_memory(error)):
+            raise
+    raise TooLarge("needs more memory than is free")
 
 
 @contextlib.contextmanager

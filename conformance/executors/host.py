@@ -25,7 +25,7 @@ from conformance.executors.launches import launched_by
 from conformance.executors.tensors import array_dtype, to_numpy, to_torch, torch_dtype
 from conformance.files.modules import explain_failure, frames, summary
 from conformance.formats import Array
-from conformance.op import Arguments, Call, Copies, OutOfMemory, Refuted, Reply, Sequel, Sweep, Tiling
+from conformance.op import Arguments, Burst, Call, Copies, OutOfMemory, Refuted, Reply, Sequel, Sweep, Tiling
 from conformance.ops import registry
 
 # Poisoning all that malloc gives out slows a large call, and a small one shows the same faults.
@@ -88,6 +88,8 @@ class Host:
             return drivers.sweep(self, key, call, call.driver)
         if isinstance(call.driver, Sequel):
             return sequences.follow(self, key, call, call.driver)
+        if isinstance(call.driver, Burst):
+            return drivers.burst(self, key, call, call.driver)
         if callable(call.driver):
             return call.driver(self, key, call)
 
@@ -97,7 +99,9 @@ class Host:
 
         is_far = "far" in call.layouts.values() and self.device.type != "cpu"
         is_large = call.driver is not None and call.driver.bytes > drivers.room_for_one(self.device)
-        return drivers.alone(self.device, step) if is_far or is_large else step()
+        if is_far or is_large:
+            return drivers.alone(self.device, step)
+        return drivers.within_memory(step) if call.driver else step()
 
     def watched(self, key: int, call: Call, arena: Arena, arguments: Arguments) -> Reply:
         """A call on `arguments` that lie in the `arena`, from which it also allocates."""

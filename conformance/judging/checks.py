@@ -1,5 +1,6 @@
 """Run all five checks on one problem."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -7,10 +8,11 @@ import numpy as np
 from conformance.bounds import Measure
 from conformance.judging.repeats import INTERMITTENT, VARYING, explain_difference, other_poison
 from conformance.judging.standard import Judgement, Standard, checked_outputs, identical
-from conformance.op import Call, Caller, Finding, Outputs, Problem, Refuted, Relation, Reply, Verdict
+from conformance.op import Burst, Call, Caller, Finding, Outputs, Problem, Refuted, Relation, Reply, Verdict
 
 # Relations and the second poison cost further calls, so they are kept to problems up to this size.
 SMALL_ELEMENTS = 1 << 20
+_BURST = 16
 
 
 def run_checks(problem: Problem, caller: Caller, standard: Standard, *, relations: bool = True) -> Verdict:
@@ -56,9 +58,7 @@ class _Examination:
 
     def check_repeats(self, first: Call, outputs: Outputs, count: int) -> Verdict | None:
         """The same call again, with the other poison in the memory around it."""
-        for index in range(count):
-            call = replace(first, poison=first.poison if index % 2 else other_poison(first))
-            again = self.call(call)
+        for call, again in self.repeats(first, count):
             if identical(outputs, again):
                 continue
             judgement = self.standard.judge(self.problem, again)
@@ -72,6 +72,19 @@ class _Examination:
                 )
                 return Verdict(Measure("repeat", np.inf, "the same call gave different results"), findings)
         return None
+
+    def repeats(self, first: Call, count: int) -> Iterator[tuple[Call, Outputs]]:
+        """Many are made in bursts, which cost a device far fewer round trips."""
+        can_burst = first.driver is None and not (first.layouts or self.problem.params.in_place)
+        is_small = self.problem.op.elements(self.problem.params) <= SMALL_ELEMENTS
+        single = min(count, _BURST) if can_burst and is_small else count
+        for index in range(single):
+            call = replace(first, poison=first.poison if index % 2 else other_poison(first))
+            yield call, self.call(call)
+        for done in range(single, count, _BURST):
+            reply = self.caller(replace(first, driver=Burst(min(count - done, _BURST))))
+            for outputs in (reply.outputs, *reply.copies):
+                yield first, _sound_outputs(self.problem, replace(reply, outputs=outputs))
 
     def check_relations(self, first: Call, outputs: Outputs) -> Verdict | None:
         problem = self.problem

@@ -5,6 +5,7 @@ from .batches import Rebatch
 from .calls import (
     POISONS,
     Arguments,
+    Burst,
     Call,
     Caller,
     Copies,

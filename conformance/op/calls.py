@@ -89,6 +89,13 @@ class Sequel:
 
 
 @dataclass(frozen=True)
+class Burst:
+    """`count` calls on the same tensors, with no guard checked between them. The reply has each one's outputs."""
+
+    count: int
+
+
+@dataclass(frozen=True)
 class Call:
     """One call of a method.
 
@@ -104,7 +111,7 @@ class Call:
     arguments: Arguments
     poison: str = "nan"
     layouts: Mapping[str, str] = field(default_factory=dict)
-    driver: "Tiling | Sweep | Copies | Sequel | Callable[[Any, int, Call], Reply] | None" = None
+    driver: "Tiling | Sweep | Copies | Sequel | Burst | Callable[[Any, int, Call], Reply] | None" = None
     traced: bool = False
 
 
@@ -116,7 +123,7 @@ class Reply:
     faults: tuple[str, ...] = ()
     report: Any = None  # what a driver adds
     overran: bool = False  # it wrote outside a tensor, and may have reached more than the guard
-    copies: tuple[Outputs, ...] = ()  # under `Copies`: where the copies of the result differ, those farthest apart
+    copies: tuple[Outputs, ...] = ()  # those of a burst's other calls; or copies of the result that differ
     kernels: tuple[str, ...] = ()
 
 

@@ -21,7 +21,7 @@ from conformance.gating import where
 _ATTEMPTS, _MOST_COMBINATIONS = 8, 32
 # What one kind's cases may cost together, after which a goal gives one case, and only a small one.
 _ALLOWANCE = {"quick": 1 << 26, "standard": 1 << 27}
-_ALLOWANCE_FOR_MODELS = 1 << 29
+_ALLOWANCE_FOR_MODELS = 3 << 29
 _LONG_GROUP, _LEAST_CASES = 256, 28
 # How many cases may go to pairs, and how few combinations and patterns are all tried with each other.
 _MOST_FOR_PAIRS = {"pairs": (24, 48), "all_pairs": (2000, 300)}
@@ -208,7 +208,8 @@ class _Cover:
     def _further(self, goal: Goal, first: Case) -> Iterator[Case | None]:
         space, rows = self.space, self.space.combinations
         if goal.meets == "combination":
-            for index in np.flatnonzero(self.alive) if self.alive.sum() <= _MOST_COMBINATIONS else ():
+            indices = np.flatnonzero(self.alive & space.having(*space.unset_data_choices()))
+            for index in indices if len(indices) <= _MOST_COMBINATIONS else ():
                 yield self._reach(goal, np.arange(len(rows)) == index)
             return
         names = space.domains if goal.meets == "value" else [space.op.variant]

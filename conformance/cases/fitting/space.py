@@ -100,6 +100,11 @@ class Space:
         pairs = ((name, _SOME_LENGTHS if isinstance(values[name], tuple) else values[name]) for name in self.domains)
         return [self.numbers[pair] for pair in pairs if pair in self.numbers]
 
+    def unset_data_choices(self) -> list[int]:
+        """The numbers that leave out each choice which changes the data alone, as a routing does."""
+        choices = (param for param in self.op.params if param.kind == "choice" and not param.claimable)
+        return [self.numbers[param.name, None] for param in choices if (param.name, None) in self.numbers]
+
     def having(self, *numbers: int) -> Array:
         """Which combinations go with all of these values and patterns."""
         mask = np.ones(len(self.combinations), bool)

@@ -98,7 +98,7 @@ class Dequantize(Op[D]):
         # A scale that is subnormal in 16 bits loses more than a unit. It may round, but not to zero.
         scales = np.abs(fmt.oriented(element_scales(fmt, operand.parts(problem.arguments))))
         rounded = arithmetic.intermediate.round(scales, saturate=True)
-        slip = np.where((rounded > 0) & (rounded < arithmetic.intermediate.min_normal), np.abs(rounded / scales - 1), 0)
+        slip = np.where((rounded > 0) & (scales < arithmetic.intermediate.min_normal), np.abs(rounded / scales - 1), 0)
         slip += FLOAT32.unit * (slip > 0)  # the product with that scale rounds too, and may be a tie
         return replace(expected, estimate=expected.estimate.widened(slip * np.nan_to_num(np.abs(weights.value))))
 
