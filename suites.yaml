@@ -1,10 +1,11 @@
 # The index of the shipped suites. After a change to their cases or to the tiers, `conformance seal` writes
 # `edition`, `sealed`, `fitting` and `ops`. A sealed digest lets that edition's certificates verify, so it is never removed.
-edition: 2
+edition: 3
 sealed:
   1: "d49d26a2850ac16350ad3854aefe9c5e81473635fa9c3a7038d18d221f2a11fb"
   2: "f2b86f0618a9dd7a02c9fe0b4db1d91e926e64ca403ea01806f8d0a8d644587c"
-fitting: ""
+  3: "67c2b9ddb031aa5bfdb2b637288bfef40db416ad615575d01ece1cc30fbfdebb"
+fitting: "dcfb8ccddcc46311a1d9dd9173d61a95b2275cfccd019ee55151c8a6cc165109"
 ops: [attention_merge, awq_dequant, awq_expert_matmul, awq_matmul, awq_moe, fp8_dequant, fp8_quant, fp8_to_fnuz,
  fp8_weight_matmul, generate, gguf_dequant, gguf_matmul, gguf_matvec, int4_dequant, int4_quant, int8_quant,
  kv_cache_quant, lm_eval, load_checkpoint, mla_prefill, moe_topk, mx_dequant, mx_matmul, mx_qdq, mx_quant,
