@@ -1,7 +1,7 @@
 # Faults of PyTorch. Each is reduced to its smallest input in docs/findings.md.
 known_failures:
   - reason: >-
-      cuDNN's attention is given -65504 for a masked logit, so a key whose logit is greater by more than that comes through.
+      cuDNN's attention has a finite mask, so a masked key whose logit is far above the others comes through.
     link: docs/findings.md#cudnn-attention-has-a-finite-mask
     backend: torch-cuda
     method: fused_attention

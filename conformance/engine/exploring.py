@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from conformance.cases import Case, Task
+from conformance.cases.fitting.costs import LARGEST, SMALL
 from conformance.cases.fitting.drawing import Drawing, smaller_cases
-from conformance.cases.fitting.goals import LARGEST, RACE_CALLS, SMALL
+from conformance.cases.fitting.goals import RACE_CALLS
 from conformance.files.results import BACKEND_FAULTS, FAILING, CaseResult, Key
 
 # What the judge gets through in a second, in the units of a case's cost.
@@ -35,8 +36,8 @@ def explore(
         result, is_first, misses = run(on(case)), False, 0
         yield result
         drawing.fruitful += [case] * bool(result.kernels and result.status == "passed")
-        if result.status == "unavailable" or (result.status == "gated" and not case.values["layout"]):
-            misses = _MOST_MISSES if not case.values["sampled"] else 0
+        if result.status in ("unavailable", "gated") and not (case.values["layout"] or case.values["sampled"]):
+            return  # it is the method that cannot run here
         failures += result.status in FAILING
         if result.status in BACKEND_FAULTS and result.status != "timeout":
             smallest = shrunk(on(case), result, run, _SHRINK_SECONDS)

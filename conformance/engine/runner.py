@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from conformance.api import Unavailable
 from conformance.cases import BackendInfo, Case, Declined, Task, build_problems
 from conformance.cases.earlier import sequel_of
-from conformance.cases.fitting.goals import cost
+from conformance.cases.fitting.costs import cost
 from conformance.diagnosis.examine import examine
 from conformance.engine.outcome import Outcome
 from conformance.engine.patience import Patience

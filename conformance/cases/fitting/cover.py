@@ -10,7 +10,8 @@ import numpy as np
 
 from conformance.cases.case import PROFILES, Case
 from conformance.cases.claims import Method
-from conformance.cases.fitting.goals import KINDS, LARGEST, SMALL, Goal, Goals, cheapest, cost, is_plain
+from conformance.cases.fitting.costs import LARGEST, SMALL, cheapest, cost
+from conformance.cases.fitting.goals import KINDS, Goal, Goals, is_plain
 from conformance.cases.fitting.shapes import Aim, nearest_case
 from conformance.cases.fitting.space import Space, why_unreachable
 from conformance.cases.limits import beyond_limits
@@ -60,6 +61,17 @@ def fitted(fit: Fit, method: Method, on_gpu: bool, profile: str) -> Fitted:
 
 
 class _Cover:
+    """One method's cases while they are chosen. Values and patterns go by their numbers in the `space`.
+
+    Attributes:
+        alive: For each combination, whether some shape is claimed with it.
+        open: `[number, number]`: the pairs that can be met and are not yet.
+        met: How many cases have each number.
+        whole: The combinations, each with a pattern, that some case has.
+        left: What remains of the allowance of the kind at hand.
+        floor: The cost of the least case; `whole_floor` is that without sampling.
+    """
+
     def __init__(self, fit: Fit, method: Method, on_gpu: bool) -> None:
         self.fit, self.method, self.space = fit, method, Space(method)
         self.goals = Goals(self.space, fit.examples, on_gpu)
@@ -91,13 +103,16 @@ class _Cover:
                 reached = [self._reach(goal, self.alive) for goal in wanted]
                 self._meet_more([(goal, first) for goal, first in zip(wanted, reached, strict=True) if first])
                 if name in _MOST_FOR_PAIRS:
-                    self._close_all(_MOST_FOR_PAIRS[name][1])
-                    self._close_pairs(_MOST_FOR_PAIRS[name][0])
-                    for goal in itertools.takewhile(
-                        lambda _: len(self.cases) < _LEAST_CASES, self.goals.multiples(least)
-                    ):
-                        self._reach(goal, self.alive)
+                    self._close(least, *_MOST_FOR_PAIRS[name])
         return Fitted(list(self.cases.values()))
+
+    def _close(self, least: Case, most_for_pairs: int, most_for_all: int) -> None:
+        self._close_all(most_for_all)
+        self._close_pairs(most_for_pairs)
+        for goal in self.goals.multiples(least):
+            if len(self.cases) >= _LEAST_CASES:
+                return
+            self._reach(goal, self.alive)
 
     def _least(self) -> Case | None:
         """Also leaves out the combinations for which no shape is claimed."""
@@ -189,12 +204,8 @@ class _Cover:
     def _with_long_groups(self, aim: Aim, values: dict[str, Any]) -> Aim:
         """A very long group is tried at more than one group, along the last axis."""
         last = self.goals.wide[-1] if self.goals.wide else ""
-        size = aim.sizes.get(last)
-        if (
-            not isinstance(size, int)
-            or size <= 3
-            or (unit := self.space.op.signature(**values).unit_of(last)) <= _LONG_GROUP
-        ):
+        size, unit = aim.sizes.get(last), self.space.op.signature(**values).unit_of(last)
+        if not isinstance(size, int) or size <= 3 or unit <= _LONG_GROUP:
             return aim
         return replace(aim, sizes={**aim.sizes, last: max(size, unit + 1)})
 
@@ -213,9 +224,8 @@ class _Cover:
                 yield self._reach(goal, np.arange(len(rows)) == index)
             return
         names = space.domains if goal.meets == "value" else [space.op.variant]
-        wanted = np.array([name in names for name, _ in space.named]) & np.isin(
-            range(len(space.named)), rows[self.alive]
-        )
+        wanted = np.array([name in names for name, _ in space.named])
+        wanted &= np.isin(range(len(wanted)), rows[self.alive])
         wanted[space.numbers_of(first.values)] = False
         while wanted.any():
             number = int(wanted.argmax())

@@ -8,7 +8,8 @@ from typing import Any
 
 from conformance.cases.case import Case
 from conformance.cases.claims import Method
-from conformance.cases.fitting.goals import SMALL, Goals, cheapest, cost
+from conformance.cases.fitting.costs import SMALL, cheapest, cost
+from conformance.cases.fitting.goals import Goals
 from conformance.cases.fitting.shapes import Aim, axes_of, nearest_case
 from conformance.cases.fitting.space import Space
 from conformance.cases.limits import objections

@@ -8,12 +8,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from conformance.cases.case import Case
+from conformance.cases.fitting.costs import LARGE, LARGEST, SMALL, cost
 from conformance.cases.fitting.shapes import Aim
 from conformance.cases.fitting.space import Space
 from conformance.op.signature import LAYOUT_CLAIMS
-
-# In `cost`'s units, of which the judge gets through about ten million a second.
-SMALL, LARGE, LARGEST = 1 << 20, 1 << 23, 1 << 26
 
 _TILES = (8, 16, 32, 64, 128)
 _EDGES = (2, 4, *(tile + step for tile in _TILES for step in (-1, 0, 1)))
@@ -259,25 +257,6 @@ def _token_class(case: Case) -> int:
 def is_plain(case: Case) -> bool:
     """It has elements, and none of the parameters that every op has is set."""
     return all(case.values[param.name] is None for param in case.op.common) and 0 not in case.values.values()
-
-
-def cost(case: Case) -> float:
-    """About the judge's work and, unless the case is optional, that of a CPU kernel which pads to whole blocks."""
-    p, judged = case.params, case.judged
-    own = sum(tensor.elements(judged.size_of) for tensor in judged.tensors) + judged.flops() / 64
-    if case.optional:
-        return own
-    tensors = p.tensors
-    units = dict(sorted((extent.axis, extent.per) for tensor in tensors for _, extent in tensor.extents))
-    padded = {axis: -(-(p.size_of(axis) or 0) // unit) * unit for axis, unit in units.items()}
-    return own + (sum(tensor.elements(padded.get) for tensor in tensors) + p.flops() / 64) / 8
-
-
-def cheapest(case: Case, budget: float) -> Case:
-    """A case that costs more than `budget` is judged through a sample, if that is cheaper."""
-    if cost(case) <= budget or case.values["layout"] or case.values["call_sequence"]:
-        return case
-    return case if case.values["sampled"] else min(case, case.changed(sampled=True), key=cost)
 
 
 # Each kind's profile and goals. Pairs have none, as their cases follow from what the others leave out.

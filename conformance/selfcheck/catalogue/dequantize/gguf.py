@@ -175,5 +175,5 @@ shelf.faulty("overrun", "memory", says.OVERRUN, Decoder().then(w.overrunning(256
 shelf.record(
     undiagnosed="""zero_scale_skips_the_block subnormal_minimum unsigned_sub_scales codebook_entry
         minimum_without_sign minimum_never_positive minimum_slightly_high""",
-    misdiagnosed="truncates minimum_slightly_high scale_as_bfloat16",
+    misdiagnosed="minimum_without_sign truncates minimum_slightly_high scale_as_bfloat16",
 )
