@@ -4,7 +4,7 @@ edition: 3
 sealed:
   1: "d49d26a2850ac16350ad3854aefe9c5e81473635fa9c3a7038d18d221f2a11fb"
   2: "f2b86f0618a9dd7a02c9fe0b4db1d91e926e64ca403ea01806f8d0a8d644587c"
-  3: "67c2b9ddb031aa5bfdb2b637288bfef40db416ad615575d01ece1cc30fbfdebb"
+  3: "cf008525ebef99de48accfd1bb9a51055522e2508850712f1adf5631ccfeb238"
 fitting: "dcfb8ccddcc46311a1d9dd9173d61a95b2275cfccd019ee55151c8a6cc165109"
 ops: [attention_merge, awq_dequant, awq_expert_matmul, awq_matmul, awq_moe, fp8_dequant, fp8_quant, fp8_to_fnuz,
  fp8_weight_matmul, generate, gguf_dequant, gguf_matmul, gguf_matvec, int4_dequant, int4_quant, int8_quant,
@@ -42,6 +42,8 @@ certification:
         batch_invariant: [true]
         normalized_probabilities: [true]
       at_most: &floors {min_scale: 1.0e-5, split_k: 64}
+      # NVFP4's block scales are e4m3fn, whose least normal number this is.
+      at_most_in: &block_scales {nvfp4_quant: {min_scale: 0.015625}}
       accumulators: [{bits: 22}]
     B:
       title: 16-bit intermediates
@@ -50,7 +52,9 @@ certification:
         intermediates: [float16, bfloat16]
         probabilities: [float16, bfloat16]
         flush_subnormals: [true]
-      at_most: *floors
+      # float16's least normal number.
+      at_most: &half_floors {<<: *floors, min_scale: 6.103515625e-5}
+      at_most_in: *block_scales
       accumulators: &promoted [{bits: 22}, {bits: 14, promote_every: 256}]
     C:
       title: 8-bit activations or probabilities
@@ -58,12 +62,14 @@ certification:
         <<: *half
         operands: [e4m3fn, e4m3fnuz]
         probabilities: [float16, bfloat16, e4m3fn, e4m3fnuz]
-      at_most: &blocks {<<: *floors, activation_block: 256}
+      at_most: &blocks {<<: *half_floors, activation_block: 256}
+      at_most_in: *block_scales
       accumulators: *promoted
     D:
       title: a narrow accumulator that is seldom or never promoted
       allows: *byte
       at_most: *blocks
+      at_most_in: *block_scales
       accumulators: [{bits: 14}]
 
   # No tier asks for these features, and a claim may leave them out.

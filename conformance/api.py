@@ -14,6 +14,8 @@ API_VERSION = 1
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 _WIDE = ("float32", "float16", "bfloat16")
+# By module and class, the names that `implements` has met in the body of a class that is not yet a backend's.
+_MARKED: dict[tuple[str, str], list[str]] = {}
 _FP8 = ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz")
 
 
@@ -108,6 +110,8 @@ class Declaration:
     where: str | None
     layouts: Sequence[str] | None
     prepare: Callable[..., Mapping[str, Any]] | str | None
+    padding: Mapping[str, int] | None = None
+    returns_workspace: bool = False
 
 
 def implements(
@@ -119,6 +123,8 @@ def implements(
     where: str | None = None,
     layouts: Sequence[str] | None = None,
     prepare: Callable[..., Mapping[str, Any]] | str | None = None,
+    padding: Mapping[str, int] | None = None,
+    returns_workspace: bool = False,
     **claims: Any,
 ) -> Callable[[_Method], _Method]:
     """Mark a method as an implementation of `op`. What is not narrowed here is claimed.
@@ -131,17 +137,24 @@ def implements(
         layouts: Those that it accepts out of `contiguous`, `strided` and `unaligned`.
         prepare: An untimed function or method that takes the arguments it names and returns a
             dict of replacements, to repack weights.
+        padding: For an argument, how many bytes after its end the kernel may read. They hold zeros.
+        returns_workspace: Its results lie in its own memory, which its next call may overwrite.
         **claims: For a plain argument or `dtype`, the list of values that it accepts.
     """
     if not isinstance(op, str):
         raise InputError('implements needs the name of an op, as in @implements("fp8_quant")')
     if not isinstance(numerics, Numerics | None):
         raise InputError(f"{op}: numerics must be a Numerics, not {type(numerics).__name__}")
-    declaration = Declaration(op, claims, numerics or Numerics(), requires, where, layouts, prepare)
+    declaration = Declaration(
+        op, claims, numerics or Numerics(), requires, where, layouts, prepare, padding, returns_workspace
+    )
 
     def mark(method: _Method) -> _Method:
         earlier = getattr(method, "conformance_declarations", ())
         method.conformance_declarations = (declaration, *earlier)  # type: ignore[attr-defined]
+        owner, _, name = getattr(method, "__qualname__", "").rpartition(".")
+        if not earlier:
+            _MARKED.setdefault((getattr(method, "__module__", ""), owner), []).append(name)
         return method
 
     return mark
@@ -174,6 +187,9 @@ class Backend:
         super().__init_subclass__(**kwargs)
         if "name" not in vars(cls):
             cls.name = cls.__name__
+        for base in cls.__mro__:
+            if marked := _MARKED.pop((base.__module__, base.__qualname__), None):
+                base.conformance_marked = marked  # type: ignore[attr-defined]
 
     def setup(self) -> None:
         """Load libraries, once per worker. Raise `Unavailable` if one is missing."""

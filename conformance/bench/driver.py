@@ -7,7 +7,6 @@ import torch
 
 from conformance.bench import clocks
 from conformance.executors.drivers import at_full_size
-from conformance.executors.guards import Arena
 from conformance.executors.host import Host
 from conformance.executors.tensors import as_integers
 from conformance.op import Call
@@ -35,7 +34,7 @@ def _bytes_read(arguments: Mapping[str, Any], declared: Mapping[str, Tensor]) ->
 def start_clock(host: Host, key: int, call: Call, inputs: Mapping[str, Tensor]) -> tuple[str, int]:
     """Warm the method up, and keep it ready for `sample`. Gives its clock's name, and the bytes that it must move."""
     host.hook("before_case")
-    arguments = at_full_size(host, call, Arena(call.poison, host.device))
+    arguments = at_full_size(host, call, host.arena(key, call.poison))
     size = _bytes_read(arguments, inputs) + sum(item.nbytes for item in host.run(key, arguments))
     run, capture = host.prepared(key, arguments), not host.backend.staged
     _clocks[key] = host.guarded("", lambda: clocks.clock_for(run, host.device, host.synchronize, capture))

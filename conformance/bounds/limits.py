@@ -92,6 +92,13 @@ class Expected:
             wrong &= ~(self.may_overflow & ~np.isfinite(got))
         return np.asarray(wrong)
 
+    def distance(self, got: Array) -> float:
+        """The norm of the error over that of the reference, where that is finite; 0 if it is all zeros."""
+        finite = np.isfinite(self.ideal)
+        right, error = self.ideal[finite], (got - self.ideal)[finite]
+        size = float(np.vdot(right, right))
+        return math.sqrt(np.nan_to_num(np.vdot(error, error), nan=np.inf) / size) if size else 0.0
+
 
 @dataclass(frozen=True)
 class Measure:

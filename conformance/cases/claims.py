@@ -24,6 +24,7 @@ class Method:
         key: Its place among the backend's methods.
         claims: The allowed values of each parameter that is narrowed.
         accepts: The op's arguments that it, or its `prepare`, names.
+        padding: The arguments after which it may read, each with the bytes.
     """
 
     key: int
@@ -35,6 +36,8 @@ class Method:
     requires: str | None = None
     where: str | None = None
     layouts: tuple[str, ...] = LAYOUTS
+    padding: tuple[tuple[str, int], ...] = ()
+    returns_workspace: bool = False
 
     def refusal(self, params: Signature) -> str | None:
         """Why these parameters are not claimed, or None if they are. Unset ones are claimed."""

@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from conformance.cases import BackendInfo, Method
+from conformance.cases.precision import precision_class
 from conformance.certify.edition import Edition, Entry
 from conformance.certify.fitted import KEY, recorded_duties
 from conformance.certify.plan import Duty, fresh_plan, main_plan, recorded_backend
 from conformance.certify.tiers import Award, award_tiers
 from conformance.errors import InputError
-from conformance.files.results import SKIPPED, CaseResult, Results
+from conformance.files.results import SKIPPED, CaseResult, Results, is_inconclusive
 from conformance.gating import requires
 from conformance.reports.markup import counted, one_line
 
@@ -25,6 +26,7 @@ class Record:
 
     Attributes:
         passed: The cases that it passed under seed 0.
+        inconclusive: How many it neither passed nor failed under that seed.
         worst: Its greatest error as a share of the limit, under any seed.
         skipped: Why cases that it must pass could not run.
         left_out: Why optional cases did not run.
@@ -33,6 +35,7 @@ class Record:
     method: Method
     passed: list[Entry] = field(default_factory=list)
     fresh: int = 0
+    inconclusive: int = 0
     worst: float = 0.0
     failed: int = 0
     skipped: list[CaseResult] = field(default_factory=list)
@@ -49,6 +52,8 @@ class Record:
                 self.fresh += 1
             else:
                 self.passed.append(entry)
+        elif is_inconclusive(result):
+            self.inconclusive += not result.seed
         elif entry.optional and result.status in SKIPPED:
             self.left_out.append(result)
         elif result.status in _COULD_NOT_RUN:
@@ -102,7 +107,8 @@ def assess(edition: Edition, runs: Sequence[Results]) -> Assessment:
             faults[fault].append(f"{case_id} under seed {run.environment['seed']}")
     objections += [f"{fault}: {counted(len(ids), 'case')}, such as {ids[0]}" for fault, ids in faults.items()]
     facts = {**runs[0].environment["facts"], **runs[0].backends[backend.name].get("facts", {})}
-    if any(record.passed or record.failed for record in records):
+    if any(record.passed or record.failed or record.inconclusive for record in records):
+        objections += filter(None, map(_precision_objection, records))
         objections += filter(None, (_skip_objection(record, facts) for record in records))
     elif not objections:
         reasons = (result.message for record in records for result in record.skipped + record.left_out)
@@ -164,6 +170,16 @@ def _faults(run: Results, plan: list[Duty], backend: str, records: list[Record])
                 yield f"{who} {result.status}" + (f" ({result.cause})" if result.cause else ""), entry.id
     for case_id, _ in results:
         yield "results that the edition and the claims do not call for", case_id
+
+
+def _precision_objection(record: Record) -> str | None:
+    """The classes are this release's, since no edition's certificate can rest on limits that mean nothing."""
+    method, who = record.method, f"{record.method.name} ({record.method.op})"
+    if (record.passed or record.failed) and precision_class(method.numerics, method.op) is None:
+        return f"{who} has no precision class: {method.numerics!r} is looser than each"
+    if record.inconclusive and record.inconclusive >= len(record.passed):
+        return f"{who} is inconclusive in {counted(record.inconclusive, 'case')}, and passes no more than that"
+    return None
 
 
 def _skip_objection(record: Record, facts: dict[str, Any]) -> str | None:

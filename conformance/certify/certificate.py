@@ -66,10 +66,13 @@ def _certified(assessment: Assessment) -> Iterator[str]:
     rules = assessment.edition.rules
     yield "## Certified"
     for record in assessment.certified:
-        method, precision = record.method, rules.precision_of(record.method.numerics)
+        method, precision = record.method, rules.precision_of(record.method.numerics, record.method.op)
         lines = {
             "Passed": f"{counted(len(record.passed), 'case')}, and {record.fresh:,} under fresh seeds; "
             f"the worst error is {percent(record.worst)} of its limit",
+            "Inconclusive": f"{counted(record.inconclusive, 'case')}, where its arithmetic loses the answer"
+            if record.inconclusive
+            else "",
             "Tested": markdown("; ".join(_tested(record))),
             "Only where": code(method.where or ""),
             "Only the layouts": markdown(", ".join(method.layouts)) if set(method.layouts) != set(LAYOUTS) else "",
@@ -81,6 +84,8 @@ def _certified(assessment: Assessment) -> Iterator[str]:
             "Declared arithmetic": markdown(
                 ", ".join(f"{key}={value}" for key, value in sorted(method.numerics.declared().items()))
             ),
+            "Padding that it reads": markdown(", ".join(f"{size} bytes after {name}" for name, size in method.padding)),
+            "Returns its own workspace": "yes, which a later call overwrites" if method.returns_workspace else "",
             "Not observed": "memory and stride checks, as the backend is staged" if assessment.backend.staged else "",
             "Optional cases not run": markdown(
                 "; ".join(f"{n}: {why}" for why, n in Counter(result.message for result in record.left_out).items())

@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from conformance.cases import PROFILES, Case, data_root
-from conformance.certify.rules import Frozen, Rules
+from conformance.cases.precision import Frozen
+from conformance.certify.rules import Rules
 from conformance.errors import InputError, suggest
 from conformance.files.document import Document
 from conformance.files.results import write_atomically

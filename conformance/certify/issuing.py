@@ -16,9 +16,9 @@ from conformance.certify.certificate import write_certificate
 from conformance.certify.edition import Edition
 from conformance.certify.fitted import KEY, record_of, recorded_duties, tasks_for
 from conformance.certify.plan import Duty, fresh_plan, main_plan
-from conformance.engine import Runner, Scheduler, describe_backend, describe_environment, spread
+from conformance.engine import Runner, Scheduler, describe_backend, describe_environment, late_results, spread
 from conformance.executors.executor import Executor
-from conformance.files.results import CaseResult, Results, dump_results
+from conformance.files.results import CaseResult, Key, Results, dump_results
 
 # A result, with what the backend says of itself once it has been started.
 Outcome: TypeAlias = tuple[CaseResult, dict[str, Any]]
@@ -31,16 +31,23 @@ def fresh_seed() -> int:
     return 1 + secrets.randbelow(2**31 - 1)
 
 
-def _prepare(case_timeout: float, executor: Executor) -> Callable[[tuple[Task, int]], Outcome]:
+def _prepare(case_timeout: float, executor: Executor) -> Callable[[tuple[Task | None, int]], list[Outcome]]:
     runners = cache(lambda seed: Runner(executor, seed, case_timeout, keep=1))
 
-    def run(job: tuple[Task, int]) -> Outcome:
-        runner, name = runners(job[1]), job[0].backend.name
-        result = runner.run(job[0])
+    def run_one(task: Task, runner: Runner) -> Outcome:
+        result, name = runner.run(task), task.backend.name
         if name not in runner.descriptions:
             return result, {}
         facts = json.loads(json.dumps(runner.backend_facts[name], default=str))
         return result, runner.descriptions[name] | {"facts": facts}
+
+    def run(job: tuple[Task | None, int]) -> list[Outcome]:
+        """Without a task, the backend is torn down."""
+        task, seed = job
+        own = [run_one(task, runners(seed))] if task else []
+        if task is None:
+            executor.stop_all()
+        return [*own, *((late, {}) for late in late_results(executor))]
 
     return run
 
@@ -64,7 +71,7 @@ def run_edition(
         plans[fresh_seed()] = fresh_plan(edition, duties)
     environment = describe_environment(pool.machine) | {"profile": edition.rules.profile}
     described = describe_backend(backend)
-    finished: dict[int, list[CaseResult]] = {seed: [] for seed in plans}
+    finished: dict[int, dict[Key, CaseResult]] = {seed: {} for seed in plans}
 
     def task_of(duty: Duty) -> Task:
         if duty.entry.fitted:
@@ -74,9 +81,10 @@ def run_edition(
     jobs = [(task_of(duty), seed) for seed, plan in plans.items() for duty in sorted(plan, key=lambda duty: duty.key)]
     scheduler = Scheduler.of((((task.case.id, seed), task) for task, seed in jobs), processes)
     try:
-        with closing(spread(partial(_prepare, case_timeout), jobs, scheduler, pool, processes)) as done:
-            for result, said in progress((outcome for _, outcome in done), sum(bool(task.method) for task, _ in jobs)):
-                finished[result.seed].append(result)
+        with closing(spread(partial(_prepare, case_timeout), jobs, scheduler, pool, processes, last=(None, 0))) as done:
+            outcomes = (outcome for _, each in done for outcome in each)
+            for result, said in progress(outcomes, sum(bool(task.method) for task, _ in jobs)):
+                finished[result.seed][result.key] = result
                 described |= said
     except (KeyboardInterrupt, BrokenExecutor):
         pool.stop(backend.spec, gently=False)
@@ -85,7 +93,7 @@ def run_edition(
             complete=len(results) == len(plans[seed]),
             environment=environment | {"seed": seed} | ({KEY: record} if edition.fitting and not seed else {}),
             backends={backend.name: described},
-            cases=sorted(results, key=lambda result: result.key),
+            cases=sorted(results.values(), key=lambda result: result.key),
         )
         for seed, results in finished.items()
     ]

@@ -68,6 +68,8 @@ def _recorded_method(key: int, described: Mapping[str, Any]) -> Method:
         described.get("requires"),
         described.get("where"),
         tuple(map(str, described.get("layouts", LAYOUTS))),
+        tuple(sorted((str(name), int(size)) for name, size in described.get("padding", {}).items())),
+        bool(described.get("returns_workspace")),
     )
     op = get_op(method.op)
     where.check(method.where or "1", op.dimensions(op.bind()))

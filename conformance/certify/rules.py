@@ -1,47 +1,15 @@
-"""The `certification` section of `suites.yaml`: precision classes and tiers."""
+"""The `certification` section of `suites.yaml`: what is run, and the tiers."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BeforeValidator, Field
 
 from conformance.api import Numerics
+from conformance.cases.precision import Frozen, PrecisionClass, tightest
 from conformance.files.document import listed
 
 _Listed = BeforeValidator(listed)
-_ACCUMULATOR_FIELDS = ("accumulator_bits", "promote_every")
-
-
-class Frozen(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-
-class Accumulator(Frozen):
-    """At least `bits` wide and, if that is set, added into float32 at least every `promote_every` products."""
-
-    bits: int
-    promote_every: int | None = None
-
-    def admits(self, numerics: Numerics) -> bool:
-        period = numerics.promote_every
-        promoted = self.promote_every is None or (period is not None and period <= self.promote_every)
-        return numerics.accumulator_bits >= self.bits and promoted
-
-
-class PrecisionClass(Frozen):
-    """A cap on `Numerics`. A field that is in neither `allows` nor `at_most` must keep its default."""
-
-    title: str
-    allows: dict[str, list[Any]] = {}
-    at_most: dict[str, float] = {}
-    accumulators: list[Accumulator]
-
-    def admits(self, numerics: Numerics) -> bool:
-        declared = {name: value for name, value in numerics.declared().items() if name not in _ACCUMULATOR_FIELDS}
-        return any(accumulator.admits(numerics) for accumulator in self.accumulators) and all(
-            value in self.allows.get(name, ()) or (name in self.at_most and value <= self.at_most[name])
-            for name, value in declared.items()
-        )
 
 
 class Selector(Frozen):
@@ -71,7 +39,5 @@ class Rules(Frozen):
     precision_classes: dict[str, PrecisionClass] = Field(description="In alphabetical order, tightest first.")
     tiers: dict[str, Tier] = {}
 
-    def precision_of(self, numerics: Numerics) -> str | None:
-        """The tightest class that admits `numerics`, if any does."""
-        classes = self.precision_classes
-        return next((name for name in sorted(classes) if classes[name].admits(numerics)), None)
+    def precision_of(self, numerics: Numerics, op: str = "") -> str | None:
+        return tightest(self.precision_classes, numerics, op)

@@ -44,7 +44,7 @@ def award_tiers(edition: Edition, certified: Iterable[Method]) -> list[Award]:
 
 def _award(edition: Edition, name: str, methods: Sequence[Method]) -> Award:
     rules, tier = edition.rules, edition.rules.tiers[name]
-    classes = {method.key: rules.precision_of(method.numerics) for method in methods}
+    classes = {method.key: rules.precision_of(method.numerics, method.op) for method in methods}
     admitted = {key: found for key, found in classes.items() if found is not None and found <= tier.precision}
     cases, claimed = tier_cases(edition, tier), 0
     needed: set[str] = set()

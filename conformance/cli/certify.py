@@ -143,15 +143,19 @@ def _rerun(assessment: Assessment, spec: str | None, count: int, case_timeout: f
     from conformance.certify.rerun import installed_spec, rerun
     from conformance.engine.runner import CASE_TIMEOUT
     from conformance.executors.pool import Pool
+    from conformance.files.results import is_inconclusive
 
     spec = spec or installed_spec(assessment)
     with Pool() as pool:
         cases = {case.id: case for case in load_cases()}
         results = list(rerun(assessment, cases, pool, spec, count, case_timeout or CASE_TIMEOUT))
-    if others := [result for result in results if result.status != "passed"]:
+    if others := [result for result in results if result.status != "passed" and not is_inconclusive(result)]:
         lines = [f"{r.id} under seed {r.seed}: {r.status}: {one_line(r.message)}" for r in others]
         raise Refused("\n".join([f"{len(others)} of the {len(results)} cases repeated here did not pass", *lines]))
-    return f"{len(results)} repeated here, and all passed"
+    passed = sum(result.status == "passed" for result in results)
+    if 2 * passed <= len(results):
+        raise Refused(f"{len(results) - passed} of the {len(results)} cases repeated here are inconclusive")
+    return f"{passed} repeated here, and all passed"
 
 
 def _refuse(headline: str, reasons: list[str]) -> None:
@@ -170,7 +174,7 @@ def _summarize(word: str, assessment: Assessment) -> None:
     for record in assessment.records:
         method = record.method
         if record.certified:
-            precision = edition.rules.precision_of(method.numerics) or "none"
+            precision = edition.rules.precision_of(method.numerics, method.op) or "none"
             outcome = f"{counted(len(record.passed), 'case')} passed, precision class {precision}"
         else:
             reasons = (f"{result.status}: {result.message}" for result in record.skipped + record.left_out)

@@ -39,5 +39,7 @@ def _describe_method(method: Method) -> dict[str, Any]:
         "requires": method.requires,
         "where": method.where,
         "layouts": list(method.layouts) if method.layouts != LAYOUTS else None,
+        "padding": dict(method.padding) or None,
+        "returns_workspace": method.returns_workspace or None,
     }
     return {key: value for key, value in described.items() if value is not None}

@@ -8,6 +8,7 @@ from typing import Any
 
 from conformance.bounds import Measure
 from conformance.cases import Task, is_shipped
+from conformance.diagnosis.symptom import symptom_of
 from conformance.files.results import BACKEND_FAULTS, CaseResult, Status
 from conformance.op import Problem, Verdict
 from conformance.ops import registry
@@ -34,6 +35,11 @@ class Outcome:
         """For a task that has no verdict."""
         return cls(task, status, Verdict(Measure("", math.inf, reason)), cause=cause)
 
+    @classmethod
+    def of(cls, task: Task, verdict: Verdict, problem: Problem) -> "Outcome":
+        status: Status = "passed" if verdict.measure.passed else "unsupported" if verdict.inconclusive else "failed"
+        return cls(task, status, verdict, problem)
+
     @property
     def passed(self) -> bool:
         return self.status == "passed"
@@ -56,6 +62,7 @@ class Outcome:
             details["not_observed"] = ["memory", "strides"] if self.task.backend.staged else []
         if self.status in BACKEND_FAULTS:
             details["cause"] = findings[0].kind if findings else f"fails the check of {measure.check}"
+            details["symptom"] = "no answer" if self.status == "timeout" else symptom_of(self.verdict)
             details["ambiguous"] = any(finding.ambiguous for finding in findings)
             details |= {"diagnosis": list(map(str, findings)), "replay": _replay_command(self.task, seed)}
         return CaseResult(

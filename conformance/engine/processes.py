@@ -30,24 +30,27 @@ def spread(
     processes: int,
     *,
     share_cores: bool = True,
+    last: _Job | None = None,
 ) -> Generator[tuple[int, _Result], None, None]:
     """Each job's position and result, as they come. Raises `BrokenExecutor` if one of the processes is killed.
 
     Args:
         prepare: Called once in each process, with an executor like this one. Gives the function that does a job.
         share_cores: The backends' threads are divided among the processes too, not only the harness's.
+        last: A job that each process does after all its others. It has the position after the end.
     """
+    every_job = [*jobs] if last is None else [*jobs, last]
     processes = min(processes, len(set(scheduler.units)))
     if processes <= 1:
-        yield from enumerate(map(prepare(executor), jobs))
+        yield from enumerate(map(prepare(executor), every_job))
         return
     threads = max(usable_cores() // processes, 1)
     settings = (prepare, type(executor), threads, threads if share_cores else executor.threads, registry.loaded())
     pending, running = list(range(len(jobs))), dict[Future[list[_Result]], tuple[ProcessPoolExecutor, list[int]]]()
 
     def feed(process: ProcessPoolExecutor) -> None:
-        if taken := scheduler.take(pending, process):
-            running[process.submit(_run, [jobs[index] for index in taken])] = process, taken
+        if taken := scheduler.take(pending, process) or list(range(len(jobs), len(every_job))):
+            running[process.submit(_run, [every_job[index] for index in taken])] = process, taken
 
     others, context = set(multiprocessing.active_children()), multiprocessing.get_context("spawn")
     with contextlib.ExitStack() as stack:
@@ -57,7 +60,8 @@ def spread(
             while running:
                 for future in wait(running, return_when=FIRST_COMPLETED).done:
                     (process, taken), results = running.pop(future), future.result()
-                    feed(process)
+                    if len(jobs) not in taken:
+                        feed(process)
                     yield from zip(taken, results, strict=True)
         except BaseException:
             for child in set(multiprocessing.active_children()) - others:  # or else each would finish its job first

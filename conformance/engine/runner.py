@@ -1,5 +1,6 @@
 """Run one task: gate it, build its inputs, examine the backend on an executor, and say what came of it."""
 
+import math
 import time
 import traceback
 import zlib
@@ -11,20 +12,23 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from conformance.api import Unavailable
+from conformance.bounds import Measure
 from conformance.cases import BackendInfo, Case, Declined, Task, build_problems
 from conformance.cases.earlier import sequel_of
 from conformance.cases.fitting.costs import cost
+from conformance.cases.precision import precision_class
 from conformance.diagnosis.examine import examine
 from conformance.engine.outcome import Outcome
 from conformance.engine.patience import Patience
 from conformance.engine.scheduler import BATCH_CASES, BATCH_ELEMENTS, weight
 from conformance.engine.session import Session
+from conformance.engine.strays import Strays
 from conformance.errors import InputError
 from conformance.executors.discovery import REFERENCE_PREFIX
 from conformance.executors.executor import START_SECONDS, Executor, Started
 from conformance.executors.gate import Gate
 from conformance.executors.process import WorkerLost
-from conformance.files.results import CaseResult
+from conformance.files.results import SETUP_CHECK, CaseResult
 from conformance.judging.invariance import check_invariance
 from conformance.judging.standard import Standard, checked_outputs
 from conformance.op import POISONS, Call, Finding, Outputs, Problem, Refuted, TooLarge, Verdict
@@ -37,6 +41,10 @@ CASE_TIMEOUT = 300.0
 _MOST_COST_TO_DIAGNOSE = 1 << 25
 
 _T = TypeVar("_T")
+
+
+class NoSetup(Unavailable):
+    """It is the whole backend that is missing, and not what one case needs."""
 
 
 class Runner:
@@ -57,6 +65,7 @@ class Runner:
         self.backend_facts: dict[str, dict[str, Any]] = {}
         self._patience = Patience()
         self._launched: defaultdict[object, set[str]] = defaultdict(set)
+        self._strays: dict[object, Strays] = {}
         self._recent: dict[str, tuple[int, list[Problem]]] = {}
 
     def run(self, task: Task, *, patient: bool = False) -> CaseResult:
@@ -68,6 +77,8 @@ class Runner:
             outcome = self.examine(task)
         if not patient:
             self._patience.note(task, outcome.status)
+        if outcome.problem is not None and outcome.status not in ("crashed", "timeout"):
+            self.pool.served[task.backend.spec] = task, self.seed
         result, launched = outcome.result(self.seed), self._launched[task.key[1:], task.case.op_name]
         result.kernels = [name for name in outcome.kernels if name not in launched or not outcome.passed]
         launched.update(outcome.kernels)
@@ -82,6 +93,8 @@ class Runner:
         """What `step` gives, or else why it could not. Never raises: the harness's own faults are outcomes too."""
         try:
             return step()
+        except NoSetup as reason:
+            return Outcome(task, "unavailable", Verdict(Measure(SETUP_CHECK, math.inf, str(reason))))
         except Unavailable as reason:
             return Outcome.undecided(task, "gated" if isinstance(reason, TooLarge) else "unavailable", str(reason))
         except Declined as declined:
@@ -113,7 +126,10 @@ class Runner:
         return Session(self._start(task.backend), key, self.case_timeout, traced)
 
     def _start(self, backend: BackendInfo) -> Started:
-        started = self.pool.start(backend.spec)
+        try:
+            started = self.pool.start(backend.spec)
+        except Unavailable as reason:
+            raise NoSetup(str(reason)) from None
         self.backend_facts[backend.name] = started.facts
         if backend.name not in self.descriptions:
             machine, description = self.pool.machine, started.description
@@ -135,7 +151,10 @@ class Runner:
         # Real tensors bring their own shapes, and a checkpoint its own method.
         if not (claimed := [each for each in problems if case.params.sampled or not method.refusal(each.params)]):
             raise Declined("unsupported", str(method.refusal(problems[0].params)))
-        standards = [Standard(method.numerics, case.tolerances, self._library_outputs(case, each)) for each in claimed]
+        standard = Standard(
+            method.numerics, case.tolerances, has_class=bool(precision_class(method.numerics, method.op))
+        )
+        standards = [replace(standard, library=self._library_outputs(case, each)) for each in claimed]
         if case.brief:  # half of such cases meet each poison
             claimed = [replace(problem, brief=list(POISONS)[zlib.crc32(case.id.encode()) % 2]) for problem in claimed]
         if case.params.call_sequence:
@@ -174,15 +193,31 @@ class Runner:
             check = partial(_verdict, task, problem, session, standard, not outcomes, explain)
             if isinstance(verdict := self.attempt(task, check), Outcome):
                 return replace(verdict, problem=problem)
-            outcomes.append(Outcome(task, "passed" if verdict.measure.passed else "failed", verdict, problem))
-            if not outcomes[-1].passed:
+            outcomes.append(Outcome.of(task, verdict, problem))
+            if outcomes[-1].status == "failed":
                 break
+        else:
+            if not task.case.params.call_sequence:
+                self.gate.pace.note(task, session.spent / len(outcomes))
+            if stray := self.attempt(task, partial(self._check_strays, task, problems[0], session)):
+                if stray.status != "failed":
+                    return replace(stray, problem=problems[0])
+                outcomes.append(replace(stray, problem=problems[0]))
         session.hook("after_case")
-        if outcomes[-1].passed and not task.case.params.call_sequence:
-            self.gate.pace.note(task, session.spent / len(outcomes))
         if session.overran:
             self.pool.stop(task.backend.spec, gently=False)
-        return replace(max(outcomes, key=lambda outcome: outcome.verdict.measure.share), kernels=session.kernels or ())
+        worst = max(outcomes, key=lambda outcome: (outcome.status == "failed", outcome.verdict.measure.share))
+        return replace(worst, kernels=session.kernels or ())
+
+    def _check_strays(self, task: Task, problem: Problem, session: Session) -> None:
+        def restart() -> None:
+            self.pool.stop(task.backend.spec, gently=False)
+            session.move_to(self._start(task.backend))
+
+        # A crash on a tensor that is not aligned is told from a stray read in a worker, but would end this process.
+        exact = self.pool.is_isolated and task.method is not None and "unaligned" in task.method.layouts
+        strays = self._strays.setdefault(task.key[1:], Strays(not self.pool.is_isolated, exact))
+        strays.check(task, problem, session, restart)
 
     def problems(self, case: Case) -> list[Problem]:
         if case.id not in self._recent:

@@ -30,6 +30,11 @@ class Session:
     def spent(self) -> float:
         return self._seconds - self._left
 
+    def move_to(self, started: Started) -> None:
+        """Go on in a new worker."""
+        self._started = started
+        self.hook("before_case")
+
     def hook(self, name: str) -> None:
         if name in self._started.hooks:
             self._request("hook", name)

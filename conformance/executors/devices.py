@@ -20,6 +20,11 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or bool(_OUT_OF_MEMORY.search(summary(error)))
 
 
+def is_unresizable(evidence: str) -> bool:
+    """Whether torch has refused to grow a tensor, since its memory is not torch's own."""
+    return "not resizable" in evidence
+
+
 def sticky_error(evidence: str) -> str | None:
     """The error that has ruined the device's context, if any. `evidence` is what the backend has just raised."""
     if match := _STICKY.search(evidence.partition('\n  File "')[0]):

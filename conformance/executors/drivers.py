@@ -32,7 +32,7 @@ _COMPARED_ELEMENTS = 1 << 26
 
 
 def sweep(host: Host, key: int, call: Call, values: Sweep) -> Reply:
-    arguments, bits, shape = host.placed(call, Arena(call.poison, host.device)), values.bits, values.shape
+    arguments, bits, shape = host.placed(call, host.arena(key, call.poison)), values.bits, values.shape
     size = shape[0] * shape[1]
     offsets = torch.arange(size, dtype=torch.int32, device=host.device).view(shape)
     x, starts, codes = torch.empty_like(offsets), list[int](), list[int]()
@@ -57,7 +57,7 @@ def sweep(host: Host, key: int, call: Call, values: Sweep) -> Reply:
 
 
 def tiled(host: Host, key: int, call: Call, tiling: Tiling) -> Reply:
-    arguments = host.placed(call, Arena(call.poison, host.device))
+    arguments = host.placed(call, host.arena(key, call.poison))
     with _memory(host.device) as free:
         if free < tiling.bytes * 1.25:
             raise TooLarge(f"needs over {tiling.bytes * 1.25 / GIB:.0f} GiB of memory; {free / GIB:.0f} are free")
@@ -89,7 +89,7 @@ def _odd_tiles(outputs: list[torch.Tensor], count: int, axes: tuple[int, ...]) -
 
 
 def burst(host: Host, key: int, call: Call, calls: Burst) -> Reply:
-    arena = Arena(call.poison, host.device)
+    arena = host.arena(key, call.poison)
     arguments = host.placed(call, arena)
     first, *others = (host.outputs(host.run(key, arguments)) for _ in range(calls.count))
     return Reply(first, tuple(arena.faults()), overran=arena.overran, copies=tuple(others))

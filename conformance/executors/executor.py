@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any, Protocol, Self
 
 from conformance.api import Unavailable
-from conformance.cases import BackendInfo
+from conformance.cases import BackendInfo, Declined
 from conformance.errors import InputError
 from conformance.executors.discovery import REFERENCE_PREFIX
 from conformance.executors.process import WorkerLost
@@ -54,8 +54,14 @@ class Executor:
     """Past `max_alive` workers, the one that was used longest ago is stopped.
 
     `rank` is its place among the executors of one machine, and chooses its GPU. `start_seconds` bounds a
-    backend's import and its `setup`.
+    backend's import, its `setup` and its `teardown`.
+
+    Attributes:
+        served: For each backend, what its caller says that the worker did last.
+        late_faults: How workers ended badly outside any request, each with that.
     """
+
+    is_isolated = True
 
     def __init__(
         self,
@@ -69,6 +75,9 @@ class Executor:
         self._failed_starts: Counter[str] = Counter()
         self._started: dict[str, Started] = {}
         self._refused: dict[str, Exception] = {}
+        self._has_run: set[str] = set()
+        self.served: dict[str, Any] = {}
+        self.late_faults: list[tuple[Any, Refuted | WorkerLost]] = []
 
     def __enter__(self) -> Self:
         return self
@@ -117,7 +126,7 @@ class Executor:
         if spec in self._refused:
             raise self._refused[spec].with_traceback(None)
         if spec in self._started and (self._started[spec].worker.busy or not self._started[spec].worker.alive):
-            self.stop(spec, gently=False)
+            self.stop(spec)
         if spec not in self._started:
             while len(self._started) >= self.max_alive:
                 self.stop(next(iter(self._started)))
@@ -143,9 +152,12 @@ class Executor:
             raise error from None
         except BaseException as error:
             worker.close()
-            if isinstance(error, Unavailable | Refuted | InputError):
+            if isinstance(error, Unavailable) and spec in self._has_run:
+                error = Declined("not_run", f"it has run cases, and now cannot be set up again: {error}")
+            if isinstance(error, Unavailable | Declined | Refuted | InputError):
                 self._refused[spec] = error
-            raise
+            raise error from None
+        self._has_run.add(spec)
         del self._failed_starts[spec]
         return started
 
@@ -155,11 +167,22 @@ class Executor:
 
     def stop(self, spec: str, *, gently: bool = True) -> None:
         """End a backend's worker; after its `teardown`, if `gently`."""
-        if (started := self._started.pop(spec, None)) is not None:
-            with contextlib.closing(started.worker), contextlib.suppress(Refuted, WorkerLost, RuntimeError):
-                if gently and started.worker.alive and not started.worker.busy:
-                    started.worker.request("hook", "teardown", timeout=_STOP_SECONDS)
+        started, served = self._started.pop(spec, None), self.served.pop(spec, None)
+        if started is None:
+            return
+        try:
+            if gently and not started.worker.busy:
+                started.worker.request("stop", timeout=self.start_seconds)
+        except (Refuted, WorkerLost) as fault:
+            self.late_faults += [(served, fault)] if served else []
+        finally:
+            started.worker.close()
 
-    def close(self) -> None:
+    def stop_all(self) -> None:
         for spec in list(self._started):
             self.stop(spec)
+
+    def close(self) -> None:
+        self.start_seconds = min(self.start_seconds, _STOP_SECONDS)
+        with contextlib.suppress(RuntimeError):
+            self.stop_all()

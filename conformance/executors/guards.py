@@ -4,8 +4,7 @@ import contextlib
 import ctypes
 import math
 import mmap
-import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,7 +33,7 @@ class _Guarded:
     start: int
     stop: int
     byte: int
-    view: "weakref.ref[torch.Tensor]"
+    view: torch.Tensor
     shape: tuple[int, ...]
     name: str = ""
     before: torch.Tensor | None = None
@@ -46,12 +45,17 @@ class Arena(TorchFunctionMode):
 
     Attributes:
         in_place: The inputs that the call may write.
+        padding: For an input, the bytes of zeros that follow it.
         overran: `faults` has found a write outside a tensor.
     """
 
-    def __init__(self, poison: str, device: torch.device, in_place: Sequence[str] = ()) -> None:
+    watches_writes = True
+
+    def __init__(
+        self, poison: str, device: torch.device, in_place: Sequence[str] = (), padding: Mapping[str, int] = {}
+    ) -> None:
         super().__init__()
-        self.poison, self.device, self.in_place, self.overran = poison, device, in_place, False
+        self.poison, self.device, self.in_place, self.padding, self.overran = poison, device, in_place, padding, False
         self._inputs: list[_Guarded] = []
         self._buffers: list[_Guarded] = []
         self._held = 0
@@ -60,14 +64,15 @@ class Arena(TorchFunctionMode):
         """An input on the device, laid out as asked, with poison around it and in its gaps."""
         source = to_torch(array) if isinstance(array, np.ndarray) else array
         if layout == "far" and source.ndim > 1 and source.numel() and name not in self.in_place:
-            tensor, guarded = self._far_apart(source.shape, source.dtype)
+            tensor, guarded = self._far_apart(source.shape, source.dtype, self.padding.get(name, 0))
         else:
             strides, offset = _layout(source.shape, source.itemsize, layout)
-            tensor, guarded = self._allocate(source.shape, strides, offset, source.dtype, self.device)
+            tensor, guarded = self._allocate(source.shape, strides, offset, source.dtype, self.device, name)
         as_integers(tensor).copy_(as_integers(source))
-        guarded.name, guarded.before = name, guarded.raw.clone()
-        guarded.written = as_integers(tensor) if name in self.in_place else None
-        self._inputs.append(guarded)
+        if self.watches_writes:
+            guarded.name, guarded.before = name, guarded.raw.clone()
+            guarded.written = as_integers(tensor) if name in self.in_place else None
+            self._inputs.append(guarded)
         return tensor
 
     def remember(self) -> None:
@@ -84,32 +89,48 @@ class Arena(TorchFunctionMode):
         return tensor
 
     def _allocate(
-        self, shape: Sequence[int], strides: Sequence[int], offset: int, dtype: torch.dtype, device: torch.device
+        self,
+        shape: Sequence[int],
+        strides: Sequence[int],
+        offset: int,
+        dtype: torch.dtype,
+        device: torch.device,
+        name: str = "",
     ) -> tuple[torch.Tensor, _Guarded]:
         size = dtype.itemsize
         span = (
             sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True)) + 1 if all(shape) else 0
         )
         band = -(-min(max(16 * size * max(strides, default=1), _LEAST_BAND), _MOST_BAND) // _ALIGNMENT) * _ALIGNMENT
-        start, stop = band + offset * size, band + (offset + span) * size
-        byte = self._byte(dtype)
+        byte, padding = self._byte(dtype), self.padding.get(name, 0)
         with torch._C.DisableTorchFunction():
-            raw = torch.full((-(-stop // 8) * 8 + band,), byte, dtype=torch.uint8, device=device)
+            raw, start = self._memory(name, span * size + padding, offset * size, band, size, device)
+            stop = start + span * size
+            raw.fill_(byte)
+            if padding:
+                raw[stop : stop + padding] = 0
             tensor = raw.view(dtype).as_strided(tuple(shape), tuple(strides), start // size)
-        return tensor, _Guarded(raw, start, stop, byte, weakref.ref(tensor), tuple(shape))
+        return tensor, _Guarded(raw, start, stop, byte, tensor, tuple(shape))
 
-    def _far_apart(self, shape: Sequence[int], dtype: torch.dtype) -> tuple[torch.Tensor, _Guarded]:
+    def _memory(
+        self, name: str, size: int, offset: int, band: int, itemsize: int, device: torch.device
+    ) -> tuple[torch.Tensor, int]:
+        """Bytes that hold `size` of an input, or of a buffer if it has no `name`; and where those start."""
+        return torch.empty(-(-(2 * band + offset + size) // 8) * 8, dtype=torch.uint8, device=device), band + offset
+
+    def _far_apart(self, shape: Sequence[int], dtype: torch.dtype, padding: int) -> tuple[torch.Tensor, _Guarded]:
         """Rows whose offsets reach 2^31 and 2^32. Only they and their bands are touched, and stand for its memory."""
         size, strides = dtype.itemsize, _layout(shape, dtype.itemsize, None)[0]
         stop = _LEAST_BAND + strides[0] * size
-        width = -(-(stop + _LEAST_BAND) // _ALIGNMENT) * _ALIGNMENT
+        width = -(-(stop + padding + _LEAST_BAND) // _ALIGNMENT) * _ALIGNMENT
         stride = -(-_FAR // max(shape[0] - 1, 2) // _ALIGNMENT) * _ALIGNMENT
         # cuBLAS refuses a stride that does not fit 32 bits, so on a device only the offsets pass that.
         strides[0] = max(stride if self.device.type == "cpu" else min(stride, _FAR // 2 - _ALIGNMENT), width)
         raw = _untouched((shape[0] - 1) * strides[0] * size + width, self.device)
         rows = raw.as_strided((shape[0], width), (strides[0] * size, 1)).fill_(self._byte(dtype))
+        rows[:, stop : stop + padding] = 0
         tensor = raw.view(dtype).as_strided(tuple(shape), tuple(strides), _LEAST_BAND // size)
-        return tensor, _Guarded(rows, _LEAST_BAND, stop, self._byte(dtype), weakref.ref(tensor), tuple(shape))
+        return tensor, _Guarded(rows, _LEAST_BAND, stop, self._byte(dtype), tensor, tuple(shape))
 
     def _byte(self, dtype: torch.dtype) -> int:
         return 0x80 if self.poison == "nan" and "fnuz" in str(dtype) else POISONS[self.poison]
@@ -152,8 +173,7 @@ class Arena(TorchFunctionMode):
                 self.overran |= not changed
                 yield f"changed its input {guarded.name}" if changed else f"wrote outside its input {guarded.name}"
         for guarded in self._buffers:
-            view = guarded.view()
-            if view is not None and view.numel() > math.prod(guarded.shape):
+            if guarded.view.numel() > math.prod(guarded.shape):
                 continue  # it was resized, which takes up the band by right
             if guarded.raw.is_cpu and _bands_hold(guarded):
                 continue

@@ -5,6 +5,7 @@ import functools
 import importlib
 import inspect
 import os
+import threading
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -15,21 +16,24 @@ from torch.utils.dlpack import from_dlpack
 from conformance.api import Backend, Unavailable
 from conformance.cases import BackendInfo
 from conformance.errors import InputError
-from conformance.executors import drivers, sequences
+from conformance.executors import drivers, fences, sequences
 from conformance.executors.copies import cut_back
 from conformance.executors.devices import is_out_of_memory
 from conformance.executors.discovery import find_backend
 from conformance.executors.guards import Arena, poisoned_malloc
 from conformance.executors.inspection import declarations, inspect_backend, named_arguments
 from conformance.executors.launches import launched_by
-from conformance.executors.tensors import array_dtype, to_numpy, to_torch, torch_dtype
+from conformance.executors.tensors import array_dtype, as_integers, to_numpy, to_torch, torch_dtype
+from conformance.executors.workspaces import EarlierResults
 from conformance.files.modules import explain_failure, frames, summary
 from conformance.formats import Array
-from conformance.op import Arguments, Burst, Call, Copies, OutOfMemory, Refuted, Reply, Sequel, Sweep, Tiling
+from conformance.op import Arguments, Burst, Call, Copies, Fence, OutOfMemory, Refuted, Reply, Sequel, Sweep, Tiling
 from conformance.ops import registry
 
 # Poisoning all that malloc gives out slows a large call, and a small one shows the same faults.
 _MOST_BYTES_FOR_MALLOC_POISON = 1 << 21
+_JOIN_SECONDS = 0.05
+_OVERWRITTEN = ("overwrites the result of an earlier call", "if that is its contract, declare returns_workspace=True")
 _signature = functools.lru_cache(maxsize=256)(named_arguments)
 
 
@@ -55,11 +59,12 @@ class Host:
     ) -> tuple[dict[str, Any], dict[str, str]]:
         """Set the backend up, with `env` set before it is imported. Gives its facts and its description."""
         os.environ.update(env or {})
+        self._threads = set(threading.enumerate())
         info = self.inspect(spec)
         os.environ.update(info.env)
         if threads and not info.env.keys() & {"OMP_NUM_THREADS", "MKL_NUM_THREADS"}:
             torch.set_num_threads(threads)
-        self.methods = list(declarations(self._class))
+        self.methods, self._earlier = list(declarations(self._class)), EarlierResults()
         self.device = torch.device("cpu" if self._class.arrays == "numpy" else info.device)
         self.backend = self.guarded("__init__", self._class)
         self.guarded("setup", self.backend.setup)
@@ -80,6 +85,12 @@ class Host:
     def hook(self, name: str) -> None:
         self.guarded(name, getattr(self.backend, name))
 
+    def stop(self) -> None:
+        """Tear the backend down, and give the threads that it has left a moment to end, or to end the process."""
+        self.hook("teardown")
+        for thread in set(threading.enumerate()) - self._threads:
+            thread.join(0 if thread.daemon else _JOIN_SECONDS)
+
     def call(self, key: int, call: Call) -> Reply:
         """Call a method on guarded copies of the arguments, and bring its outputs to the host."""
         if isinstance(call.driver, Tiling):
@@ -90,11 +101,13 @@ class Host:
             return sequences.follow(self, key, call, call.driver)
         if isinstance(call.driver, Burst):
             return drivers.burst(self, key, call, call.driver)
+        if isinstance(call.driver, Fence):
+            return fences.fenced(self, key, call, call.driver)
         if callable(call.driver):
             return call.driver(self, key, call)
 
         def step() -> Reply:
-            arena = Arena(call.poison, self.device, self.in_place(key))
+            arena = self.arena(key, call.poison)
             return self.watched(key, call, arena, drivers.at_full_size(self, call, arena))
 
         is_far = "far" in call.layouts.values() and self.device.type != "cpu"
@@ -103,21 +116,33 @@ class Host:
             return drivers.alone(self.device, step)
         return drivers.within_memory(step) if call.driver else step()
 
-    def watched(self, key: int, call: Call, arena: Arena, arguments: Arguments) -> Reply:
-        """A call on `arguments` that lie in the `arena`, from which it also allocates."""
-        run = self.prepared(key, arguments)
+    def arena(self, key: int, poison: str) -> Arena:
+        return Arena(poison, self.device, self.in_place(key), self.padding(key))
+
+    def within(self, arena: Arena, key: int, arguments: Arguments) -> tuple[Callable[[], Any], Any]:
+        """The prepared method and its result. Both steps allocate from the `arena`."""
         self.backend.conformance_allocate = lambda shape, dtype: self._own_kind(arena.empty(shape, torch_dtype(dtype)))
-        size = sum(value.nbytes for value in arguments.values() if torch.is_tensor(value))
-        heap = poisoned_malloc(call.poison) if size <= _MOST_BYTES_FOR_MALLOC_POISON else contextlib.nullcontext()
         try:
-            with heap, arena:
+            run = self.prepared(key, arguments, arena)
+            with arena:
                 result = self.guarded("", run)
             self.synchronize()
-            faults = tuple(arena.faults())
         finally:
             self.backend.conformance_allocate = None
+        return run, result
+
+    def watched(self, key: int, call: Call, arena: Arena, arguments: Arguments) -> Reply:
+        """A call on `arguments` that lie in the `arena`."""
+        size = sum(value.nbytes for value in arguments.values() if torch.is_tensor(value))
+        heap = poisoned_malloc(call.poison) if size <= _MOST_BYTES_FOR_MALLOC_POISON else contextlib.nullcontext()
+        with heap:
+            run, result = self.within(arena, key, arguments)
+        faults = tuple(arena.faults())
         results = cut_back(self._tensors(result), call.driver) if isinstance(call.driver, Copies) else [result]
         outputs, *copies = map(self.outputs, results)
+        if not (faults or call.driver or self.methods[key][1].returns_workspace):
+            other_call = functools.partial(self._run_on_zeros, key, arguments)
+            faults = _OVERWRITTEN if self._earlier.is_overwritten(self._tensors(result), other_call) else ()
         del result, results
         kernels = launched_by(lambda: self.guarded("", run)) if call.traced and not faults else ()
         return Reply(outputs, faults, overran=arena.overran, copies=tuple(copies), kernels=kernels)
@@ -126,7 +151,14 @@ class Host:
         """A plain call on tensors, whose outputs are left where they are."""
         result = self.guarded("", self.prepared(key, arguments))
         self.synchronize()
-        return self._tensors(result)
+        return [
+            tensor.clone() if self.methods[key][1].returns_workspace else tensor for tensor in self._tensors(result)
+        ]
+
+    def _run_on_zeros(self, key: int, arguments: Arguments) -> None:
+        """With the first argument zeroed, which every op takes."""
+        name = next(name for name, value in arguments.items() if torch.is_tensor(value))
+        self.run(key, {**arguments, name: torch.zeros_like(as_integers(arguments[name])).view(arguments[name].dtype)})
 
     def _tensors(self, result: Any) -> list[torch.Tensor]:
         items = (item if isinstance(item, torch.Tensor | np.ndarray) else self._output(item) for item in _items(result))
@@ -140,7 +172,7 @@ class Host:
             for name, value in call.arguments.items()
         }
 
-    def prepared(self, key: int, given: Arguments) -> Callable[[], Any]:
+    def prepared(self, key: int, given: Arguments, arena: Arena | None = None) -> Callable[[], Any]:
         """A method, bound to its arguments after its `prepare` step. It also gives those that it writes in place."""
         arguments = {name: self._own_kind(value) if torch.is_tensor(value) else value for name, value in given.items()}
         if (dtype := arguments.get("out_dtype")) is not None:
@@ -148,7 +180,8 @@ class Host:
             arguments["out_dtype"] = array_dtype(dtype) if self.backend.arrays == "numpy" else dtype
         written = [arguments[name] for name in self.in_place(key) if arguments.get(name) is not None]
         if prepare := self._prepare(key):
-            replaced = self.guarded("prepare", _bound(prepare, arguments))
+            with arena or contextlib.nullcontext():
+                replaced = self.guarded("prepare", _bound(prepare, arguments))
             if not isinstance(replaced, Mapping):
                 raise Refuted("contract", "prepare returns no dict of arguments", f"got {type(replaced).__name__}")
             arguments = {**arguments, **replaced}
@@ -168,6 +201,9 @@ class Host:
 
     def in_place(self, key: int) -> tuple[str, ...]:
         return registry.get_op(self.methods[key][1].op).signature.in_place
+
+    def padding(self, key: int) -> Mapping[str, int]:
+        return self.methods[key][1].padding or {}
 
     def synchronize(self) -> None:
         self.guarded("synchronize", self.backend.synchronize)

@@ -30,6 +30,8 @@ class Local:
 
 
 class InProcess(Executor):
+    is_isolated = False
+
     def __init__(self, threads: int | None = None) -> None:
         super().__init__(threads, max_alive=sys.maxsize)
 

@@ -1,7 +1,8 @@
 """Read a backend class's declarations, and refuse misspelt ones with the nearest valid name."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from conformance.api import API_VERSION, Backend, Declaration
@@ -11,23 +12,40 @@ from conformance.gating import requires, where
 from conformance.op import Op
 from conformance.ops import get_op
 
+_MOST_PADDING = 1 << 20
+
 
 def declarations(backend: type[Backend]) -> Iterator[tuple[str, Declaration]]:
     """Each method's name and declarations. An override keeps those of its base unless it has its own."""
     found: dict[str, tuple[Declaration, ...]] = {}
     for base in reversed(backend.__mro__):
         for name, member in vars(base).items():
-            declared = getattr(getattr(member, "__func__", member), "conformance_declarations", None)
-            if declared := declared or getattr(member, "conformance_declarations", None):
+            if declared := _declared(member):
                 found[name] = declared if isinstance(declared, tuple) else ()
     for name, declared in found.items():
         if callable(getattr(backend, name)):
             yield from ((name, declaration) for declaration in declared)
 
 
+def _declared(member: object) -> Any:
+    declared = getattr(getattr(member, "__func__", member), "conformance_declarations", None)
+    return declared or getattr(member, "conformance_declarations", None)
+
+
+def _lost_methods(backend: type[Backend]) -> Iterator[str]:
+    """Those that were marked, and would not be tested."""
+    for base in backend.__mro__:
+        for name, count in Counter(vars(base).get("conformance_marked", ())).items():
+            member, who = vars(base).get(name), f"{base.__name__}.{name}"
+            if count > 1 and _declared(member):
+                yield f"{who} is defined {count} times, and the last hides the others; give each its own name"
+            elif member is not None and not _declared(member):
+                yield f"{who} has lost its @implements; put that above other decorators, or give them functools.wraps"
+
+
 def inspect_backend(backend: type[Backend], spec: str) -> BackendInfo:
     """Raises `InputError` with all the mistakes."""
-    methods, mistakes = [], list(_attribute_mistakes(backend))
+    methods, mistakes = [], [*_attribute_mistakes(backend), *_lost_methods(backend)]
     for key, (name, declaration) in enumerate(declarations(backend)):
         try:
             methods.append(_method(backend, key, name, declaration))
@@ -82,6 +100,7 @@ def _method(backend: type[Backend], key: int, name: str, declaration: Declaratio
     accepts = attempt(_accepted, backend, op, name, declaration)
     claims = {claim: attempt(_claimed, op, claim, values) for claim, values in declaration.claims.items()}
     layouts = attempt(_layouts, declaration.layouts)
+    padding = attempt(_padding, op, declaration.padding or {})
     if declaration.requires is not None:
         attempt(requires.parse, str(declaration.requires))
     if declaration.where is not None:
@@ -94,7 +113,17 @@ def _method(backend: type[Backend], key: int, name: str, declaration: Declaratio
         if param.name not in claims and not asked_for and (known := param.known_to(backend.api)) is not None:
             claims[param.name] = known
     return Method(
-        key, name, op.name, claims, accepts, declaration.numerics, declaration.requires, declaration.where, layouts
+        key,
+        name,
+        op.name,
+        claims,
+        accepts,
+        declaration.numerics,
+        declaration.requires,
+        declaration.where,
+        layouts,
+        padding,
+        bool(declaration.returns_workspace),
     )
 
 
@@ -133,11 +162,24 @@ def _listed(values: Any) -> list[Any]:
 def _claimed(op: Op, name: str, values: Any) -> tuple[Any, ...]:
     claimable = {name: param for name, param in op.parameters.items() if param.claimable}
     if name not in claimable:
-        hint = suggest(name, [*claimable, "numerics", "requires", "where", "layouts", "prepare"])
+        hint = suggest(
+            name, [*claimable, "numerics", "requires", "where", "layouts", "prepare", "padding", "returns_workspace"]
+        )
         raise InputError(f"{op.name} has nothing to claim named {name!r}; {hint}")
     if not _listed(values):
         raise InputError(f"the claim {name} is an empty list")
     return tuple(claimable[name].parse(value) for value in _listed(values))
+
+
+def _padding(op: Op, padding: Any) -> tuple[tuple[str, int], ...]:
+    if not isinstance(padding, Mapping):
+        raise InputError(f'padding gives bytes for each argument, as in {{"{op.arguments[0]}": 512}}, not {padding!r}')
+    for name, size in padding.items():
+        if name not in (known := (*op.arguments, *op.optional)):
+            raise InputError(f"padding: {op.name} has no argument {name!r}; {suggest(name, known)}")
+        if not (isinstance(size, int) and 0 <= size <= _MOST_PADDING):
+            raise InputError(f"the padding of {name} must be from 0 to {_MOST_PADDING} bytes, not {size!r}")
+    return tuple(sorted(padding.items()))
 
 
 def _layouts(layouts: Any) -> tuple[str, ...]:

@@ -11,7 +11,6 @@ import torch
 from conformance.api import Backend
 from conformance.cases import Declined
 from conformance.executors.graphs import captured
-from conformance.executors.guards import Arena
 from conformance.executors.tensors import as_integers
 from conformance.op import Call, Refuted, Reply, Sequel
 
@@ -39,9 +38,9 @@ def follow(host: Host, key: int, call: Call, sequel: Sequel) -> Reply:
     fixed = host.prepared_from(key, call.arguments) if sequel.kind == "graph_replay" else ()
     other = {name: value for name, value in sequel.earlier.items() if isinstance(value, np.ndarray)}
     other = {name: value for name, value in other.items() if name not in fixed}
-    arena = Arena(call.poison, host.device, host.in_place(key))
+    arena = host.arena(key, call.poison)
     arguments = host.placed(replace(plain, arguments={**call.arguments, **other}), arena)
-    wanted = host.placed(plain, Arena(call.poison, host.device))
+    wanted = host.placed(plain, host.arena(key, call.poison))
 
     def refill() -> None:
         for name in other:

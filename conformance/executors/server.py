@@ -28,6 +28,8 @@ from conformance.executors.process import WorkerLost
 from conformance.op import Refuted
 from conformance.ops import all_ops
 
+_TRIM_SECONDS, _MOST_LOG_BYTES, _KEPT_LOG_BYTES = 0.05, 1 << 20, 1 << 15
+
 
 def serve(control: socket.socket) -> None:
     all_ops()
@@ -38,12 +40,17 @@ def serve(control: socket.socket) -> None:
     signal.signal(signal.SIGCHLD, lambda *_: None)
     signal.set_wakeup_fd(wakeup.fileno())
     statuses: dict[int, int] = {}
+    logs: dict[int, int] = {}
     try:
         while True:
-            ready = select.select([control, wake], [], [])[0]
+            ready = select.select([control, wake], [], [], _TRIM_SECONDS)[0]
+            for log in logs.values():
+                _trim(log)
             if wake in ready:
                 wake.recv(4096)
                 _report_exits(statuses)
+                for pid in logs.keys() - statuses.keys():
+                    os.close(logs.pop(pid))
             if control in ready:
                 message, descriptors, _, _ = socket.recv_fds(control, 1, 3)
                 if not message:
@@ -51,14 +58,21 @@ def serve(control: socket.socket) -> None:
                 connection, status, log = descriptors
                 if (pid := os.fork()) == 0:
                     inherited = [control.detach(), wake.detach(), wakeup.detach(), status, *statuses.values()]
-                    _become_worker(connection, log, inherited)
-                statuses[pid] = status
+                    _become_worker(connection, log, [*inherited, *logs.values()])
+                statuses[pid], logs[pid] = status, log
                 _send(status, pid)
                 os.close(connection)
-                os.close(log)
     finally:
         for pid in statuses:
             _kill_group(pid)
+
+
+def _trim(log: int) -> None:
+    """Keep only the end of a long output, so that a kernel which hangs and prints fills no disk."""
+    if (size := os.fstat(log).st_size) > _MOST_LOG_BYTES:
+        end = os.pread(log, _KEPT_LOG_BYTES, size - _KEPT_LOG_BYTES)
+        os.ftruncate(log, 0)
+        os.write(log, end)
 
 
 def _send(descriptor: int, number: int) -> None:

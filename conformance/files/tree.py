@@ -3,6 +3,7 @@
 It is built from the parser's events, so that the limits hold before anything is expanded and no tag runs code.
 """
 
+import itertools
 import json
 import re
 from collections.abc import Iterator
@@ -23,6 +24,7 @@ _WORDS = {
 _WHOLE = re.compile(r"[-+]?\d[\d_]{0,40}", re.ASCII)
 _HEXADECIMAL = re.compile(r"0x[0-9a-f]{1,32}")
 _REAL = re.compile(r"[-+]?(\d{1,40}(\.\d{0,40})?|\.\d{1,40})(e[-+]?\d{1,4})?", re.ASCII)
+_THOUSANDS = re.compile(r"-?\d{1,3},\d{3}", re.ASCII)
 _PLAIN_TAGS = {None, "!", *(f"tag:yaml.org,2002:{name}" for name in ("int", "float", "bool", "null", "seq", "map"))}
 _TEXT_TAG = "tag:yaml.org,2002:str"
 _CONTROL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ufffe\uffff]")
@@ -129,6 +131,18 @@ def _scalar(text: str) -> Any:
     return spelt
 
 
+def _split_numbers(events: list[Any]) -> Iterator[tuple[int, str]]:
+    """`4,096` is two values. It is taken for a slip if it has a leading zero, or other commas have spaces."""
+    pairs = list(itertools.pairwise(events))
+    is_spaced = any(second.start_mark.index - first.end_mark.index > 1 for first, second in pairs)
+    for first, second in pairs:
+        text = f"{getattr(first, 'value', '')},{getattr(second, 'value', '')}"
+        is_joined = second.start_mark.index - first.end_mark.index == 1 and _THOUSANDS.fullmatch(text)
+        if is_joined and not (first.style or second.style) and (is_spaced or second.value.startswith("0")):
+            advice = f"write {text.replace(',', '')} for one, or {text.replace(',', ', ')} for two"
+            yield second.start_mark.line + 1, f"{text} may be one number or two; {advice}"
+
+
 class _Builder:
     def __init__(self, events: Iterator[Any]) -> None:
         self.events = events
@@ -177,8 +191,11 @@ class _Builder:
             raise Unreadable((line, f"with its aliases expanded it is over the limit of {MOST_VALUES:,} values"))
 
     def nodes(self, depth: int) -> Iterator[Node]:
+        events = []
         while not isinstance(event := next(self.events), yaml.CollectionEndEvent):
+            events.append(event)
             yield self.node(event, depth)
+        self.mistakes += _split_numbers(events)
 
     def items(self, depth: int) -> dict[Any, tuple[int, Node]]:
         return {index: (item.line, item) for index, item in enumerate(self.nodes(depth))}

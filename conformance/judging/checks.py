@@ -8,6 +8,7 @@ import numpy as np
 from conformance.bounds import Measure
 from conformance.judging.repeats import INTERMITTENT, VARYING, explain_difference, other_poison
 from conformance.judging.standard import Judgement, Standard, checked_outputs, identical
+from conformance.judging.vacuity import check_vacuity
 from conformance.op import Burst, Call, Caller, Finding, Outputs, Problem, Refuted, Relation, Reply, Verdict
 
 # Relations and the second poison cost further calls, so they are kept to problems up to this size.
@@ -54,6 +55,7 @@ class _Examination:
         failure = self.check_repeats(first, outputs, problem.params.repeat or int(small))
         if failure is None and small and relations:
             failure = self.check_relations(first, outputs)
+        failure = failure or check_vacuity(judgement, outputs, self.standard)
         return failure or Verdict(judgement.worst, details={"behaviour": op.behaviour(problem, outputs)})
 
     def check_repeats(self, first: Call, outputs: Outputs, count: int) -> Verdict | None:

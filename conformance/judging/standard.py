@@ -41,12 +41,14 @@ class Standard:
         tolerances: A suite's own `atol`, `rtol` or `nmse`, on top of the derived limits.
         library: The outputs of the library that the case names as its reference.
         statistical: Errors are also judged together, and not only one by one.
+        has_class: Some precision class admits the numerics.
     """
 
     numerics: Numerics
     tolerances: Mapping[str, float] = field(default_factory=dict)
     library: Outputs | None = None
     statistical: bool = True
+    has_class: bool = True
 
     def judge(self, problem: Problem, outputs: Outputs) -> Judgement:
         """The first reading of the problem that passes, or else the first."""

@@ -9,6 +9,7 @@ from .calls import (
     Call,
     Caller,
     Copies,
+    Fence,
     OutOfMemory,
     Output,
     Outputs,

@@ -71,6 +71,10 @@ class Op(Generic[S]):
         each = [expected] if isinstance(expected, Expected) else expected
         return list(zip(each, map(load, outputs), strict=True))
 
+    def distance(self, problem: Problem[S], outputs: Outputs, comparisons: Sequence[Comparison]) -> float:
+        """How far the outputs are from the right answer as a whole, relative to its size. Zeros are at 1."""
+        return max(expected.distance(got) for expected, got in comparisons)
+
     def readings(self, problem: Problem[S], numerics: Numerics) -> Sequence[Problem[S]]:
         """The problems that a kernel under `numerics` may solve; passing one of them is enough."""
         if not numerics.flush_subnormals:

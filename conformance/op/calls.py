@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, Literal, TypeAlias
 
 from conformance.api import Unavailable
 from conformance.formats import Array
@@ -96,6 +96,27 @@ class Burst:
 
 
 @dataclass(frozen=True)
+class Fence:
+    """The call's tensors have unmapped pages at one `side`. The reply has no outputs.
+
+    Attributes:
+        exact: No byte lies between a tensor and those pages, so it is aligned only to its element.
+        soft: The pages are mapped by an access, which the reply reports. Otherwise that is a crash.
+        only: The one argument, or `BUFFER`, whose pages are unmapped.
+    """
+
+    BUFFER: ClassVar[str] = "a buffer that it allocates"
+
+    side: Literal["start", "end"]
+    exact: bool = False
+    soft: bool = False
+    only: str | None = None
+
+    def fault(self, name: str) -> str:
+        return f"reads {'past the end' if self.side == 'end' else 'before the start'} of {name}"
+
+
+@dataclass(frozen=True)
 class Call:
     """One call of a method.
 
@@ -111,7 +132,7 @@ class Call:
     arguments: Arguments
     poison: str = "nan"
     layouts: Mapping[str, str] = field(default_factory=dict)
-    driver: "Tiling | Sweep | Copies | Sequel | Burst | Callable[[Any, int, Call], Reply] | None" = None
+    driver: "Tiling | Sweep | Copies | Sequel | Burst | Fence | Callable[[Any, int, Call], Reply] | None" = None
     traced: bool = False
 
 

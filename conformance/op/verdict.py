@@ -43,6 +43,7 @@ class Verdict:
         details: Further fields of the case's result, such as `behaviour` or `error_map`.
         call: After a failure of the limits, the call that failed them, whose results are `outputs`.
         comparisons: What each of that call's outputs may hold, beside what it does hold.
+        inconclusive: It is no pass, and shows no fault either.
     """
 
     measure: Measure
@@ -51,6 +52,7 @@ class Verdict:
     call: Call | None = None
     outputs: Outputs = ()
     comparisons: Sequence[tuple[Expected, Array]] = ()
+    inconclusive: bool = False
 
     @classmethod
     def refuted(cls, check: str, cause: str, evidence: str) -> "Verdict":

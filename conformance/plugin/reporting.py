@@ -1,6 +1,9 @@
 """The reporting process: gathers results, keeps the results file, prints the summary and sets the exit status."""
 
+import contextlib
+import copy
 import json
+import os
 import signal
 import sys
 import threading
@@ -12,14 +15,16 @@ from typing import Any
 import pytest
 
 from conformance.cases.shipped import SUFFIXES, edition
+from conformance.engine.selection import digest
 from conformance.errors import InputError
 from conformance.executors.discovery import default_backends
 from conformance.files.known_failures.files import Entry, read_known_failures
-from conformance.files.results import FAILING, Brief, CaseResult, Results, is_required_skip, objections
+from conformance.files.results import FAILING, SKIPPED, Brief, CaseResult, Key, Results, is_required_skip, objections
 from conformance.files.results.files import check_writable
-from conformance.files.results.journal import Journal, read_to_resume
-from conformance.plugin.messages import Briefing, Earlier, Plan
-from conformance.plugin.outcomes import one_for_each_cause, progress_words
+from conformance.files.results.journal import Journal, read_to_resume, sole_writer
+from conformance.plugin.earlier import KNOWN_DIGEST, finished_cases, other_options, other_plan
+from conformance.plugin.messages import Briefing, Plan
+from conformance.plugin.outcomes import one_for_each_cause, progress_words, set_outcome
 from conformance.reports.coverage import Coverage
 
 _MOST_NOTES = 20
@@ -42,22 +47,31 @@ class Reporter:
         self._session: pytest.Session | None = None
         self._runs_nothing = any(self.option(name, False) for name in ("collectonly", "setuponly", "setupplan", "help"))
         self._path = Path(self.option("results")).expanduser() if self.option("results") is not None else None
-        if self._path and not self._runs_nothing:
+        self._reports: dict[Key, pytest.TestReport] = {}
+        self.briefing = Briefing(default_backends=default_backends(), known_failures=self._known_failures())
+        if not self._runs_nothing:
+            self._claim_files()
+        self._earlier = self._earlier_run()
+        finished = finished_cases(self._earlier) if self._earlier and self.option("resume") else []
+        self._cases: dict[Key, Brief] = {}
+        self._taken_over: list[Brief] = []
+        self._coverage, self._is_mixed = Coverage(), False
+        self._journal = Journal(self._path, finished) if self._path and not self._runs_nothing else None
+        self.briefing.finished = [case.key for case in finished]
+
+    def _claim_files(self) -> None:
+        """Refuse now what could not be written at the end."""
+        if junit := self.option("xmlpath", None):
+            path = Path(os.path.expandvars(junit)).expanduser()
+            if not (path.is_char_device() or path.is_fifo()):
+                check_writable(path)
+        if self._path:
             if self._path.suffix.lower() in (*SUFFIXES, ".py"):
                 raise InputError(f"--results writes JSON, and would replace {self._path}; name a .json file")
             check_writable(self._path)
-        earlier = self._earlier_run() if self.option("resume") else None
-        finished = [case for case in earlier.cases if case.status not in ("error", "not_run")] if earlier else []
-        self._cases = [Brief.of(case) for case in finished]
-        self._resumed = len(finished)
-        self._coverage = Coverage(finished)
-        self._journal = Journal(self._path, finished) if self._path and not self._runs_nothing else None
-        self.briefing = Briefing(default_backends=default_backends(), known_failures=self._known_failures())
-        if earlier:
-            self._head.backends = earlier.backends
-            digest = earlier.environment.get("selection", {}).get("digest")
-            keys = [case.key for case in finished]
-            self.briefing.earlier = Earlier(finished=keys, digest=digest, backends=earlier.backends)
+            lock = contextlib.ExitStack()
+            lock.enter_context(sole_writer(self._path))
+            self.config.add_cleanup(lock.close)
 
     def _known_failures(self) -> list[Entry]:
         entries, mistakes = [], []
@@ -71,22 +85,45 @@ class Reporter:
         return entries
 
     def _earlier_run(self) -> Results | None:
-        if self._path is None:
+        if self._path is None and self.option("resume"):
             raise InputError("--resume needs --results FILE, the file of the run that it is to finish")
-        if not self._path.exists():
-            return None
-        earlier, options = read_to_resume(self._path), self._options()
-        for name in ("seed", "profile", "shard"):
-            then, now = earlier.environment.get(name), options.get(name)
-            if then != now:
-                raise InputError(f"--resume: {self._path} was run with {_flag(name, then)}, not {_flag(name, now)}")
-        return earlier
+        if self._path and self._path.exists() and self.option("resume"):
+            earlier = read_to_resume(self._path)
+            for difference in other_options(earlier, self._options()):
+                raise InputError(f"--resume: {self._path} {difference}")
+            return earlier
+        with contextlib.suppress(InputError):  # what holds no results is replaced, as in any run
+            return read_to_resume(self._path) if self._path and self.option("lf", False) else None
+        return None
+
+    def _take_over(self, earlier: Results, plan: Plan) -> None:
+        """`--resume` joins only like with like. `--lf` keeps what it does not rerun, and says if that is unlike."""
+        head, rerun = self._head, set(plan.keys)
+        if self.option("resume"):
+            kept = finished_cases(earlier)
+            self.refuse(*(f"--resume: {self._path} {each}; leave out --resume" for each in other_plan(earlier, plan)))
+            head.environment["date"] = earlier.environment.get("date")
+        elif kept := [case for case in earlier.cases if case.key not in rerun]:
+            unlike = [*other_options(earlier, self._options()), *other_plan(earlier, plan)]
+            self._notes |= dict.fromkeys(f"--lf: {self._path} {each}; so it is now incomplete" for each in unlike[:1])
+            self._is_mixed = bool(unlike) or not earlier.complete
+            self._write(lambda journal: journal.keep(kept))
+            head.environment["filters"].pop("lf")
+        for name, described in earlier.backends.items() if kept else ():
+            head.backends[name] = described | head.backends.get(name, {})
+        self._taken_over = list(map(Brief.of, kept))
+        for case in kept:
+            self._coverage.add(case)
 
     def _options(self) -> dict[str, Any]:
         """What the results record of the command line."""
         filters = {name: self.option(name, None) for name in ("op", "keyword", "deselect", "lf")}
         options = {name: self.option(name) for name in ("profile", "seed", "require", "known_failures")}
         options["filters"] = {name: value for name, value in filters.items() if value}
+        entries = [
+            (list(e.cases), e.model_dump(exclude={"place", "cases", "reason"})) for e in self.briefing.known_failures
+        ]
+        options[KNOWN_DIGEST] = digest([(json.dumps(entries), str(self.option("no_known_failures")), "")])
         if shard := self.option("shard"):
             options["shard"] = {"index": shard[0], "count": shard[1]}
         return options
@@ -103,11 +140,16 @@ class Reporter:
         head = self._head
         if self._plan is None:
             self._plan = plan
-            head.backends = {name: head.backends.get(name, {}) | claims for name, claims in plan.backends.items()}
+            head.backends = dict(plan.backends)
             head.environment = plan.environment | self._options()
             selection = {"total": plan.total, "digest": plan.digest, "ops": plan.by_op}
             head.environment |= {"edition": edition(), "selection": selection}
             head.environment["asked_backends"] = list(plan.backends) if self.option("backend") else []
+            if self._earlier and not self._runs_nothing:
+                self._take_over(self._earlier, plan)
+            if self.mistakes:
+                self._plan = None
+                return
             self._end_gracefully_on_sigterm()
         if plan.machine:
             head.environment.setdefault("machines", {}).setdefault(plan.machine, plan.environment)
@@ -143,12 +185,30 @@ class Reporter:
                 owner.shouldstop = reason
 
     @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self) -> bool | None:
+        return True if self.mistakes else None
+
+    def _report_again(self, line: str) -> None:
+        """A case whose worker has since died is reported a second time, and no longer counted as it was."""
+        result = CaseResult.model_validate(json.loads(line))
+        first, terminal = self._reports[result.key], self.config.pluginmanager.get_plugin("terminalreporter")
+        for reports in getattr(terminal, "stats", {}).values():
+            reports[:] = [report for report in reports if report is not first]
+        again = copy.copy(first)
+        vars(again).pop("wasxfail", None)
+        vars(again)["conformance"] = line
+        set_outcome(again, result, self.option("require"))
+        self.config.hook.pytest_runtest_logreport(report=again)
+
+    @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         # pytest keeps every report until the run ends
-        for line in filter(None, vars(report).pop("conformance", "").split("\n")):
+        for line in vars(report).pop("conformance_late", "").splitlines():
+            self._report_again(line)
+        for line in vars(report).pop("conformance", "").splitlines():
             result = CaseResult.model_validate(json.loads(line))
             self._write(partial(Journal.add, key=result.key, line=line.encode()))
-            self._cases.append(Brief.of(result))
+            self._cases[result.key], self._reports[result.key] = Brief.of(result), report
             self._coverage.add(result)
             known = self._head.backends.setdefault(result.backend, {})
             if (described := vars(report).pop("conformance_backend", None)) and "description" not in known:
@@ -162,9 +222,14 @@ class Reporter:
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         if self._plan is not None and not self._runs_nothing:
             plan = self._plan
-            missing = plan.planned - sum(not case.explored for case in self._cases[self._resumed :])
-            self._head.complete = missing <= 0 and not self.mistakes and exitstatus != pytest.ExitCode.USAGE_ERROR
+            missing = plan.planned - sum(not case.explored for case in self._cases.values())
+            self._head.complete = (
+                missing <= 0 and not (self.mistakes or self._is_mixed) and exitstatus != pytest.ExitCode.USAGE_ERROR
+            )
             self._write(lambda journal: journal.finish(self._head))
+            if self._taken_over and self.option("resume") and all(c.status in SKIPPED for c in self._cases.values()):
+                date = self._head.environment["date"]
+                self._notes[f"--resume: nothing ran; all these results are from {self._path}, of {date}"] = None
             self._objections = [] if self.mistakes else list(self._judge(plan, missing))
             if exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED and plan.total and not self.option("lf", False):
                 session.exitstatus = pytest.ExitCode.OK  # an empty shard, or nothing was left to resume
@@ -173,17 +238,21 @@ class Reporter:
         if self.mistakes:
             session.exitstatus = pytest.ExitCode.USAGE_ERROR
 
+    @property
+    def _all_cases(self) -> list[Brief]:
+        return [*self._taken_over, *self._cases.values()]
+
     def _judge(self, plan: Plan, missing: int) -> Iterator[str]:
         """Why the run is not green, beyond the failures that pytest has seen."""
-        required, earlier = self.option("require"), self._cases[: self._resumed]
+        required, earlier = self.option("require"), self._taken_over
         if failed := [case for case in earlier if case.status in FAILING or is_required_skip(case, required)]:
             first = f"{failed[0].id}[{failed[0].backend}]"
             yield f"{len(failed)} cases had failed before the run was resumed, such as {first}; see {self._path}"
         if missing > 0:
             advice = "; add --resume to finish it" if self._journal else ""
-            yield f"the run is incomplete: {missing} of {plan.planned + self._resumed} cases did not finish{advice}"
+            yield f"the run is incomplete: {missing} of {plan.planned + len(earlier)} cases did not finish{advice}"
         elif not (self.option("shard") or self.option("lf", False)) and (plan.total or self.option("backend")):
-            yield from objections(self._cases, self._head.environment["asked_backends"], required)
+            yield from objections(self._all_cases, self._head.environment["asked_backends"], required)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> Generator[None, None, None]:
@@ -194,12 +263,12 @@ class Reporter:
         yield
         if failed:
             terminalreporter.stats["failed"] = failed
-        if self._cases and self._plan is not None and not self._runs_nothing:
+        if self._all_cases and self._plan is not None and not self._runs_nothing:
             from conformance.reports.terminal import summary
 
             terminalreporter.section(f"conformance: profile {self.option('profile')}, seed {self.option('seed')}")
             terminalreporter.write(
-                summary(self._cases, self._head.backends, self._coverage, colour=terminalreporter.hasmarkup)
+                summary(self._all_cases, self._head.backends, self._coverage, colour=terminalreporter.hasmarkup)
             )
         notes = list(self._notes)
         if len(notes) > _MOST_NOTES and self.config.get_verbosity() < 1:
@@ -213,9 +282,3 @@ class Reporter:
         """Mistakes come last and on stderr, as pytest's own usage errors do, even with `--no-summary`."""
         for mistake in self.mistakes:
             print(f"ERROR: {mistake}", file=sys.stderr)
-
-
-def _flag(name: str, value: Any) -> str:
-    if value is None:
-        return f"no --{name}"
-    return f"--{name} " + ("/".join(map(str, value.values())) if isinstance(value, dict) else str(value))

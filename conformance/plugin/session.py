@@ -17,7 +17,7 @@ from conformance.cases import PROFILES, BackendInfo, Case, Task, each_once, fitt
 from conformance.cases.fitting import Fit
 from conformance.cases.shipped import built_in_entries, is_shipped, read_suites, shipped_files
 from conformance.cases.suites import add_case, read_suite
-from conformance.engine import Runner, describe_backend, describe_environment
+from conformance.engine import Runner, describe_backend, describe_environment, late_results
 from conformance.engine.scheduler import BATCH_CASES, Scheduler, in_batches
 from conformance.engine.selection import digest, shard_of
 from conformance.errors import InputError
@@ -56,7 +56,7 @@ class Run:
         self._fits: list[Fit] = []
         self.taken: set[Key] = set()
         self._described: set[str] = set()
-        self._runs_plainly = False
+        self._runs_plainly = self._stops_workers = False
         registry.load(*map(self._from_users_folder, config.getoption("extend")))
         try:
             self._ops = {get_op(name.lower()).name for name in config.getoption("op")}
@@ -150,19 +150,17 @@ class Run:
         if not self._files:
             return
         ours = [item for item in items if isinstance(item, TaskItem)]
-        plan, shard, earlier = self._plan, self.config.getoption("shard"), self.briefing.earlier
+        plan, shard = self._plan, self.config.getoption("shard")
         plan.backends = {backend.name: describe_backend(backend) for backend in self.backends}
         plan.total, plan.digest = len(ours), digest(item.task.key for item in ours)
         plan.by_op = dict(Counter(item.task.case.op_name for item in ours))
         plan.notes = self._known_failure_notes()
         if not (ours or plan.mistakes):
             plan.notes.append(f"--profile, --op and -k leave none of the suites' {len(self._cases)} cases")
-        if earlier and not plan.mistakes:
-            plan.mistakes += earlier.differences(plan, self.config.getoption("results"))
         if plan.mistakes:
             items.clear()
             return
-        finished = set(earlier.finished if earlier else ())
+        finished = set(self.briefing.finished)
         self.taken |= finished
         if seconds := self.config.getoption("explore"):
             ours += explore_items(ours, seconds, self.briefing.neighbours * (shard[1] if shard else 1))
@@ -205,6 +203,7 @@ class Run:
         plan.units, plan.limited = list(scheduler.units), dict(scheduler.limited)
         ours = [item for item in session.items if isinstance(item, TaskItem)]
         plan.planned = sum(not isinstance(item, ExploreItem) for item in ours)
+        plan.keys = [item.task.key for item in ours] if self.config.getoption("lf", False) else []
         if not (plan.mistakes or self.config.getoption("collectonly")):
             plan.environment = describe_environment(self.pool.machine)
         self._announce(plan)
@@ -212,12 +211,12 @@ class Run:
         self._runs_plainly = len(ours) == len(session.items) and not is_marked and phases_are_idle(self.config)
 
     def run(self, task: Task) -> CaseResult:
-        listed = self.known_failures.listing(*task.key)
-        result = self.runner.run(task, patient=bool(listed))
-        if listed:
-            facts = self.runner.backend_facts.get(task.backend.name, {})
-            holds = partial(self.runner.gate.holds, backend_facts=facts)
-            result = self.known_failures.apply(result, holds, fitted=task.case.fitted)
+        is_listed = bool(self.known_failures.listing(*task.key))
+        return self._as_listed(self.runner.run(task, patient=is_listed), fitted=task.case.fitted)
+
+    def _as_listed(self, result: CaseResult, *, fitted: bool = False) -> CaseResult:
+        holds = partial(self.runner.gate.holds, backend_facts=self.runner.backend_facts.get(result.backend, {}))
+        result = self.known_failures.apply(result, holds, fitted=fitted)
         result.machine = self.briefing.machine
         return result
 
@@ -226,12 +225,11 @@ class Run:
         """`--forked` gives each case a fresh worker. This process runs no backend, so it is not forked itself."""
         if not isinstance(item, TaskItem):
             return None
+        self._stops_workers = self.config.getoption("forked", False) or not isinstance(nextitem, TaskItem)
         if self._runs_plainly:
             run_plainly(item, lambda report: self._complete(item, report))
         else:
             self.config.pluginmanager.get_plugin("runner").pytest_runtest_protocol(item, nextitem)  # type: ignore[union-attr]
-        if self.config.getoption("forked", False):
-            self.pool.stop(item.task.backend.spec)
         return True
 
     @pytest.hookimpl(wrapper=True)
@@ -242,12 +240,22 @@ class Run:
         return report
 
     def _complete(self, item: TaskItem, report: pytest.TestReport) -> None:
-        results, item.results = item.results, ()
-        for result in results[-1:]:
-            vars(report)["conformance"] = "\n".join(dump_case(each).decode() for each in results)
+        if report.when != "call":
+            return
+        results, item.results = {result.key: result for result in item.results}, ()
+        has_failed, backend = any(result.status == "failed" for result in results.values()), item.task.backend.name
+        printed = self.pool.output(item.task.backend.spec) if has_failed else ""
+        if self._stops_workers:
+            self.pool.stop_all()
+        late = {result.key: self._as_listed(result) for result in late_results(self.pool)}
+        results |= {key: late.pop(key) for key in results.keys() & late.keys()}
+        for name, each in (("conformance", results), ("conformance_late", late)):
+            if each:
+                vars(report)[name] = "\n".join(dump_case(result).decode() for result in each.values())
+        for result in list(results.values())[-1:]:
             set_outcome(report, result, self.config.getoption("require"))
-            if result.status == "failed" and (printed := self.pool.output(item.task.backend.spec)):
+            if printed:
                 report.sections.append(("Captured stdout and stderr of the backend", printed))
-            if result.backend not in self._described and result.backend in self.runner.descriptions:
-                self._described.add(result.backend)
-                vars(report)["conformance_backend"] = self.runner.descriptions[result.backend]
+            if backend not in self._described and backend in self.runner.descriptions:
+                self._described.add(backend)
+                vars(report)["conformance_backend"] = self.runner.descriptions[backend]

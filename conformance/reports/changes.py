@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from conformance.files.results import BACKEND_FAULTS, FAILING, CaseResult, Results
+from conformance.files.results.symptoms import is_alike
 from conformance.reports.markup import code, counted, markdown, markdown_table, one_line, percent
 from conformance.reports.records import methods, pairs
 
@@ -13,6 +14,7 @@ CREEP_SHARE, CREEP_GROWTH = 0.5, 1.25
 
 TITLES = {
     "regression": "Regressions",
+    "other": "Failing in a new way",
     "dropped": "Dropped claims",
     "lost": "Passed before, and did not run now",
     "listed": "New known failures",
@@ -20,7 +22,7 @@ TITLES = {
     "fix": "Fixes",
     "new": "Newly passing",
 }
-_FAILS = ("regression", "dropped", "lost")
+_FAILS = ("regression", "other", "dropped", "lost")
 _WRONG = (*BACKEND_FAULTS, "known_failure")
 _WORST_FIRST = (*FAILING, "known_failure", "passed", "unavailable", "gated", "unsupported")
 _MOST_ROWS, _MOST_CHARACTERS = 20, 160
@@ -50,7 +52,7 @@ class Changes:
     cut_short: bool = False
 
     def regressed(self, *, allow_dropped: bool = False) -> bool:
-        return self.cut_short or any(self.cases.get(kind) for kind in _FAILS[: 1 if allow_dropped else None])
+        return self.cut_short or any(self.cases.get(kind) for kind in _FAILS[: 2 if allow_dropped else None])
 
 
 def compare(old: Sequence[Results], new: Sequence[Results]) -> Changes:
@@ -98,6 +100,8 @@ def _kind(change: Change) -> str | None:
     was, now = old.status if old else None, new.status if new else None
     if now == "unexpected_pass":
         return "fix" if was in _WRONG else None
+    if old and new and old.symptom and new.symptom and not is_alike(old.symptom, new.symptom):
+        return "other"
     if now in FAILING:
         return None if was in BACKEND_FAULTS or was == now else "regression"
     if now == "known_failure":
@@ -132,7 +136,7 @@ def _declarations(old: Results, new: Results) -> Iterator[str]:
 def to_markdown(changes: Changes) -> str:
     """Cases with one cause share a row, and rows are capped, so that it fits in a comment."""
     kinds = [kind for kind in TITLES if changes.cases.get(kind)]
-    regressions = len(changes.cases.get("regression", ()))
+    regressions = sum(len(changes.cases.get(kind, ())) for kind in _FAILS[:2])
     parts = [f"## Conformance: {counted(regressions, 'regression') if regressions else _headline(changes)}"]
     parts += [f"> {markdown(warning)}" for warning in changes.warnings]
     for kind in kinds:

@@ -11,6 +11,8 @@ from conformance.reports.records import items, table
 
 # What all shards of one run agree on.
 _SHARED = ("profile", "seed", "edition", "selection", "filters")
+# The releases that a verdict hangs on.
+_DECIDING = ("quant-conformance", "torch", "numpy", "gguf")
 _MOST_NAMED = 10
 
 
@@ -84,6 +86,10 @@ def _differences(files: Mapping[str, Results]) -> Iterator[str]:
                 what = "they select different cases" if key == "selection" else f"{key} is {ours} and {theirs}"
                 yield f"{first_name} and {name} clash: {what}"
                 break
+        ours, theirs = (table(each.environment.get("versions")) for each in (first, run))
+        for package in _DECIDING:
+            if ours.get(package) != theirs.get(package):
+                yield f"{first_name} and {name} clash: {package} is {ours.get(package)} and {theirs.get(package)}"
 
 
 def _joined_cases(files: Mapping[str, Results]) -> tuple[list[CaseResult], list[str]]:

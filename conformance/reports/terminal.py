@@ -14,6 +14,7 @@ from rich.text import Text
 from conformance.files.results import FAILING, SKIPPED, STATUSES, Brief, CaseResult
 from conformance.reports.coverage import Coverage, Row, declared_methods
 from conformance.reports.markup import counted, one_line, percent
+from conformance.reports.records import recorded_class
 
 _MOST_REASONS = 8
 
@@ -58,6 +59,7 @@ def summary_table(
     statuses = [status for status in STATUSES if status in present]
     coverage, declared = coverage or Coverage(), declared_methods(backends)
     further = {
+        "class": {row: _classes(row, declared.get(row, [])) for row in cells},
         "kernels": {row: str(coverage.kernels(row) or "") for row in cells},
         "claimed, but in no case": {row: coverage.unmet(row, declared.get(row, [])) for row in cells},
     }
@@ -77,6 +79,10 @@ def summary_table(
         ]
         table.add_row(*map(Text, row), *numbers, _worst_share(cell), *(Text(each[row]) for each in further.values()))
     return table
+
+
+def _classes(row: Row, declarations: Sequence[Mapping[str, Any]]) -> str:
+    return ", ".join(sorted({recorded_class(each.get("numerics"), row[1]) or "none" for each in declarations}))
 
 
 def _left_out(results: Sequence[CaseResult | Brief], backends: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:

@@ -48,6 +48,18 @@ class Elusive(Good):
         raise NotImplementedError
 
 
+class Unclassed(Good):
+    @implements("fp8_quant", granularity=["tensor", "token"], numerics=Numerics(accumulator_bits=13))
+    def quantize(self, x, format, granularity):
+        return quantize(x, format, granularity)
+
+
+class Untidy(Good):
+    def teardown(self):
+        import os
+        os.abort()
+
+
 class Memorizing(Good):
     answers = {}
 

@@ -82,7 +82,7 @@ def test_a_rerun_tells_the_backend_from_one_that_only_claims_the_same(issuer, fi
 def test_the_command_writes_the_evidence_of_a_failure(project):
     project.add_backends("""
         class Narrow(Doubled):
-            @implements("fp8_quant", format=["e5m2"], granularity=["token"], where="m == 8")
+            @implements("fp8_quant", format=["e5m2"], granularity=["token"], where="m == 8 and k == 256")
             def quantize(self, x, format, granularity):
                 return super().quantize(x, format, granularity)
     """)
@@ -113,3 +113,9 @@ def test_bad_flags_are_refused_before_anything_runs(tmp_path, monkeypatch, flags
     (tmp_path / "file").write_text("text")
     status, output = cli("certify", "--backend", "torch", *flags)
     assert status == 2 and message in output
+
+
+@pytest.mark.parametrize(("name", "reason"), [("Unclassed", "has no precision class"), ("Untidy", "SIGABRT after")])
+def test_passing_every_case_is_not_enough(issuer, name, reason):
+    with pytest.raises(Refused, match=reason):
+        issuer.verify(issuer.issue(name))

@@ -22,6 +22,7 @@ def merged(tmp_path, *runs):
         ([shard(2, case("b"), count=3)], "split the run into 2 and into 3"),
         ([shard(2, case("b"), seed=1)], "seed is 0 and 1"),
         ([shard(2, case("b"), selection={"total": 2, "digest": "e"})], "select different cases"),
+        ([shard(2, case("b"), versions={"torch": "0.1"})], "and 0.1"),
         ([shard(2, case("b"), complete=False)], "1.json is incomplete"),
         ([shard(2)], "the run has 2 cases, and the shards hold 1"),
         ([shard(2, case("a", "failed"), case("b"))], "passed and failed"),

@@ -1,10 +1,11 @@
 import re
+from fnmatch import fnmatch
 
 import pytest
 
-from conformance.cases import shipped
+from conformance.cases import fitted_tasks, read_suites, shipped
 from conformance.cases.claims import BackendInfo
-from conformance.cases.shipped import data_root, load_cases
+from conformance.cases.shipped import data_root
 from conformance.errors import InputError
 from conformance.files.known_failures.draft import draft_entries, dump_entries
 from conformance.files.known_failures.files import read_known_failures
@@ -131,6 +132,13 @@ def test_shipped_lists_serve_only_the_built_in_backends(tmp_path, monkeypatch):
     assert shipped.built_in_entries([BackendInfo("mine.py:Torch", "torch", ())]) == []
 
 
-def test_every_shipped_pattern_matches_a_shipped_case():
-    entries = [entry for file in (data_root() / "known_failures").glob("*.yaml") for entry in read_known_failures(file)]
-    assert KnownFailures(entries).unmatched([case.id for case in load_cases()]) == []
+def test_every_shipped_pattern_matches_a_shipped_or_fitted_case(pool):
+    suite = read_suites()
+    fixed = [case.id for case in suite.cases]
+    for file in (data_root() / "known_failures").glob("*.yaml"):
+        listed = KnownFailures(read_known_failures(file, file.stem))
+        ops = {pattern.partition("-")[0] for _, pattern in listed.unmatched(fixed)}
+        names = {name for entry in listed.entries for name in entry.backends if "*" not in name} | {file.stem}
+        fits = [fit for fit in suite.fits if any(fnmatch(fit.like.op_name, op) for op in ops)]
+        fitted = [task.case.id for fit in fits for task in fitted_tasks(fit, pool.inspect(names), "standard")]
+        assert listed.unmatched(fixed + fitted) == []

@@ -15,16 +15,18 @@ _HEADER = """\
 
 
 def draft_entries(results: Iterable[CaseResult]) -> list[dict[str, Any]]:
-    """An entry for each method and cause. Cases are listed by id, so that no new failure is excused."""
+    """An entry for each method and cause. Cases are listed by id and symptom, so that no new failure is excused."""
     groups: dict[tuple[str, ...], list[str]] = defaultdict(list)
     for result in results:
         status = result.observed if result.status == "known_failure" else result.status
         if status in BACKEND_FAULTS:
             reason = result.known_reason or result.cause or result.message.partition("\n")[0].strip() or status
-            groups[result.backend, result.method, str(status), reason].append(result.id)
+            groups[result.backend, result.method, str(status), reason, result.symptom].append(result.id)
     return [
-        {"backend": backend, "method": method or "*", "status": status, "reason": reason, "cases": sorted(ids)}
-        for (backend, method, status, reason), ids in sorted(groups.items())
+        {"backend": backend, "method": method or "*", "status": status, "reason": reason}
+        | ({"cause": symptom} if symptom else {})
+        | {"cases": sorted(ids)}
+        for (backend, method, status, reason, symptom), ids in sorted(groups.items())
     ]
 
 

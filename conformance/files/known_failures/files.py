@@ -23,7 +23,9 @@ class EntryModel(Strict):
     versions: Texts | None = Field(None, description="Conditions such as `torchao<=0.18`; all must hold.")
     hardware: Texts | None = Field(None, description="Conditions such as `sm90` or `not gpu`; one must hold.")
     status: Texts = Field(list(BACKEND_FAULTS), min_length=1, description="How they fail: failed, crashed or timeout.")
-    cause: Text = Field("*", description="A pattern over the failure's cause. Another cause still fails the run.")
+    cause: Text = Field(
+        "*", description="The failure's symptom, or a pattern over its cause. Another still fails the run."
+    )
     may_pass: bool = Field(False, description="The fault comes and goes, so a pass is not unexpected.")
     link: Text | None = Field(None, description="Where the fault is tracked.")
 

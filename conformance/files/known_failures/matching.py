@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from conformance.errors import suggest
 from conformance.files.known_failures.files import Entry, matches_any
 from conformance.files.results import BACKEND_FAULTS, CaseResult
+from conformance.files.results.symptoms import is_alike
 from conformance.formats import spelling_key
 
 _MOST_SUGGESTIONS = 5
@@ -59,11 +60,13 @@ class KnownFailures:
                 message = f"{cause}: {entry.reason}\ntake it off the list, or narrow the entry"
                 update = {"status": "unexpected_pass", "cause": cause, "message": message}
                 return result.model_copy(update=update | {"observed": result.status, "known_reason": entry.reason})
-            if result.status in entry.statuses and matches_any(result.cause, [entry.cause]):
+            if result.status in entry.statuses and (
+                matches_any(result.cause, [entry.cause]) or is_alike(result.symptom, entry.cause)
+            ):
                 update = {"status": "known_failure", "message": f"{entry.reason}\n{result.message}"}
                 return result.model_copy(update=update | {"observed": result.status, "known_reason": entry.reason})
         if entries and result.status != "passed":
-            note = f"{entries[0].place} lists this case, but with another status or cause"
+            note = f"{entries[0].place} lists this case, but with another status or cause than {result.symptom!r}"
             return result.model_copy(update={"message": f"{result.message}\n{note}"})
         return result
 

@@ -1,5 +1,18 @@
 """The results of a run: their model, their file, and what they say about the run as a whole."""
 
 from .files import dump_results, parse_results, read_results, write_atomically, write_results
-from .model import BACKEND_FAULTS, FAILING, FORMAT, SKIPPED, STATUSES, Brief, CaseResult, Key, Results, Status
-from .outcome import is_required_skip, objections
+from .model import (
+    BACKEND_FAULTS,
+    DECLARATION_CHECK,
+    FAILING,
+    FORMAT,
+    SETUP_CHECK,
+    SKIPPED,
+    STATUSES,
+    Brief,
+    CaseResult,
+    Key,
+    Results,
+    Status,
+)
+from .outcome import is_inconclusive, is_required_skip, objections

@@ -2,9 +2,12 @@
 
 import contextlib
 import errno
+import hashlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+
+from filelock import FileLock, Timeout
 
 from conformance.errors import InputError
 from conformance.files.results.files import (
@@ -36,8 +39,13 @@ class Journal:
         self._descriptor: int | None = None
         self._tail, self._end = encoded(path, TAIL), 0
 
+    def keep(self, cases: Iterable[CaseResult]) -> None:
+        """Take over cases of the earlier file, before the first `rewrite`."""
+        self._lines |= {case.key: dump_case(case) for case in cases}
+
     def rewrite(self, head: Results) -> None:
         """Write the file afresh, with all of `head` but its cases."""
+        self._head = head
         if self._broken:
             return
         if self._is_new:
@@ -55,7 +63,11 @@ class Journal:
             raise self._give_up(error) from None
 
     def add(self, key: Key, line: bytes) -> None:
-        """`line` is the case as `dump_case` gives it."""
+        """`line` is the case as `dump_case` gives it. It takes the place of an earlier one with that key."""
+        if key in self._lines:
+            self._lines[key] = line
+            self.rewrite(self._head)
+            return
         piece = encoded(self.path, (b",\n" if self._lines else b"") + line)
         self._lines[key] = line
         if self._descriptor is None:
@@ -96,6 +108,22 @@ class Journal:
                 self._earlier.rename(self._target)
                 message += f"; the earlier file is kept, and the cases finished so far are in {partial}"
         return InputError(message)
+
+
+@contextlib.contextmanager
+def sole_writer(path: Path) -> Iterator[None]:
+    """Raises `InputError` if another run is writing `path`."""
+    target = Path(os.path.realpath(path))
+    lock = FileLock(target.with_name(f".{hashlib.sha256(os.fsencode(target.name)).hexdigest()[:16]}.lock"))
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        raise InputError(f"another run is writing {path}; wait for it, or name another file") from None
+    try:
+        yield
+    finally:
+        Path(lock.lock_file).unlink(missing_ok=True)
+        lock.release()
 
 
 def read_to_resume(path: Path) -> Results:

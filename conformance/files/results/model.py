@@ -17,6 +17,8 @@ STATUSES: tuple[Status, ...] = get_args(Status)
 BACKEND_FAULTS: tuple[Status, ...] = ("failed", "crashed", "timeout")
 FAILING: tuple[Status, ...] = (*BACKEND_FAULTS, "error", "not_run", "unexpected_pass")
 SKIPPED: tuple[Status, ...] = ("unsupported", "gated", "unavailable")
+# Values of `check` that say why a case has no verdict: its limits mean nothing, or its backend cannot be set up.
+DECLARATION_CHECK, SETUP_CHECK = "declaration", "setup"
 
 
 class _Open(BaseModel):
@@ -41,6 +43,7 @@ class CaseResult(_Open):
         default=None, description="That check's error over its limit; absent where none is finite."
     )
     cause: str = Field(default="", description="Equal for failures that are reported together.")
+    symptom: str = Field(default="", description="The kind of failure, which stays the same from seed to seed.")
     ambiguous: bool = Field(default=False, description="The evidence fits other causes too.")
     diagnosis: list[str] = Field(default_factory=list)
     behaviour: str = Field(default="", description="What it does where no standard fixes the answer.")
@@ -83,14 +86,19 @@ class Brief(NamedTuple):
     op: str = ""
     method: str = ""
     explored: bool = False
+    check: str = ""
+
+    @property
+    def key(self) -> Key:
+        return self.id, self.backend, self.method
 
     @classmethod
     def of(cls, result: CaseResult) -> "Brief":
         message = result.message if result.status in (*SKIPPED, "not_run") else ""
-        backend, suite, message, op, method = map(
-            sys.intern, (result.backend, result.suite, message, result.op, result.method)
+        backend, suite, message, op, method, check = map(
+            sys.intern, (result.backend, result.suite, message, result.op, result.method, result.check)
         )
-        return cls(result.id, backend, suite, result.status, result.share, message, op, method, result.explored)
+        return cls(result.id, backend, suite, result.status, result.share, message, op, method, result.explored, check)
 
 
 class Results(_Open):

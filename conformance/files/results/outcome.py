@@ -1,9 +1,10 @@
 """What makes a run fail, beyond its failing cases."""
 
 import fnmatch
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
-from conformance.files.results.model import SKIPPED, Brief, CaseResult
+from conformance.files.results.model import DECLARATION_CHECK, SETUP_CHECK, SKIPPED, Brief, CaseResult
 
 
 def matches(pattern: str, result: CaseResult | Brief) -> bool:
@@ -16,6 +17,11 @@ def is_required_skip(result: CaseResult | Brief, patterns: Iterable[str]) -> boo
     return result.status in SKIPPED and any(matches(pattern, result) for pattern in patterns)
 
 
+def is_inconclusive(result: CaseResult | Brief) -> bool:
+    """Whether the declared arithmetic loses the answer there, so that the case shows nothing."""
+    return result.status == "unsupported" and result.check == DECLARATION_CHECK
+
+
 def objections(
     results: Sequence[CaseResult | Brief], asked_for: Iterable[str], required: Iterable[str]
 ) -> Iterator[str]:
@@ -26,6 +32,13 @@ def objections(
         yield f"backend {name} passed no case"
     if not passed and not idle:
         yield "no case passed"
+    for name, count in Counter(result.backend for result in results if result.check == SETUP_CHECK).items():
+        if name in passed:
+            yield f"backend {name} ran some cases, and was unavailable for {count} others"
+    passes = Counter((result.backend, result.method, result.op) for result in results if result.status == "passed")
+    for row, count in Counter((r.backend, r.method, r.op) for r in results if is_inconclusive(r)).items():
+        if count >= passes[row]:
+            yield f"{row[0]}.{row[1]} shows too little of {row[2]}: {count} cases inconclusive, {passes[row]} passed"
     for pattern in required:
         if not any(matches(pattern, result) for result in results):
             yield f"--require {pattern} matches no case"

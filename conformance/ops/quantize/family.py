@@ -112,6 +112,12 @@ class Quantize(Op[Q]):
         expected = problem.once(key, lambda: quantizer.expected_codes(scale, shift))
         return [*comparisons, (expected, codes), *quantizer.compare_degenerate(codes, scale, shift)]
 
+    def distance(self, problem: Problem[Q], outputs: Outputs, comparisons: Sequence[Comparison]) -> float:
+        """Other scales and other codes may stand for much the same values, so only the loss of all of them counts."""
+        x, fmt = problem.values("x"), problem.params.block_format
+        zero = fmt.groups(x.shape).spread(load(outputs[2])) if fmt.zero_point else 0.0
+        return float(np.all(self.codes(problem, outputs) == zero) and x.any())
+
     def relations(self, problem: Problem[Q], rng: Rng) -> Iterator[Relation]:
         if problem.params.block_format.block[0] == 1:
             yield shuffled(problem, rng, "m", "rows")

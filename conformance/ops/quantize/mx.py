@@ -169,6 +169,9 @@ class MxQdq(MxQuant):
     name = "mx_qdq"
     signature = MxQdqSignature
 
+    def codes(self, problem: _Problem, outputs: Outputs) -> Array:
+        return load(outputs[0]) / mx.element_scales(_blocks(problem, Numerics()).scale)
+
     def compare(self, problem: _Problem, outputs: Outputs, numerics: Numerics) -> Sequence[Comparison]:
         """The output is judged as codes. The input's type holds each code's value, unless it overflows."""
         blocks, got = _blocks(problem, numerics), load(outputs[0])
@@ -181,7 +184,7 @@ class MxQdq(MxQuant):
     def hypotheses(self, problem: _Problem, outputs: Outputs) -> Iterator[Hypothesis]:
         rules, blocks = list(_other_rules(problem)), _blocks(problem, Numerics())
         yield from rules
-        over = mx.block_amax(load(outputs[0]) / mx.element_scales(blocks.scale)) > blocks.element.max
+        over = mx.block_amax(self.codes(problem, outputs)) > blocks.element.max
         if over.any() and not any(
             np.array_equal(_blocks(rule.problem or problem, Numerics()).scale, blocks.scale + over) for rule in rules
         ):
