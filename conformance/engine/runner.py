@@ -206,8 +206,7 @@ class Runner:
         session.hook("after_case")
         if session.overran:
             self.pool.stop(task.backend.spec, gently=False)
-        worst = max(outcomes, key=lambda outcome: (outcome.status == "failed", outcome.verdict.measure.share))
-        return replace(worst, kernels=session.kernels or ())
+        return replace(_decisive(outcomes), kernels=session.kernels or ())
 
     def _check_strays(self, task: Task, problem: Problem, session: Session) -> None:
         def restart() -> None:
@@ -248,6 +247,14 @@ class Runner:
                 raise InputError(f"the {case.reference} reference failed: {': '.join(fault.args[1:])}") from None
 
         return problem.once(spec, compute)
+
+
+def _decisive(outcomes: Sequence[Outcome]) -> Outcome:
+    """A case is inconclusive only if most of its calls are, since the others refute a wrong answer."""
+    passes = [outcome for outcome in outcomes if outcome.passed]
+    if outcomes[-1].status == "failed":
+        return outcomes[-1]
+    return max(passes if 2 * len(passes) >= len(outcomes) else outcomes, key=lambda each: each.verdict.measure.share)
 
 
 def _verdict(task: Task, problem: Problem, session: Session, standard: Standard, first: bool, explain: bool) -> Verdict:

@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import operator
+import warnings
 from collections.abc import Callable, Collection, Mapping
 from functools import lru_cache
 from typing import Any
@@ -25,7 +26,8 @@ def _tree(text: str) -> ast.expr:
     if len(text) > _MOST_CHARACTERS:
         raise InputError(f"where {text[:40]!r}... is longer than {_MOST_CHARACTERS} characters")
     try:
-        return ast.parse(text.strip(), mode="eval").body
+        with warnings.catch_warnings(action="ignore"):
+            return ast.parse(text.strip(), mode="eval").body
     except (SyntaxError, ValueError, MemoryError, RecursionError) as error:
         raise InputError(f"where {text!r}: {next(iter(error.args), 'it is nested too deep')}") from None
 

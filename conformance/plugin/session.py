@@ -179,8 +179,9 @@ class Run:
         items[:] = [*(item for item in items if not isinstance(item, TaskItem)), *kept]
 
     def _known_failure_notes(self) -> list[str]:
-        """A pattern is held against all profiles of the collected and the shipped suites, whatever the filters."""
-        known, ids, fits = self.known_failures, {*self._cases, *(key[0] for key in self.taken)}, list(self._fits)
+        """A user's pattern is held against all profiles of the collected and shipped suites, whatever the filters."""
+        known = KnownFailures(self.briefing.known_failures)
+        ids, fits = {*self._cases, *(key[0] for key in self.taken)}, list(self._fits)
         if self._plan.mistakes or self.briefing.rank:
             return []
         if known.unmatched(ids):
