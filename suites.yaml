@@ -35,6 +35,7 @@ certification:
   precision_classes:
     A:
       title: float32 throughout
+      free: &conventions [ties, amax_bits, e8m0_zero, zero_scale, finite_empty_parts, zero_point_first]
       allows: &exact
         fp8_max: [224]
         full_range: [true]
@@ -47,17 +48,21 @@ certification:
       accumulators: [{bits: 22}]
     B:
       title: 16-bit intermediates
+      free: *conventions
       allows: &half
         <<: *exact
         intermediates: [float16, bfloat16]
         probabilities: [float16, bfloat16]
         flush_subnormals: [true]
+        offsets: [float16, bfloat16]
+        bias_after_rounding: [true]
       # float16's least normal number.
       at_most: &half_floors {<<: *floors, min_scale: 6.103515625e-5}
       at_most_in: *block_scales
       accumulators: &promoted [{bits: 22}, {bits: 14, promote_every: 256}]
     C:
       title: 8-bit activations or probabilities
+      free: *conventions
       allows: &byte
         <<: *half
         operands: [e4m3fn, e4m3fnuz]
@@ -67,6 +72,7 @@ certification:
       accumulators: *promoted
     D:
       title: a narrow accumulator that is seldom or never promoted
+      free: *conventions
       allows: *byte
       at_most: *blocks
       at_most_in: *block_scales

@@ -17,6 +17,14 @@ _WIDE = ("float32", "float16", "bfloat16")
 # By module and class, the names that `implements` has met in the body of a class that is not yet a backend's.
 _MARKED: dict[tuple[str, str], list[str]] = {}
 _FP8 = ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz")
+INPUT = "input"
+_CONVENTIONS = {
+    "ties": "rounds ties away from zero",
+    "amax_bits": "rounds amax to {} mantissa bits for its MX scale",
+    "e8m0_zero": "takes the MX scale code 0 for zero",
+    "zero_scale": "writes {} for a block scale of zero",
+    "finite_empty_parts": "needs a finite output for an empty part",
+}
 
 
 class Unavailable(Exception):
@@ -28,10 +36,10 @@ class Numerics:
     """The arithmetic that a kernel uses. Every limit is derived from it; none is stated directly.
 
     Attributes:
-        intermediates: The narrowest type that a weight, scale or stage result is rounded to.
+        intermediates: The narrowest type that a weight, scale or stage result is rounded to; or "input", its dtype.
         activation_block: Activations are quantized to int8 in blocks this long.
         operands: 16-bit inputs are first rounded to this FP8 format.
-        probabilities: The type of the softmax weights.
+        probabilities: The type of the softmax weights; or "input".
         accumulator_bits: Significant bits of a truncating accumulator; Hopper's FP8 path has 14.
         promote_every: After how many products that accumulator is added into float32.
         min_scale: A floor on dynamic scales.
@@ -42,6 +50,14 @@ class Numerics:
         normalized_probabilities: Softmax weights are divided by their sum before they are rounded.
         full_range: A symmetric integer scale is amax over 127.5 or 7.5, not over 127 or 7.
         batch_invariant: A token's bits depend neither on its neighbours nor on their number. This widens no limit.
+        offsets: A zero point z is folded into an offset `(8 - z) * scale`, which is stored as this type.
+        zero_point_first: A quantizer rounds `x / scale + zero_point`, a sum of the type `intermediates`.
+        bias_after_rounding: The bias is added to a product that is already rounded to the output's type.
+        ties: A quantizer rounds a tie to the "even" code, or "away" from zero.
+        amax_bits: The MX scale rule `even` rounds amax to this many mantissa bits, and not to the elements'.
+        e8m0_zero: The MX scale code 0 stands for zero, and not for 2^-127.
+        zero_scale: What stands in the place of an NVFP4 block scale of zero.
+        finite_empty_parts: In a merge, the output of a part without keys must be finite.
     """
 
     intermediates: str = "float32"
@@ -58,10 +74,27 @@ class Numerics:
     normalized_probabilities: bool = False
     full_range: bool = False
     batch_invariant: bool = False
+    offsets: str | None = None
+    zero_point_first: bool = False
+    bias_after_rounding: bool = False
+    ties: str = "even"
+    amax_bits: int | None = None
+    e8m0_zero: bool = False
+    zero_scale: float | None = None
+    finite_empty_parts: bool = False
 
     def __post_init__(self) -> None:
-        self._choose("intermediates", _WIDE)
-        self._choose("probabilities", _WIDE + _FP8)
+        self._choose("intermediates", (*_WIDE, INPUT))
+        self._choose("probabilities", (*_WIDE, *_FP8, INPUT))
+        self._choose("ties", ("even", "away"))
+        if self.offsets is not None:
+            self._choose("offsets", _WIDE[1:])
+        if self.amax_bits is not None:
+            self._count("amax_bits", 0, 3)
+        if self.zero_scale is not None and not (
+            isinstance(self.zero_scale, int | float) and 0 < self.zero_scale <= 448
+        ):
+            raise InputError(f"Numerics: zero_scale must be above 0 and at most 448, not {self.zero_scale!r}")
         if self.operands is not None:
             self._choose("operands", _FP8)
         if self.activation_block is not None:
@@ -93,6 +126,17 @@ class Numerics:
         """The fields that differ from their defaults."""
         values = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))
         return {field.name: value for field, value in values if value != field.default}
+
+    def conventions(self) -> list[str]:
+        """Where it departs from an op's specification, in plain words."""
+        return [_CONVENTIONS[name].format(value) for name, value in self.declared().items() if name in _CONVENTIONS]
+
+    def on(self, dtype: str) -> Numerics:
+        """With a dtype in the place of "input". Nothing is computed in FP8, so that gives float32."""
+        own: dict[str, Any] = {
+            name: dtype if dtype in _WIDE else _WIDE[0] for name, value in self.declared().items() if value == INPUT
+        }
+        return dataclasses.replace(self, **own)
 
     def __repr__(self) -> str:
         fields = ", ".join(f"{name}={value!r}" for name, value in self.declared().items())

@@ -9,6 +9,7 @@ import numpy as np
 
 from conformance.api import Numerics
 from conformance.formats import FLOAT32, Array, FloatFormat, float_format
+from conformance.formats.numbers import Rounding, ties_away
 
 Error = Array | float
 
@@ -68,6 +69,11 @@ class Arithmetic:
     def narrow(self) -> bool:
         """Whether intermediates are narrower than float32."""
         return self.intermediate is not FLOAT32
+
+    @property
+    def code_rounding(self) -> Rounding:
+        """How a quantizer rounds to its codes."""
+        return ties_away if self.numerics.ties == "away" else np.rint
 
     def perturbed(self, estimate: Estimate, most: Error) -> Estimate:
         """With one more rounding error, of at most `most`."""

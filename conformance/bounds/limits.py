@@ -10,6 +10,7 @@ import numpy as np
 
 from conformance.bounds.estimate import Estimate
 from conformance.formats import Array, NumberFormat
+from conformance.formats.numbers import Rounding
 
 # The chance that one statistical test refuses a legal kernel. A run makes about 10^4 of them.
 ALPHA = 1e-9
@@ -32,6 +33,7 @@ class Expected:
         statistical: Errors are independent, so check 3 applies.
         bias: The legal error of gain, from roundings that many elements share.
         independent_rows: No rounding is shared between rows.
+        rounding: To the nearest integer; it decides the ties.
     """
 
     name: str
@@ -45,6 +47,7 @@ class Expected:
     statistical: bool = False
     bias: float = 0.0
     independent_rows: bool = False
+    rounding: Rounding = np.rint
 
     @cached_property
     def slack(self) -> Array:
@@ -64,7 +67,7 @@ class Expected:
     @cached_property
     def ideal(self) -> Array:
         """The reference, correctly rounded."""
-        return self.format.round(self.estimate.value, saturate=self.saturate)
+        return self._rounded(self.estimate.value)
 
     @cached_property
     def interval(self) -> tuple[Array, Array]:
@@ -73,10 +76,10 @@ class Expected:
         if not self.slack.any():
             return self.ideal, self.ideal
         slack = np.where(np.isfinite(value), self.slack, 0.0)
-        return (
-            self.format.round(value - slack, saturate=self.saturate),
-            self.format.round(value + slack, saturate=self.saturate),
-        )
+        return self._rounded(value - slack), self._rounded(value + slack)
+
+    def _rounded(self, value: Array) -> Array:
+        return self.format.round(value, saturate=self.saturate, rounding=self.rounding)
 
     @cached_property
     def unbound(self) -> Array:

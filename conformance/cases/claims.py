@@ -48,6 +48,8 @@ class Method:
             value = getattr(params, name)
             if value is not None and value not in allowed:
                 return f"{name} {value} is not claimed"
+            if value is None and value not in allowed and get_op(self.op).parameters[name].exclusive:
+                return f"only {name} is claimed"
         return None
 
     def _unclaimed_use(self, params: Signature) -> str | None:

@@ -30,16 +30,19 @@ class Accumulator(Frozen):
 
 
 class PrecisionClass(Frozen):
-    """A field that is in neither `allows` nor `at_most` must keep its default."""
+    """A field that is in none of `free`, `allows` and `at_most` must keep its default."""
 
     title: str
+    free: list[str] = []
     allows: dict[str, list[Any]] = {}
     at_most: dict[str, float] = {}
     at_most_in: dict[str, dict[str, float]] = Field({}, description="For an op, what takes the place of `at_most`.")
     accumulators: list[Accumulator]
 
     def admits(self, numerics: Numerics, op: str = "") -> bool:
-        declared = {name: value for name, value in numerics.declared().items() if name not in _ACCUMULATOR_FIELDS}
+        declared = {
+            name: value for name, value in numerics.declared().items() if name not in (*_ACCUMULATOR_FIELDS, *self.free)
+        }
         caps = self.at_most | self.at_most_in.get(op, {})
         return any(accumulator.admits(numerics) for accumulator in self.accumulators) and all(
             value in self.allows.get(name, ()) or (name in caps and value <= caps[name])

@@ -84,6 +84,7 @@ def _certified(assessment: Assessment) -> Iterator[str]:
             "Declared arithmetic": markdown(
                 ", ".join(f"{key}={value}" for key, value in sorted(method.numerics.declared().items()))
             ),
+            "Departs from the specification": markdown("; ".join(method.numerics.conventions())),
             "Padding that it reads": markdown(", ".join(f"{size} bytes after {name}" for name, size in method.padding)),
             "Returns its own workspace": "yes, which a later call overwrites" if method.returns_workspace else "",
             "Not observed": "memory and stride checks, as the backend is staged" if assessment.backend.staged else "",

@@ -44,7 +44,11 @@ def award_tiers(edition: Edition, certified: Iterable[Method]) -> list[Award]:
 
 def _award(edition: Edition, name: str, methods: Sequence[Method]) -> Award:
     rules, tier = edition.rules, edition.rules.tiers[name]
-    classes = {method.key: rules.precision_of(method.numerics, method.op) for method in methods}
+    classes = {
+        method.key: rules.precision_of(method.numerics, method.op)
+        for method in methods
+        if not method.numerics.conventions()
+    }
     admitted = {key: found for key, found in classes.items() if found is not None and found <= tier.precision}
     cases, claimed = tier_cases(edition, tier), 0
     needed: set[str] = set()
@@ -58,6 +62,8 @@ def _award(edition: Edition, name: str, methods: Sequence[Method]) -> Award:
         good = [method for method in claiming if method.key in admitted]
         if not claiming:
             lacking = f"no certified method claims {entry.id}"
+        elif not good and (conventions := claiming[0].numerics.conventions()):
+            lacking = f"{claiming[0].name} departs from the specification: it {conventions[0]}"
         elif not good:
             lacking = f"{claiming[0].name} declares arithmetic that is looser than class {tier.precision}"
         else:

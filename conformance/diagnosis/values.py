@@ -10,11 +10,11 @@ import numpy as np
 
 from conformance.bounds import Estimate, Expected
 from conformance.formats import Array
-from conformance.formats.numbers import BFLOAT16, E4M3FN, FLOAT16, IntFormat, Rounding
+from conformance.formats.numbers import BFLOAT16, E4M3FN, FLOAT16, IntFormat, Rounding, ties_away
 from conformance.op import LEAST_EVIDENCE, Finding
 
 _ROUNDINGS: dict[str, Rounding] = {
-    "rounds ties away from zero": lambda x: np.copysign(np.floor(np.abs(x) + 0.5), x),
+    "rounds ties away from zero": ties_away,
     "rounds ties toward zero": lambda x: np.copysign(np.ceil(np.abs(x) - 0.5), x),
     "rounds ties up": lambda x: np.floor(x + 0.5),
     "truncates toward zero instead of rounding to nearest": np.trunc,

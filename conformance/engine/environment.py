@@ -36,6 +36,7 @@ def _describe_method(method: Method) -> dict[str, Any]:
         "claims": {name: list(values) for name, values in method.claims.items()},
         "accepts": sorted(method.accepts),
         "numerics": method.numerics.declared(),
+        "conventions": method.numerics.conventions() or None,
         "requires": method.requires,
         "where": method.where,
         "layouts": list(method.layouts) if method.layouts != LAYOUTS else None,

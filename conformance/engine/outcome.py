@@ -60,6 +60,7 @@ class Outcome:
         if self.problem is not None and self.status in ("passed", "failed"):
             details["share"] = float(f"{measure.share:.4g}") if math.isfinite(measure.share) else None
             details["not_observed"] = ["memory", "strides"] if self.task.backend.staged else []
+            details["conventions"] = self.task.method.numerics.conventions() if self.task.method else []
         if self.status in BACKEND_FAULTS:
             details["cause"] = findings[0].kind if findings else f"fails the check of {measure.check}"
             details["symptom"] = "no answer" if self.status == "timeout" else symptom_of(self.verdict)

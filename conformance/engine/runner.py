@@ -151,6 +151,7 @@ class Runner:
         # Real tensors bring their own shapes, and a checkpoint its own method.
         if not (claimed := [each for each in problems if case.params.sampled or not method.refusal(each.params)]):
             raise Declined("unsupported", str(method.refusal(problems[0].params)))
+        claimed = [case.op.posed(problem, method.numerics) for problem in claimed]
         standard = Standard(
             method.numerics, case.tolerances, has_class=bool(precision_class(method.numerics, method.op))
         )

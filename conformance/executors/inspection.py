@@ -3,14 +3,15 @@
 import inspect
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
-from conformance.api import API_VERSION, Backend, Declaration
+from conformance.api import API_VERSION, INPUT, Backend, Declaration
 from conformance.cases import LAYOUTS, BackendInfo, Method
 from conformance.errors import InputError, nearest, suggest
 from conformance.gating import requires, where
 from conformance.op import Op
-from conformance.ops import get_op
+from conformance.ops import all_ops, get_op
 
 _MOST_PADDING = 1 << 20
 
@@ -24,7 +25,24 @@ def declarations(backend: type[Backend]) -> Iterator[tuple[str, Declaration]]:
                 found[name] = declared if isinstance(declared, tuple) else ()
     for name, declared in found.items():
         if callable(getattr(backend, name)):
-            yield from ((name, declaration) for declaration in declared)
+            yield from ((name, each) for declaration in declared for each in _for_each_dtype(declaration))
+
+
+def _for_each_dtype(declaration: Declaration) -> list[Declaration]:
+    """One that computes in its input's type stands for as many as it claims types. Mistakes are left for later."""
+    if INPUT not in declaration.numerics.declared().values() or declaration.op not in all_ops():
+        return [declaration]
+    op = get_op(declaration.op)
+    if not (name := next((name for name in ("dtype", "out_dtype") if name in op.parameters), None)):
+        return [replace(declaration, numerics=declaration.numerics.on("float32"))]
+    try:
+        dtypes = _claimed(op, name, declaration.claims.get(name, op.parameters[name].choices))
+    except InputError:
+        return [declaration]
+    return [
+        replace(declaration, claims={**declaration.claims, name: [dtype]}, numerics=declaration.numerics.on(dtype))
+        for dtype in dtypes
+    ]
 
 
 def _declared(member: object) -> Any:

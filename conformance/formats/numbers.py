@@ -21,6 +21,12 @@ def binade(x: ArrayLike) -> Array:
     return np.asarray(np.asarray(x, np.float64).view(np.uint64) & _EXPONENT_FIELD).view(np.float64)
 
 
+def ties_away(x: Array) -> Array:
+    """To the nearest integer, and a tie away from zero."""
+    whole = np.trunc(x)
+    return np.asarray(whole + np.copysign(np.abs(x - whole) >= 0.5, x))
+
+
 def is_power_of_two(x: ArrayLike) -> Array:
     """Whether |x| is a power of two or zero."""
     return np.asarray(np.abs(x) == binade(x))

@@ -1,7 +1,7 @@
 """What an op states about itself. From this it gets cases, all five checks and a diagnosis."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, ClassVar, Generic
 
 import numpy as np
@@ -16,6 +16,7 @@ from conformance.op.calls import Arguments, Output, Outputs
 from conformance.op.problem import Comparison, Hypothesis, Pattern, Problem, Rng, S
 from conformance.op.relations import Relation
 from conformance.op.signature import Objections, Signature
+from conformance.op.signature.operand import DECODING
 from conformance.op.signature.params import COMMON, Param
 
 _RELEASED_NAMES = {"looser": "relaxations", "sharpest": "exact_patterns"}
@@ -33,8 +34,8 @@ class Op(Generic[S]):
         is_product: Its output is `x @ W.T` and nothing more, so one activation shows one weight.
         runs_layers: With it, a backend can run some quantized part of a model.
         variant: The parameter that names the number format, for reports.
-        relaxations: Fields of `Numerics` that bear on it, with the values to try when suggesting a declaration.
-        exact_patterns: Patterns whose limits a relaxation widens least. One that is suggested must pass them.
+        relaxations: Fields of `Numerics` that bear on it, with the values that `measure` tries, tightest first.
+        exact_patterns: Patterns whose limits a relaxation widens least, which `measure` tries first.
         shape_patterns: Patterns that show a wrong or missing element at any shape; the first pattern if none.
         tokens: The axis that grows with the batch, if it has that one.
     """
@@ -77,9 +78,15 @@ class Op(Generic[S]):
 
     def readings(self, problem: Problem[S], numerics: Numerics) -> Sequence[Problem[S]]:
         """The problems that a kernel under `numerics` may solve; passing one of them is enough."""
+        if numerics.offsets or numerics.e8m0_zero:
+            problem = problem.once((DECODING, numerics), partial(problem.changed, **{DECODING: numerics}))
         if not numerics.flush_subnormals:
             return (problem,)
         return problem, problem.once("flushed", lambda: problem.changed(**self.flushed(problem.arguments)))
+
+    def posed(self, problem: Problem[S], numerics: Numerics) -> Problem[S]:
+        """The problem that is put to a kernel whose conventions rule some inputs out."""
+        return problem
 
     def flushed(self, arguments: Arguments) -> Arguments:
         """The arguments that change if subnormal inputs are taken for zero."""

@@ -14,7 +14,7 @@ from rich.text import Text
 from conformance.files.results import FAILING, SKIPPED, STATUSES, Brief, CaseResult
 from conformance.reports.coverage import Coverage, Row, declared_methods
 from conformance.reports.markup import counted, one_line, percent
-from conformance.reports.records import recorded_class
+from conformance.reports.records import items, recorded_class
 
 _MOST_REASONS = 8
 
@@ -38,7 +38,7 @@ def summary(
     colour: bool = False,
 ) -> str:
     """The table, and then a line for each thing that it does not show."""
-    lines = [*skip_reasons(results), *_left_out(results, backends)]
+    lines = [*_conventions(backends), *skip_reasons(results), *_left_out(results, backends)]
     if explored := sum(result.explored for result in results):
         lines.append(f"--explore drew {counted(explored, 'case')} of these")
     table = summary_table(results, backends, coverage)
@@ -83,6 +83,12 @@ def summary_table(
 
 def _classes(row: Row, declarations: Sequence[Mapping[str, Any]]) -> str:
     return ", ".join(sorted({recorded_class(each.get("numerics"), row[1]) or "none" for each in declarations}))
+
+
+def _conventions(backends: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
+    for (backend, op, method), declarations in declared_methods(backends).items():
+        if stated := dict.fromkeys(str(each) for one in declarations for each in items(one.get("conventions"))):
+            yield f"{backend}.{method} declares that it departs from {op}: it {', and '.join(stated)}"
 
 
 def _left_out(results: Sequence[CaseResult | Brief], backends: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import atheris
 
-with atheris.instrument_imports(include=["conformance"], enable_loader_override=False):
+with atheris.instrument_imports(include=["conformance"]):
     from targets import FOLDER, SEEDS, TARGETS, attempt
 
 name, seconds, *flags = sys.argv[1:]

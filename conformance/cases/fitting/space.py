@@ -31,7 +31,13 @@ def _values(op: Op, param: Param, method: Method) -> list[Any]:
     """The default comes first, if it is claimed."""
     values: list[Any] = [param.default]
     if param.name in method.claims:
-        values = [*(value for value in values if value is None or value in method.claims[param.name])]
+        values = [
+            *(
+                value
+                for value in values
+                if (value is None and not param.exclusive) or value in method.claims[param.name]
+            )
+        ]
         values += method.claims[param.name]
     elif param.kind == "choice":
         values += param.choices

@@ -47,6 +47,9 @@ class CaseResult(_Open):
     ambiguous: bool = Field(default=False, description="The evidence fits other causes too.")
     diagnosis: list[str] = Field(default_factory=list)
     behaviour: str = Field(default="", description="What it does where no standard fixes the answer.")
+    conventions: list[str] = Field(
+        default_factory=list, description="Where the method declares that it departs from the op's specification."
+    )
     not_observed: list[str] = Field(
         default_factory=list, description="Checks that could see nothing, as for a staged backend."
     )

@@ -7,6 +7,7 @@ from .params import (
     DTYPE,
     LAYOUT_CLAIMS,
     OUT_DTYPE,
+    STATIC,
     Param,
     axis,
     choice,

@@ -4,10 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from conformance.bounds import Weights
-from conformance.formats import Array, BlockFormat, BlockType, Format, Packing, Quantized, numpy_dtype
+from conformance.formats import E8M0_BIAS, Array, BlockFormat, BlockType, Format, Packing, Quantized, numpy_dtype
 from conformance.op.calls import Arguments
 from conformance.op.signature.tensor import Length, Tensor, split
-from conformance.references.numpy.blocks import decode
+from conformance.references.numpy.blocks import decode, decode_with_offsets, element_scales
+
+DECODING = "decoding"
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,14 @@ class Operand:
         return Quantized(**{part: array if index is None else array[index] for part, array in found.items()})
 
     def weights(self, arguments: Arguments, index: int | None = None) -> Weights:
-        return Weights(*decode(self.format, self.parts(arguments, index)))
+        """Under the conventions of the `Numerics` that the arguments hold as `DECODING`, if any."""
+        fmt, parts, numerics = self.format, self.parts(arguments, index), arguments.get(DECODING)
+        if numerics and isinstance(fmt, BlockFormat):
+            if numerics.offsets and parts.zero_point is not None and not fmt.offset:
+                return Weights(*decode_with_offsets(fmt, parts, numerics.offsets))
+            if numerics.e8m0_zero and fmt.scale == "e8m0":
+                return Weights(decode(fmt, parts)[0] * (element_scales(fmt, parts) != 2.0**-E8M0_BIAS))
+        return Weights(*decode(fmt, parts))
 
 
 def stored_parts(fmt: Format, rows: Length, columns: Length, *stack: Length) -> Mapping[str, Tensor]:

@@ -38,6 +38,7 @@ class Param:
         takes: Which block formats of extensions join its choices.
         tries: For a count or a number that is no axis, the values that fitted cases give it where all are claimed.
         most: For an axis that is never long in real use, the greatest length that fitted cases aim at.
+        exclusive: A claim on this flag covers the cases that leave it unset only if it lists False.
     """
 
     name: str
@@ -53,6 +54,7 @@ class Param:
     takes: Callable[[BlockFormat], bool] | None = None
     tries: tuple[float, ...] = ()
     most: int | None = None
+    exclusive: bool = False
 
     def named(self, name: str) -> Self:
         return replace(self, name=name, label=self.label.replace("{}", name))
@@ -165,6 +167,7 @@ def flag(**rest: Any) -> Any:
 
 
 DTYPE = choice(FLOAT_DTYPES, "float16", argument=False).named("dtype")
+STATIC = flag(claimable=True, argument=False, exclusive=True)
 OUT_DTYPE = choice(FLOAT_DTYPES, "float16", label="to_").named("out_dtype")
 
 # Every kernel op has these too.

@@ -71,9 +71,19 @@ class AttentionMerge(Op[MergeSignature]):
     laid_out = _PARTS
     variant = "dtype"
     tokens = "s"
+    relaxations = {"finite_empty_parts": (True,), **Op.relaxations}
 
     def served(self) -> Sequence[Mapping[str, int]]:
         return [{"heads": model.heads // count, "head_size": model.head_size} for model, count in served.shards()]
+
+    def posed(self, problem: Problem[MergeSignature], numerics: Numerics) -> Problem[MergeSignature]:
+        """Large numbers stand in for the NaN, so that the least weight on an empty part still shows."""
+        if not numerics.finite_empty_parts:
+            return problem
+        parts = {
+            name: store(np.nan_to_num(problem.values(name), nan=6e4), problem.params.dtype) for name in _PARTS[::2]
+        }
+        return problem.once("finite", lambda: problem.changed(**parts))
 
     def expect(self, problem: Problem[MergeSignature], numerics: Numerics) -> list[Expected]:
         arithmetic = problem.arithmetic(numerics)
@@ -106,6 +116,14 @@ class AttentionMerge(Op[MergeSignature]):
             "takes the log-sum-exps to be in base 2", in_base_2, (outputs[0], *(lse * natural for lse in outputs[1:]))
         )
         yield Hypothesis("weighs each part by the other's log-sum-exp", problem.changed(lse_a=lse_b, lse_b=lse_a))
+
+    def features(self, problem: Problem) -> Iterator[tuple[str, Array]]:
+        a, b = (
+            np.broadcast_to(problem.values(name)[..., None], problem.arguments["out_a"].shape) for name in _PARTS[1::2]
+        )
+        yield "the number of empty parts", np.isinf(a) + 1.0 * np.isinf(b)
+        yield "the greater log-sum-exp", np.maximum(a, b)
+        yield "the distance between the log-sum-exps", np.abs(a - b)
 
 
 OPS = [AttentionMerge()]

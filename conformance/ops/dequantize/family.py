@@ -76,6 +76,7 @@ class Dequantize(Op[D]):
 
     patterns = {"normal": NORMAL}
     runs_layers = shuffles_rows = True
+    relaxations = {"offsets": ("float16", "bfloat16"), **Op.relaxations}
 
     def served(self) -> Sequence[Mapping[str, int]]:
         rows = str(self.bind().operand.rows)

@@ -39,6 +39,7 @@ class MxDequant(Dequantize[MxDequantSignature]):
         "huge": huge(NORMAL, "m"),
     }
     laid_out = ("packed", "scale")
+    relaxations = {"e8m0_zero": (True,), **Dequantize.relaxations}
 
     def features(self, problem: Problem[MxDequantSignature]) -> Iterator[tuple[str, Array]]:
         bits = problem.params.block_format.element.bits

@@ -11,10 +11,11 @@ from conformance.op import Hypothesis, Op, Problem
 
 RELAXATIONS: Mapping[str, Sequence[Any]] = {
     **Op.relaxations,
+    "offsets": ("float16", "bfloat16"),
     "activation_block": (32, 256),
     "accumulator_bits": (14,),
     "promote_every": (None,),
-    "split_k": (64,),
+    "split_k": (8, 16, 32, 64),
 }
 
 

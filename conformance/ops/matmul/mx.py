@@ -59,7 +59,7 @@ class MxMatmul(ScaledProduct):
     }
     laid_out = ("a", "a_scale")
     variant = "b_format"
-    relaxations = QUANTIZED_RELAXATIONS
+    relaxations = {**QUANTIZED_RELAXATIONS, "e8m0_zero": (True,)}
 
     def from_tensor(self, p: ScaledSignature, rng: Rng, tensor: Stored) -> Arguments:
         operands = real_operands(p, rng, tensor)

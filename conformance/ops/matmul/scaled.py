@@ -1,7 +1,7 @@
 """Products of two matrices of codes under scales, in any block formats."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -18,8 +18,9 @@ from conformance.ops.matmul.family import Product, ProductSignature
 from conformance.ops.matmul.model import RELAXATIONS, expected_result
 from conformance.references.numpy.blocks import assemble
 
+SCALED_RELAXATIONS = {**RELAXATIONS, "bias_after_rounding": (True,)}
 # Activations that come as codes are not quantized again.
-QUANTIZED_RELAXATIONS = {name: values for name, values in RELAXATIONS.items() if name != "activation_block"}
+QUANTIZED_RELAXATIONS = {name: values for name, values in SCALED_RELAXATIONS.items() if name != "activation_block"}
 
 
 class ScaledSignature(ProductSignature):
@@ -148,6 +149,7 @@ class ScaledProduct(Product[ScaledSignature]):
         "extreme": _pattern(_extreme),
         "cancelling": _pattern(_cancelling),
     }
+    relaxations = SCALED_RELAXATIONS
 
     def from_tensor(self, p: ScaledSignature, rng: Rng, tensor: Stored) -> Arguments:
         return _encoded(p, rng, real_operands(p, rng, tensor))
@@ -164,6 +166,17 @@ class ScaledProduct(Product[ScaledSignature]):
             estimate = Estimate(*(np.transpose(part) for part in (estimate.value, *estimate.errors)))
         if max(np.abs(side.value).max(initial=0) for side in (a, b)) > arithmetic.intermediate.max:
             estimate = estimate.widened(np.inf)  # the declared type cannot hold the operands
+        if problem.arguments.get("bias") is not None and numerics.bias_after_rounding:
+            low, high = expected_result(arithmetic, estimate, p.output_dtype).interval
+            is_bounded = np.isfinite(high - low)
+            rounded = Estimate(
+                np.where(is_bounded | (low == high), (low + high) / 2, estimate.value),
+                np.where(low == high, 0.0, (high - low) / 2),
+            )
+            return replace(
+                expected_result(arithmetic, rounded + Estimate(problem.values("bias")), p.output_dtype),
+                statistical=False,
+            )
         if problem.arguments.get("bias") is not None:
             estimate = arithmetic.rounded(estimate) + Estimate(problem.values("bias"))
         shared = 2 * arithmetic.intermediate.unit + 4 * FLOAT32.unit

@@ -90,6 +90,7 @@ class Quantize(Op[Q]):
 
     patterns = {name: pattern_of(sampler) for name, sampler in SAMPLERS.items()}
     shape_patterns = ("outliers",)
+    relaxations = {"ties": ("away",), **Op.relaxations}
 
     def served(self) -> Sequence[Mapping[str, int]]:
         return [{"k": k} for _, k in served.linear_layers()]

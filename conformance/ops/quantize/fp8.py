@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from conformance.formats import E4M3FN, E4M3FNUZ, FLOAT32, FP8_FORMATS, Array, Groups, store
-from conformance.op import LEAST_EVIDENCE, Hypothesis, Op, Outputs, Problem, Relation, Rng, scaled_exactly, shuffled
-from conformance.op.signature import Extent, Objections, Tensors, count, flag, number
+from conformance.op import LEAST_EVIDENCE, Hypothesis, Outputs, Problem, Relation, Rng, scaled_exactly, shuffled
+from conformance.op.signature import STATIC, Extent, Objections, Tensors, count, number
 from conformance.ops.huge import huge
 from conformance.ops.quantize.family import Quantize, QuantizeSignature
 from conformance.ops.quantize.model import amax_features
@@ -17,7 +17,7 @@ _PER_ROW = ("token", "group")
 
 
 class Fp8QuantSignature(Fp8, QuantizeSignature):
-    static: bool | None = flag()
+    static: bool | None = STATIC
     scale_ub: float | None = number(claimable=True, tries=(12.3,))
     pad_rows_to: int | None = count(label="pad", claimable=True, tries=(17,))
 
@@ -104,7 +104,7 @@ class Fp8Quant(Quantize[Fp8QuantSignature]):
             "granularity", lambda p: p.granularity in _PER_ROW, "the input huge needs the granularity token or group"
         ),
     }
-    relaxations = {"min_scale": (1e-12, 1e-10, 1 / (448 * 512)), "fp8_max": (224,), **Op.relaxations}
+    relaxations = {"min_scale": (1e-12, 1e-10, 1 / (448 * 512)), "fp8_max": (224,), **Quantize.relaxations}
 
     def relations(self, problem: _Problem, rng: Rng) -> Iterator[Relation]:
         p, arguments = problem.params, problem.arguments

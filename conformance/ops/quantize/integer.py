@@ -7,8 +7,8 @@ import numpy as np
 
 from conformance.formats import BlockFormat, scaled
 from conformance.formats.numbers import INT4, INT8
-from conformance.op import Arguments, Hypothesis, Op, Outputs, Pattern, Problem, Rng
-from conformance.op.signature import Tensors, choice, flag
+from conformance.op import Arguments, Hypothesis, Outputs, Pattern, Problem, Rng
+from conformance.op.signature import STATIC, Tensors, choice
 from conformance.ops import data
 from conformance.ops.quantize.family import Quantize, QuantizeSignature, arguments_for
 from conformance.ops.quantize.inputs import Target
@@ -26,7 +26,7 @@ class _IntegerSignature(QuantizeSignature):
 class Int8QuantSignature(_IntegerSignature):
     scheme: str = choice(("symmetric", "asymmetric"), "symmetric")
     granularity: str = choice(("tensor", "token"), "tensor")
-    static: bool | None = flag()
+    static: bool | None = STATIC
 
     @property
     def block_format(self) -> BlockFormat:
@@ -61,7 +61,12 @@ class _IntegerQuant(Quantize):
             "dtype", lambda p: p.block_format.zero_point, "the input joint_extremes needs zero points"
         ),
     }
-    relaxations = {"full_range": (True,), "min_scale": (1e-12, 1e-10, 2.0**-23, 1e-5), **Op.relaxations}
+    relaxations = {
+        "full_range": (True,),
+        "min_scale": (1e-12, 1e-10, 2.0**-23, 1e-5),
+        "zero_point_first": (True,),
+        **Quantize.relaxations,
+    }
 
     def hypotheses(self, problem: Problem, outputs: Outputs) -> Iterator[Hypothesis]:
         yield Hypothesis("returns the reciprocal of the scale", outputs=(outputs[0], 1 / outputs[1], *outputs[2:]))

@@ -76,7 +76,7 @@ class KvCacheQuant(Op[KvCacheSignature]):
     patterns = {name: _pattern(SAMPLERS[name]) for name in ("normal", "outliers", "boundaries", "saturating", "zeros")}
     laid_out = ("k", "v")
     runs_layers = True
-    relaxations = {"fp8_max": (224,), **Op.relaxations}
+    relaxations = {"fp8_max": (224,), "ties": ("away",), **Op.relaxations}
 
     def served(self) -> Sequence[Mapping[str, int]]:
         return [

@@ -1,7 +1,7 @@
 """The error model of a quantizer with floating-point scales: the scale on its own, then the codes under it."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from conformance.api import Numerics
 from conformance.bounds import MATRIX, RECIPROCAL_ERROR, Arithmetic, Estimate, Expected
 from conformance.formats import Array, Groups, NumberFormat
-from conformance.formats.numbers import FLOAT32, is_power_of_two
+from conformance.formats.numbers import FLOAT32, Rounding, is_power_of_two
 from conformance.op import Comparison
 
 SCALES = ("scale row", "scale column")
@@ -81,11 +81,9 @@ class Quantizer:
                 np.where(returned < fmt.min_normal, fmt.min_subnormal / returned, 0)
             )
             estimate = Arithmetic(Numerics(), dense=False).rounded(estimate.widened(slip), fmt)
+        rounding = self.arithmetic.code_rounding
         if np.any(zero_point):
-            # It may be added before or after the rounding. If it is even and the sum exact, both give the same.
-            shifted = quotient + zero_point
-            agree = (estimate.bound == 0) & (np.mod(zero_point, 2) == 0) & (FLOAT32.round(shifted) == shifted)
-            estimate = Estimate(shifted, estimate.bound + FLOAT32.unit * np.abs(shifted) * ~agree)
+            estimate, rounding = self._shifted(estimate, zero_point)
         if self.limit < self.element.max:
             beyond = np.abs(quotient) - estimate.bound > self.limit
             estimate = Estimate(np.clip(estimate.value, -self.limit, self.limit), np.where(beyond, 0.0, estimate.bound))
@@ -95,7 +93,23 @@ class Quantizer:
         flushed = self.numerics.flush_subnormals and (
             (np.abs(quotient) < self.element.min_normal) | (np.abs(self.x) < fmt.min_normal)
         )
-        return Expected("q", MATRIX, estimate, self.element, saturate=True, free=free, zero_allowed=flushed)
+        return Expected(
+            "q", MATRIX, estimate, self.element, saturate=True, free=free, zero_allowed=flushed, rounding=rounding
+        )
+
+    def _shifted(self, quotient: Estimate, zero_point: Array | float) -> tuple[Estimate, Rounding]:
+        """With the zero point added, and the rounding that then gives the codes."""
+        shifted, rounding = Estimate(quotient.value + zero_point, quotient.bound), self.arithmetic.code_rounding
+        if self.numerics.zero_point_first:
+            return replace(self.arithmetic, numerics=Numerics()).rounded(
+                shifted, self.arithmetic.intermediate
+            ), rounding
+        if self.numerics.ties != "even":
+            return shifted, lambda value: rounding(value - zero_point) + zero_point
+        # In float32 it may be added before or after the rounding. If it is even and the sum exact, both give the same.
+        value = shifted.value
+        agree = (shifted.bound == 0) & (np.mod(zero_point, 2) == 0) & (FLOAT32.round(value) == value)
+        return shifted.widened(FLOAT32.unit * np.abs(value) * ~agree), rounding
 
     def compare_degenerate(self, codes: Array, scale: Array, zero_point: Array | float = 0.0) -> list[Comparison]:
         """Where there is no usable scale, any finite codes will do that dequantize to next to nothing."""

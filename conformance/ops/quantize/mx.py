@@ -85,17 +85,18 @@ class _Blocks:
 
     @cached_property
     def exponent(self) -> Array:
-        return mx.scale_exponent(self.amax, self.element, self.rule) + self.raised
+        return mx.scale_exponent(self.amax, self.element, self.rule, self.numerics.amax_bits) + self.raised
 
     @cached_property
     def scale(self) -> Array:
-        return mx.scale_codes(self.exponent)
+        return np.maximum(mx.scale_codes(self.exponent), np.uint8(self.numerics.e8m0_zero))
 
     @cached_property
     def may_vanish(self) -> Array:
         """Blocks that may dequantize to zero: their scale underflows, or is flushed."""
         flushed = (self.amax < FLOAT32.min_normal) | (self.exponent == -E8M0_BIAS)
-        return np.asarray((self.exponent < -E8M0_BIAS) | (self.numerics.flush_subnormals & flushed))
+        least = self.numerics.e8m0_zero - E8M0_BIAS
+        return np.asarray((self.exponent < least) | (self.numerics.flush_subnormals & flushed))
 
     @cached_property
     def expected_codes(self) -> Expected:
@@ -109,7 +110,16 @@ class _Blocks:
             zero_allowed |= np.abs(estimate.value) < self.element.min_normal
             zero_allowed |= np.abs(self.x) < arithmetic.intermediate.min_normal
         free = np.repeat(~np.isfinite(self.amax), BLOCK, axis=1)
-        return Expected("q", MATRIX, estimate, self.element, saturate=True, free=free, zero_allowed=zero_allowed)
+        return Expected(
+            "q",
+            MATRIX,
+            estimate,
+            self.element,
+            saturate=True,
+            free=free,
+            zero_allowed=zero_allowed,
+            rounding=arithmetic.code_rounding,
+        )
 
 
 def _blocks(problem: _Problem, numerics: Numerics) -> _Blocks:
@@ -126,6 +136,7 @@ class MxQuant(Quantize[MxQuantSignature]):
         "scaled_groups": pattern_of(lambda target, rng: [(data.scaled_groups(rng, target.shape, BLOCK), None)]),
         "huge": huge(Quantize.patterns["outliers"], "m"),
     }
+    relaxations = {"amax_bits": (1,), "e8m0_zero": (True,), **Quantize.relaxations}
 
     def compare(self, problem: _Problem, outputs: Outputs, numerics: Numerics) -> Sequence[Comparison]:
         blocks, codes, scale = _blocks(problem, numerics), self.codes(problem, outputs), outputs[1]

@@ -10,7 +10,7 @@ from conformance.bounds import RECIPROCAL_ERROR, Arithmetic, Estimate, Expected
 from conformance.files.tensors import Stored
 from conformance.formats import NVFP4, Array, load, store
 from conformance.formats.numbers import E2M1, E4M3FN, is_power_of_two
-from conformance.op import Arguments, Comparison, Hypothesis, Op, Outputs, Problem, Rng
+from conformance.op import Arguments, Comparison, Hypothesis, Outputs, Problem, Rng
 from conformance.op.signature import Tensor, Tensors
 from conformance.ops import data
 from conformance.ops.quantize.family import Quantize, QuantizeSignature, pattern_of
@@ -60,7 +60,7 @@ class Nvfp4Quant(Quantize):
         for name, each in {**_SAMPLERS, "scale_edges": _scale_edges, "faint": _faint}.items()
     }
     variant = ""
-    relaxations = {"min_scale": (E4M3FN.min_subnormal, E4M3FN.min_normal), **Op.relaxations}
+    relaxations = {"min_scale": (E4M3FN.min_subnormal, E4M3FN.min_normal), "zero_scale": (), **Quantize.relaxations}
 
     def from_tensor(self, p: QuantizeSignature, rng: Rng, tensor: Stored) -> Arguments:
         x = data.real_matrix(p, tensor, "m", "k")
@@ -75,6 +75,11 @@ class Nvfp4Quant(Quantize):
         expected_scale = Expected(
             "scale", ("row", "block"), Estimate(exact, relative * exact), E4M3FN, saturate=True, zero_allowed=flushed
         )
+        if numerics.zero_scale is not None:
+            may_vanish = (expected_scale.interval[0] == 0) | flushed
+            replaced = (expected_scale.interval[1] == 0) | (may_vanish & np.isin(scale, (0, numerics.zero_scale)))
+            estimate = Estimate(np.where(replaced, numerics.zero_scale, exact), ~replaced * relative * exact)
+            expected_scale = replace(expected_scale, estimate=estimate, zero_allowed=False)
         groups, whole = NVFP4.groups(x.shape), scale * global_scale
         codes = Quantizer(x, groups, E2M1, whole, True, numerics).expected_codes(whole)
         second = groups.spread(RECIPROCAL_ERROR * ~is_power_of_two(whole)) * np.abs(codes.estimate.value)

@@ -31,6 +31,19 @@ def decode(fmt: Format, parts: Quantized) -> tuple[Array, Array | None]:
     return np.subtract(value, taken, out=value), taken
 
 
+def decode_with_offsets(fmt: BlockFormat, parts: Quantized, stored_as: str) -> tuple[Array, Array]:
+    """As `(code - middle) * scale + offset`, where the offset stands for the zero point and is rounded."""
+    assert fmt.zero_point is not None and parts.zero_point is not None
+    codes, scale, middle = (
+        code_values(fmt, parts.codes),
+        _scales(fmt, parts),
+        (fmt.element.min + fmt.element.max + 1) / 2,
+    )
+    groups = fmt.groups(codes.shape)
+    offset = groups.spread(load(store((middle - _unpacked(fmt, fmt.zero_point, parts.zero_point)) * scale, stored_as)))
+    return (codes - middle) * groups.spread(scale) + offset, -offset
+
+
 def code_values(fmt: BlockFormat, codes: Array) -> Array:
     """What each stored code stands for under a scale of 1, as `[rows, columns]`. Integers stay integers."""
     return _unpacked(fmt, fmt.packing, codes)

@@ -66,7 +66,8 @@ def _state(cases: Sequence[CaseResult], complete: bool) -> tuple[State, str]:
     if unfinished := having(*_UNFINISHED):
         return "not_run", f"{counted(len(unfinished), 'case')}: {_commonest(unfinished)}"
     if passed := having("passed"):
-        parts = list(_missing_parts(passed, having(*SKIPPED))) + ([] if complete else ["the run is incomplete"])
+        parts = list(dict.fromkeys(one_line(each) for case in passed for each in case.conventions))
+        parts += list(_missing_parts(passed, having(*SKIPPED))) + ([] if complete else ["the run is incomplete"])
         more = [f"{len(parts) - _MOST_PARTS} more"] if len(parts) > _MOST_PARTS + 1 else parts[_MOST_PARTS:]
         return ("partial", "; ".join(parts[:_MOST_PARTS] + more)) if parts else ("passed", "")
     if gated := having("gated"):
