@@ -4,8 +4,9 @@ import sys
 
 from conformance._released import Finder
 from conformance.api import Backend, Numerics, Unavailable, implements
+from conformance.functions import assert_output, check, run
 
 __version__ = "0.1.0"
-__all__ = ["Backend", "Numerics", "Unavailable", "__version__", "implements"]
+__all__ = ["Backend", "Numerics", "Unavailable", "__version__", "assert_output", "check", "implements", "run"]
 
 sys.meta_path.insert(0, Finder())

@@ -9,12 +9,13 @@ import typer
 from conformance import __version__
 from conformance.cli import bench, certify, check_model, inspect, new_backend, replay, results, run, selfcheck
 from conformance.cli.matrix import matrix
+from conformance.cli.measure import measure
 from conformance.errors import InputError
 
 USAGE_ERROR = 2
 
 _COMMANDS = (
-    *(replay.replay, check_model.check_model, bench.bench, new_backend.new_backend),
+    *(measure, replay.replay, check_model.check_model, bench.bench, new_backend.new_backend),
     *(results.diff, results.merge, results.known_failures, matrix),
     *(certify.certify, certify.verify, certify.seal),
     *(inspect.env, inspect.schema, selfcheck.selfcheck),

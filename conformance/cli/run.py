@@ -10,6 +10,8 @@ def run(context: typer.Context) -> None:
     """Run the shipped suites, or the suite files given. Takes all of pytest's flags."""
     import pytest
 
+    from conformance.plugin.options import own_flags, prefixed
+
     if {"-h", "--help"} & set(context.args):
         typer.echo(_help())
         return
@@ -17,7 +19,7 @@ def run(context: typer.Context) -> None:
     own = ["-pconformance.plugin", "--shipped-suites", "--noconftest", f"--config-file={os.devnull}", "--rootdir=."]
     own += ["--confcutdir=.", "-opython_files=", "--no-header"]
     own += ["--assert=plain", "-pno:anyio", "-pno:hypothesispytest"]  # these serve test functions, and are slow to load
-    raise typer.Exit(int(pytest.main([*own, *context.args])))
+    raise typer.Exit(int(pytest.main(prefixed([*own, *context.args], own_flags()))))
 
 
 def _help() -> str:

@@ -1,28 +1,37 @@
-"""Say what is wrong, by experiments on a failed call: other memory, another layout, known faults, looser numerics."""
+"""Say what is wrong, by experiments on a failed call: other memory, another layout, known faults."""
 
+import itertools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from conformance.api import Numerics
 from conformance.bounds import Expected, error_shares
 from conformance.diagnosis import places
-from conformance.diagnosis.declarations import looser_declaration
+from conformance.diagnosis.dependence import dependence
+from conformance.diagnosis.factors import constant_factor
 from conformance.diagnosis.isolate import wrong_weight
-from conformance.diagnosis.values import describe_values, falls_short, is_gross, multiple
+from conformance.diagnosis.operands import common_hypotheses
+from conformance.diagnosis.values import describe_values, multiple
 from conformance.formats import Array, store
 from conformance.judging.repeats import INTERMITTENT, Rerun, explain_difference
 from conformance.judging.standard import Judgement, Standard
 from conformance.judging.statistics import measured_gain
 from conformance.op import Call, Finding, Hypothesis, Outputs, Problem, Refuted
 
-# Each hypothesis and each looser declaration costs a reference, so larger problems get none.
+# Each hypothesis costs a reference, so larger problems get none.
 _EXPERIMENT_ELEMENTS = 1 << 21
+# Nearer to its limit than this, a failure may go away with any change of the arguments.
+_CLEAR_SHARE = 8
+_Hypotheses = Callable[[Problem, Outputs], Iterator[Hypothesis]]
 
 
-def diagnose(judgement: Judgement, standard: Standard, rerun: Rerun, call: Call, outputs: Outputs) -> list[Finding]:
-    """The cause if the evidence shows one, then the place, then a declaration that would pass."""
+def diagnose(
+    judgement: Judgement, standard: Standard, rerun: Rerun | None, call: Call, outputs: Outputs, *, deep: bool = False
+) -> list[Finding]:
+    """The cause if the evidence shows one, and then the place. Without `rerun`, the outputs are all that there is."""
     problem, op = judgement.problem, judgement.problem.op
     expected, got = next(
         (pair for pair in judgement.comparisons if pair[0].wrong(pair[1]).any()), judgement.comparisons[0]
@@ -35,6 +44,34 @@ def diagnose(judgement: Judgement, standard: Standard, rerun: Rerun, call: Call,
         inputs = list(places.by_feature(wrong, features))
     if not values and (gain := measured_gain(expected, got)):
         values = [multiple(expected.name, gain, "on average ")]
+    if not (values and values[0].cause) and (factor := constant_factor(expected, got)):
+        kind = multiple(expected.name, 1).kind
+        values, where, inputs = ([replace(each, faint=True) for each in part] for part in (values, where, inputs))
+        values.insert(0, Finding(kind, factor, keyed=False))
+    if rerun is not None and (between := _between_calls(problem, standard, rerun, call, outputs)):
+        return between + where * between[0].between_calls
+    if op.elements(problem.params) > _EXPERIMENT_ELEMENTS:
+        return values + where + inputs
+    experiments = _Experiments(problem, outputs, standard, rerun, _worst_row(expected, got, wrong))
+    has_values = any(np.any(got) for _, got in judgement.comparisons)
+    if has_values and (cause := experiments.matching_fault(judgement, op.hypotheses)):
+        return [cause]
+    if np.any(wrong) and not np.isfinite(got[wrong]).any():
+        values = experiments.overflow() + values
+    if values and values[0].cause:
+        return values + where
+    weight = wrong_weight(problem, experiments.plain, rerun) if op.is_product and rerun else None
+    evidence = [*values, *where, weight] if weight else values + where + inputs
+    if deep and has_values and (cause := experiments.in_depth(judgement)):
+        return [
+            replace(cause, keyed=False),
+            *(each if each in where else replace(each, faint=True) for each in evidence),
+        ]
+    return evidence
+
+
+def _between_calls(problem: Problem, standard: Standard, rerun: Rerun, call: Call, outputs: Outputs) -> list[Finding]:
+    """What shows when the call is made again: on other strides, in other memory, or just as it was."""
     if (
         call.layouts
         and standard.judge(problem, rerun(replace(call, layouts={}))).passed
@@ -43,26 +80,10 @@ def diagnose(judgement: Judgement, standard: Standard, rerun: Rerun, call: Call,
         kind, layout = "wrong only when its input is not contiguous and aligned", next(iter(call.layouts.values()))
         return [Finding(kind, f"wrong only on {layout} input", cause=True)]
     if memory := explain_difference(rerun, call, outputs, standard.numerics.deterministic):
-        return memory + where
+        return memory
     if not standard.numerics.deterministic and standard.judge(problem, rerun(call)).passed:
-        return [INTERMITTENT, *where]
-    if op.elements(problem.params) > _EXPERIMENT_ELEMENTS:
-        return values + where + inputs
-    experiments = _Experiments(problem, outputs, standard, rerun, _worst_row(expected, got, wrong))
-    if any(np.any(got) for _, got in judgement.comparisons) and (cause := experiments.matching_fault(judgement)):
-        return [cause]
-    if np.any(wrong) and not np.isfinite(got[wrong]).any():
-        values = experiments.overflow() + values
-    looser = looser_declaration(
-        op, standard.numerics, experiments.share, one_sided=falls_short(expected, got), gross=is_gross(expected, got)
-    )
-    if values and values[0].cause:
-        return values + where + looser[1:]
-    if op.is_product and (weight := wrong_weight(problem, experiments.plain, rerun)):
-        return [*values, *where, weight, *looser[1:]]
-    if looser and where and np.mean(wrong) < 0.05 and judgement.worst.share > 2:
-        return values + where + inputs  # a fault in one place, which wider limits would only hide
-    return looser[:1] + values + where + inputs + looser[1:]
+        return [INTERMITTENT]
+    return []
 
 
 def _worst_row(expected: Expected, got: Array, wrong: Array) -> int | None:
@@ -78,7 +99,7 @@ class _Experiments:
     problem: Problem
     outputs: Outputs
     standard: Standard
-    rerun: Rerun
+    rerun: Rerun | None
     row: int | None
 
     @cached_property
@@ -89,15 +110,10 @@ class _Experiments:
     def control(self) -> tuple[Problem, Outputs] | None:
         return None if self.problem.dense else self._call_on(next(iter(self.problem.op.patterns)))
 
-    @cached_property
-    def witnesses(self) -> list[tuple[Problem, Outputs]]:
-        """The calls that a looser declaration must also explain. Wide limits hide a fault on all but the probes."""
-        return [call for call in (self.control, *map(self._call_on, self.problem.op.exact_patterns)) if call]
-
     def _call_on(self, name: str) -> tuple[Problem, Outputs] | None:
         """The same call on the input pattern `name`, and its outputs."""
         problem, pattern = self.problem, self.problem.op.patterns[name]
-        if any(problem.op.objections(problem.params, name)):
+        if self.rerun is None or any(problem.op.objections(problem.params, name)):
             return None
         built = problem.once(("control", name), lambda: pattern.first_call(problem.params, np.random.default_rng(0)))
         other = replace(problem.changed(**built), dense=pattern.dense)
@@ -116,35 +132,47 @@ class _Experiments:
                 return on_row.share
         return standard.judge(problem, outputs).worst.share
 
-    def _confirmed(self, causes: list[str]) -> list[str]:
+    def _confirmed(self, causes: list[str], hypotheses: _Hypotheses) -> list[str]:
         if not causes or self.control is None:
             return causes
-        on_control = (each for each in self.problem.op.hypotheses(*self.control) if each.cause in causes)
-        refuted = {hypothesis.cause for hypothesis in on_control if not self._fits(hypothesis, *self.control)}
-        return [cause for cause in causes if cause not in refuted]
+        on_control = (each for each in hypotheses(*self.control) if each.cause in causes)
+        fits = [(hypothesis.cause, self._fits(hypothesis, *self.control)) for hypothesis in on_control]
+        return [cause for cause in causes if (cause, True) in fits or (cause, False) not in fits]
 
-    def matching_fault(self, judgement: Judgement) -> Finding | None:
+    def matching_fault(self, judgement: Judgement, hypotheses: _Hypotheses) -> Finding | None:
         """The known fault under which the outputs pass. If several do, all are named and none is chosen."""
         if judgement.worst.share < 1.5 and self.problem.dense:
             return None  # so near to its limit, any small change might pass
-        hypotheses = self.problem.op.hypotheses(self.problem, self.outputs)
-        fitting = dict.fromkeys(each.cause for each in hypotheses if self._fits(each, self.problem, self.outputs))
-        causes = self._confirmed(list(fitting))
+        tried = hypotheses(self.problem, self.outputs)
+        fitting = dict.fromkeys(each.cause for each in tried if self._fits(each, self.problem, self.outputs))
+        causes = self._confirmed(list(fitting), hypotheses)
         if len(causes) > 1:
             return Finding(causes[0], "fits each of: " + "; ".join(causes[:3]), ambiguous=True)
         return Finding(causes[0], cause=True) if causes else None
 
-    def share(self, numerics: Numerics) -> float:
-        """The worst share of a limit under another declaration, which the witnesses must pass too."""
-        share = self._share(replace(self.standard, numerics=numerics), self.problem, self.outputs)
-        if share <= 1 and not all(Standard(numerics).judge(*call).passed for call in self.witnesses):
-            return np.inf
-        return share
+    def in_depth(self, judgement: Judgement) -> Finding | None:
+        """The faults that any op can have; and failing those, what the fault depends on."""
+
+        def rare(problem: Problem, outputs: Outputs) -> Iterator[Hypothesis]:
+            return itertools.chain(problem.op.rare_hypotheses(problem, outputs), common_hypotheses(problem, outputs))
+
+        if (found := self.matching_fault(judgement, rare)) and not found.ambiguous:
+            return found
+        is_clear = self.rerun is not None and judgement.worst.share > _CLEAR_SHARE
+        return (dependence(self.problem, self._passes_with) if is_clear else None) or found
+
+    def _passes_with(self, **arguments: Any) -> bool:
+        assert self.rerun is not None
+        changed = self.problem.changed(**arguments)
+        try:
+            return self.plain.judge(changed, self.rerun(Call(changed.arguments))).passed
+        except Refuted:
+            return False
 
     def overflow(self) -> list[Finding]:
         """NaN or Inf that goes away when the activations are made smaller."""
         name = self.problem.op.linear_in
-        if name is None or np.abs(self.problem.values(name)).max(initial=0) < 16:
+        if name is None or self.rerun is None or np.abs(self.problem.values(name)).max(initial=0) < 16:
             return []
         smaller = self.problem.changed(
             **{name: store(self.problem.values(name) / 256, self.problem.arguments[name].dtype.name)}

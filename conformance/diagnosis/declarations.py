@@ -1,13 +1,13 @@
-"""Find the tightest declaration under which outputs that failed would pass."""
+"""From a measured arithmetic to advice on a declaration."""
 
 import itertools
-from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
 from conformance.api import Numerics
 from conformance.formats import float_format
-from conformance.op import Finding, Op
+from conformance.judging.standard import Standard
+from conformance.op import Finding, Outputs, Problem
 
 _MEANINGS = {
     "intermediates": "16-bit intermediates",
@@ -22,68 +22,75 @@ _MEANINGS = {
     "split_k": "many 16-bit partial sums",
     "normalized_probabilities": "probabilities normalized before they are rounded",
     "full_range": "a scale over the full integer range",
+    "deterministic": "sums in an order that varies",
+    "offsets": "zero points folded into 16-bit offsets",
+    "zero_point_first": "a zero point that is added before the rounding",
+    "bias_after_rounding": "a bias that is added after the output is rounded",
+    "ties": "ties rounded away from zero",
+    "amax_bits": "an amax rounded to fewer bits",
+    "e8m0_zero": "a scale code 0 that stands for zero",
+    "zero_scale": "a stand-in for a block scale of zero",
+    "finite_empty_parts": "a merge that needs an empty part to be finite",
 }
-# These move the right answer. Every other field only widens its limits.
-_MOVING = {"min_scale", "fp8_max", "full_range"}
-_UNDERFLOW = {"flush_subnormals", "normalized_probabilities"}
-_ACCUMULATOR = {"accumulator_bits", "promote_every"}
-_USUAL_PROMOTION = 128
-# Of the declarations whose limits the errors use this much of, the op's first is taken.
-_GOOD_FIT = 0.5
+# A measurement finds their values, and they may rule a declaration's own answer out.
+_READ_OFF = ("min_scale", "zero_scale", "finite_empty_parts")
+# No value of these admits all that the others do.
+_EITHER = (
+    "intermediates",
+    "probabilities",
+    "offsets",
+    "bias_after_rounding",
+    "e8m0_zero",
+    "ties",
+    "amax_bits",
+    "fp8_max",
+)
 
 
-def looser_declaration(
-    op: Op, declared: Numerics, share: Callable[[Numerics], float], *, one_sided: bool, gross: bool
-) -> list[Finding]:
-    """What the errors fit, and the declaration.
-
-    Args:
-        share: The worst error as a share of its limit under a declaration.
-        one_sided: The errors lean toward zero, which only an accumulator's do.
-        gross: They are too large for roundings, however wide some limit may be.
-    """
-    steps = [
-        (name, value) for name, values in op.relaxations.items() for value in values if _loosens(declared, name, value)
-    ]
-    steps = [step for step in steps if not gross or step[0] in _MOVING | _UNDERFLOW]
-    if not steps or (not _MOVING & op.relaxations.keys() and share(replace(declared, **dict(steps))) > 1):
-        return []
-    for candidates in _rounds(steps, one_sided):
-        fitting = [(used, changes) for changes in candidates if (used := share(replace(declared, **changes))) <= 1]
-        if any(changes == {"intermediates": "float16"} for _, changes in fitting):  # it is the tighter of the two
-            fitting = [fit for fit in fitting if fit[1] != {"intermediates": "bfloat16"}]
-        if fitting:
-            changes = max(fitting, key=lambda fit: min(fit[0], _GOOD_FIT))[1]
-            promoted = {"promote_every": _USUAL_PROMOTION, **changes}
-            if "accumulator_bits" in changes and share(replace(declared, **promoted)) <= 1:
-                changes = promoted
-            meanings = dict.fromkeys(_MEANINGS.get(name, name.replace("_", " ")) for name in changes)
-            passing = replace(declared, **changes)
-            return [
-                Finding(f"errors fit {' and '.join(meanings)}"),
-                Finding("looser", f"if that is intended, this case passes with numerics={passing!r}", advice=True),
-            ]
-    return []
-
-
-def _rounds(steps: list[tuple[str, Any]], one_sided: bool) -> Iterator[list[dict[str, Any]]]:
-    """One field loosened, then two. An unpromoted accumulator fits almost anything, so it needs evidence."""
-    of_accumulator = [dict([step]) for step in steps if step[0] in _ACCUMULATOR]
-    others = [dict([step]) for step in steps if step[0] not in _ACCUMULATOR]
-    if one_sided:
-        yield from (of_accumulator, others)
-    else:
-        yield from (others, [{"promote_every": _USUAL_PROMOTION, **changes} for changes in of_accumulator])
-    paired = [step for step in steps if one_sided or step[0] not in _ACCUMULATOR]
-    yield from ([dict(pair)] for pair in itertools.combinations(paired, 2) if pair[0][0] != pair[1][0])
-
-
-def _loosens(declared: Numerics, name: str, value: Any) -> bool:
-    current = getattr(declared, name)
+def is_looser(name: str, one: Numerics, other: Numerics) -> bool:
+    """Whether `one` admits, in this field, what `other` does not."""
+    value, current = getattr(one, name), getattr(other, name)
     if name in ("intermediates", "probabilities"):
         return float_format(value).precision < float_format(current).precision
     if name == "accumulator_bits":
         return bool(value < current)
+    if name == "promote_every":
+        return max(one.accumulator_bits, other.accumulator_bits) < 24 and bool(current) and (value or 1 << 30) > current
     if name in ("activation_block", "split_k"):
-        return bool(value > (current or 0))
-    return bool(value != current)
+        return bool((value or 0) > (current or 0))
+    return bool(name in one.declared() and value != current and name != "batch_invariant")
+
+
+def looser_fields(one: Numerics, other: Numerics) -> list[str]:
+    return [name for name in _MEANINGS if is_looser(name, one, other)]
+
+
+def could_be_declared(problem: Problem, outputs: Outputs, declared: Numerics) -> bool:
+    """A quick test of whether a measurement is worth its time: some arithmetic at the loose end passes."""
+    relaxations = problem.op.relaxations
+    if any(name in relaxations for name in _READ_OFF):
+        return True
+    loosest: dict[str, Any] = {name: values[-1] for name, values in relaxations.items() if values}
+    either = {name: (getattr(declared, name), *relaxations[name]) for name in _EITHER if name in relaxations}
+    choices = (
+        dict(zip(either, values, strict=True)) for values in itertools.product(*map(dict.fromkeys, either.values()))
+    )
+    loose = (replace(declared, **loosest | choice) for choice in choices)
+    return any(Standard(numerics, statistical=False).judge(problem, outputs).passed for numerics in loose)
+
+
+def widened(declared: Numerics, measured: Numerics) -> Numerics:
+    """What it declares, and what it was measured to need."""
+    changes: dict[str, Any] = {name: getattr(measured, name) for name in looser_fields(measured, declared)}
+    if "accumulator_bits" in changes:
+        changes["promote_every"] = measured.promote_every
+    return replace(declared, **changes, batch_invariant=declared.batch_invariant and measured.deterministic)
+
+
+def advice(declared: Numerics, needed: Numerics) -> list[Finding]:
+    """What the errors are, and the declaration."""
+    meanings = dict.fromkeys(_MEANINGS[name] for name in looser_fields(needed, declared))
+    return [
+        Finding(f"errors fit {' and '.join(meanings)}", keyed=False),
+        Finding("looser", f"as measured; if that is intended, declare numerics={needed!r}", advice=True, keyed=False),
+    ]

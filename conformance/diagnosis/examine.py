@@ -14,7 +14,13 @@ from conformance.op import Caller, Problem, Refuted, Verdict
 
 
 def examine(
-    problem: Problem, caller: Caller, standard: Standard, *, relations: bool = True, explain: bool = True
+    problem: Problem,
+    caller: Caller,
+    standard: Standard,
+    *,
+    relations: bool = True,
+    explain: bool = True,
+    deep: bool = False,
 ) -> Verdict:
     """Judge a backend, reached through `caller`, on one problem. A failure is diagnosed if `explain`."""
     with np.errstate(all="ignore"):
@@ -29,7 +35,7 @@ def examine(
             findings = []
             if explain:
                 judgement, rerun = standard.judge(problem, verdict.outputs), partial(outputs_of, problem, caller)
-                findings = diagnose(judgement, standard, rerun, verdict.call, verdict.outputs)
+                findings = diagnose(judgement, standard, rerun, verdict.call, verdict.outputs, deep=deep)
             return replace(verdict, findings=findings, details={"error_map": error_map(verdict.comparisons)})
         except Refuted as refuted:
             return Verdict.refuted(refuted.check, refuted.cause, refuted.detail)

@@ -9,6 +9,8 @@ from conformance.op import LEAST_EVIDENCE, Finding
 
 # A part is named if it is at most this share of the whole, and a scatter would keep to it at most this often.
 _MOST_SHARE, _CHANCE = 0.8, 1e-3
+# A place of which less is wrong than this, or a range of values of which less is, only happens to hold the errors.
+_LEAST_FILLED, _LEAST_PRECISION = 0.5, 0.6
 _PERIODS = (2, 4, 8, 16, 32, 64, 128, 256)
 
 
@@ -31,11 +33,12 @@ def _span(name: str, indices: Array, length: int, count: int) -> Finding | None:
         return None
     if width == 1:
         return Finding(f"only one {name}", f"only the last {name}" if last == length - 1 else f"only {name} {first}")
+    faint = len(indices) < _LEAST_FILLED * width
     if last == length - 1:
-        return Finding(f"only the last {name}s", f"only the last {width} {name}s")
+        return Finding(f"only the last {name}s", f"only the last {width} {name}s", faint=faint)
     if first == 0:
-        return Finding(f"only the first {name}s", f"only the first {width} {name}s")
-    return Finding(f"only some {name}s", f"only {name}s {first} to {last}")
+        return Finding(f"only the first {name}s", f"only the first {width} {name}s", faint=faint)
+    return Finding(f"only some {name}s", f"only {name}s {first} to {last}", faint=faint)
 
 
 def _residues(name: str, indices: Array, length: int) -> Finding | None:
@@ -49,7 +52,10 @@ def _residues(name: str, indices: Array, length: int) -> Finding | None:
     if share > min(0.5, 0.6 * (np.ptp(indices) + 1) / length) or not _telling(share, len(indices)):
         return None
     first, last = (indices % period).min(), (indices % period).max()
-    return Finding(f"only some {name}s", f"only {name}s {first}{f' to {last}' * bool(last > first)} mod {period}")
+    lanes = np.arange(length) % period
+    faint = len(indices) < _LEAST_FILLED * np.count_nonzero((lanes >= first) & (lanes <= last))
+    text = f"only {name}s {first}{f' to {last}' * bool(last > first)} mod {period}"
+    return Finding(f"only some {name}s", text, faint=bool(faint))
 
 
 def by_part(wrong: Array, labels: Mapping[str, Array]) -> Iterator[Finding]:
@@ -79,6 +85,10 @@ def by_feature(wrong: Array, features: Iterable[tuple[str, Array]]) -> Iterator[
             if precision >= 0.25 and _telling(float(inside.mean()), len(seen)):
                 candidates.append((-precision, name, float(seen.min()), float(seen.max())))
     if candidates:
-        _, name, least, most = min(candidates)
+        precision, name, least, most = min(candidates)
         span = f"{least:.8g}" if least == most else f"from {least:.8g} to {most:.8g}"
-        yield Finding(f"wrong only for some values of {name}", f"only where {name} is {span}")
+        yield Finding(
+            f"wrong only for some values of {name}",
+            f"only where {name} is {span}",
+            faint=bool(least < most and -precision < _LEAST_PRECISION),
+        )

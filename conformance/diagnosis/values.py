@@ -139,19 +139,3 @@ def _describe_factor(expected: Expected, got: Array, wrong: Array) -> Finding | 
 def multiple(name: str, factor: float, part: str = "") -> Finding:
     digits = 3 if abs(factor - 1) > 0.05 else 5
     return Finding(f"{name} is a multiple of the reference", f"{part}{name} is {factor:.{digits}g}× the reference")
-
-
-def falls_short(expected: Expected, got: Array) -> bool:
-    """Whether the errors lean toward zero, as truncation makes them."""
-    value = expected.estimate.value
-    off = np.isfinite(got) & (got != expected.ideal)
-    return bool(np.count_nonzero(off) >= 16 and np.mean(np.abs(got[off]) < np.abs(value[off])) > 0.9)
-
-
-def is_gross(expected: Expected, got: Array) -> bool:
-    """Whether the errors are too large a share of the signal to come from any rounding."""
-    # Where a number stands in the place of Inf, it is held to the value before rounding.
-    right = np.where(np.isinf(expected.ideal) & np.isfinite(got), expected.estimate.value, expected.ideal)
-    known = np.isfinite(right) & ~expected.unbound
-    most = 1 / 3 if falls_short(expected, got) else 1 / 8
-    return not np.linalg.norm((got - right)[known]) <= most * np.linalg.norm(right[known])

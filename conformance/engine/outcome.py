@@ -51,7 +51,7 @@ class Outcome:
             self.problem.title if self.problem and self.status == "failed" else "",
             self.verdict.measure.message,
         )
-        lines = ["; ".join(map(str, self.verdict.findings)), f"{title}: {evidence}" if title and evidence else evidence]
+        lines = ["; ".join(map(str, self.verdict.shown)), f"{title}: {evidence}" if title and evidence else evidence]
         return "" if self.passed else "\n".join(filter(None, lines))
 
     def result(self, seed: int) -> CaseResult:
@@ -62,10 +62,13 @@ class Outcome:
             details["not_observed"] = ["memory", "strides"] if self.task.backend.staged else []
             details["conventions"] = self.task.method.numerics.conventions() if self.task.method else []
         if self.status in BACKEND_FAULTS:
-            details["cause"] = findings[0].kind if findings else f"fails the check of {measure.check}"
+            keyed = [finding for finding in findings if finding.keyed]
+            details["cause"] = keyed[0].kind if keyed else f"fails the check of {measure.check}"
+            details["mechanism"] = next((str(each) for each in findings if each.cause), "")
             details["symptom"] = "no answer" if self.status == "timeout" else symptom_of(self.verdict)
+            details["advice"] = next((str(each) for each in findings if each.advice), "")
             details["ambiguous"] = any(finding.ambiguous for finding in findings)
-            details |= {"diagnosis": list(map(str, findings)), "replay": _replay_command(self.task, seed)}
+            details |= {"diagnosis": list(map(str, self.verdict.shown)), "replay": _replay_command(self.task, seed)}
         return CaseResult(
             id=case.id,
             backend=self.task.backend.name,

@@ -4,7 +4,7 @@ import math
 import time
 import traceback
 import zlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -18,19 +18,23 @@ from conformance.cases.earlier import sequel_of
 from conformance.cases.fitting.costs import cost
 from conformance.cases.precision import precision_class
 from conformance.diagnosis.examine import examine
+from conformance.engine.advice import Adviser
 from conformance.engine.outcome import Outcome
 from conformance.engine.patience import Patience
 from conformance.engine.scheduler import BATCH_CASES, BATCH_ELEMENTS, weight
 from conformance.engine.session import Session
 from conformance.engine.strays import Strays
+from conformance.engine.workbench import Workbench
 from conformance.errors import InputError
 from conformance.executors.discovery import REFERENCE_PREFIX
 from conformance.executors.executor import START_SECONDS, Executor, Started
 from conformance.executors.gate import Gate
 from conformance.executors.process import WorkerLost
+from conformance.files.known_failures.matching import KnownFailures
 from conformance.files.results import SETUP_CHECK, CaseResult
 from conformance.judging.invariance import check_invariance
 from conformance.judging.standard import Standard, checked_outputs
+from conformance.measuring import Measured, measure
 from conformance.op import POISONS, Call, Finding, Outputs, Problem, Refuted, TooLarge, Verdict
 from conformance.op.signature import CALL_SEQUENCES
 from conformance.ops.models import ModelOp
@@ -54,7 +58,12 @@ class Runner:
         pool: Its executor.
         descriptions: What each backend that was started says of itself, and the hardware that it ran on.
         backend_facts: The hardware facts that each of those gave.
+        in_depth: How many of a method's failures without a known cause are diagnosed in depth.
+        advises: A method that fails may be measured, on cases of its own, for a declaration.
     """
+
+    in_depth: float = 3
+    advises = True
 
     def __init__(
         self, pool: Executor, seed: int = 0, case_timeout: float = CASE_TIMEOUT, keep: int = BATCH_CASES
@@ -65,6 +74,7 @@ class Runner:
         self.backend_facts: dict[str, dict[str, Any]] = {}
         self._patience = Patience()
         self._launched: defaultdict[object, set[str]] = defaultdict(set)
+        self._adviser, self._unexplained = Adviser(self.measure), Counter[object]()
         self._strays: dict[object, Strays] = {}
         self._recent: dict[str, tuple[int, list[Problem]]] = {}
 
@@ -85,8 +95,22 @@ class Runner:
         result.seconds = round(time.perf_counter() - started, 4)
         return result
 
-    def examine(self, task: Task, problems: Sequence[Problem] | None = None, *, explain: bool = True) -> Outcome:
-        """The first failure, or else the pass that came nearest to its limit; on `problems` if they are given."""
+    def run_as_listed(self, task: Task, known: KnownFailures) -> CaseResult:
+        return self.as_listed(self.run(task, patient=bool(known.listing(*task.key))), known, fitted=task.case.fitted)
+
+    def as_listed(self, result: CaseResult, known: KnownFailures, *, fitted: bool = False) -> CaseResult:
+        holds = partial(self.gate.holds, backend_facts=self.backend_facts.get(result.backend, {}))
+        return known.apply(result, holds, fitted=fitted)
+
+    def examine(
+        self, task: Task, problems: Sequence[Problem] | None = None, *, explain: bool = True, deep: bool = False
+    ) -> Outcome:
+        """The first failure, or else the pass that came nearest to its limit; on `problems` if they are given.
+
+        A `deep` one is diagnosed in depth, however many were before it.
+        """
+        if deep:
+            del self._unexplained[task.key[1:], task.case.op_name]
         return self.attempt(task, lambda: self._examine(task, problems, explain))
 
     def attempt(self, task: Task, step: Callable[[], _T]) -> _T | Outcome:
@@ -111,6 +135,14 @@ class Runner:
             cause = f"the harness raised {type(error).__name__}"
             return Outcome.undecided(task, "error", f"{cause}; please report this\n{traceback.format_exc()}", cause)
 
+    def workbench(self, task: Task) -> Workbench:
+        """For the task's method and op."""
+        return Workbench(task, self.seed, partial(self.session, task, traced=False))
+
+    def measure(self, task: Task) -> Measured:
+        assert task.method is not None
+        return measure(self.workbench(task), task.method.numerics)
+
     def admit(self, task: Task) -> int:
         """Start the task's backend, and give its method's key. Raises `Declined` if it is not to run here."""
         if task.method is None:
@@ -121,8 +153,8 @@ class Runner:
             raise Declined(unmet.status, unmet.reason)
         return task.method.key
 
-    def session(self, task: Task) -> Session:
-        key, traced = task.method.key if task.method else 0, task.backend.device.startswith("cuda")
+    def session(self, task: Task, *, traced: bool = True) -> Session:
+        key, traced = task.method.key if task.method else 0, traced and task.backend.device.startswith("cuda")
         return Session(self._start(task.backend), key, self.case_timeout, traced)
 
     def _start(self, backend: BackendInfo) -> Started:
@@ -189,9 +221,10 @@ class Runner:
         self, task: Task, problems: Sequence[Problem], standards: Sequence[Standard], explain: bool
     ) -> Outcome:
         session, outcomes = self.session(task), list[Outcome]()
+        deep = self._unexplained[task.key[1:], task.case.op_name] < self.in_depth
         session.hook("before_case")
         for problem, standard in zip(problems, standards, strict=True):
-            check = partial(_verdict, task, problem, session, standard, not outcomes, explain)
+            check = partial(_verdict, task, problem, session, standard, not outcomes, explain, deep)
             if isinstance(verdict := self.attempt(task, check), Outcome):
                 return replace(verdict, problem=problem)
             outcomes.append(Outcome.of(task, verdict, problem))
@@ -207,7 +240,10 @@ class Runner:
         session.hook("after_case")
         if session.overran:
             self.pool.stop(task.backend.spec, gently=False)
-        return replace(_decisive(outcomes), kernels=session.kernels or ())
+        outcome = replace(_decisive(outcomes), kernels=session.kernels or ())
+        if explain and outcome.verdict.call and not any(each.cause and each.keyed for each in outcome.verdict.findings):
+            self._unexplained[task.key[1:], task.case.op_name] += 1
+        return self._adviser.advised(outcome) if explain and self.advises and outcome.status == "failed" else outcome
 
     def _check_strays(self, task: Task, problem: Problem, session: Session) -> None:
         def restart() -> None:
@@ -258,7 +294,9 @@ def _decisive(outcomes: Sequence[Outcome]) -> Outcome:
     return max(passes if 2 * len(passes) >= len(outcomes) else outcomes, key=lambda each: each.verdict.measure.share)
 
 
-def _verdict(task: Task, problem: Problem, session: Session, standard: Standard, first: bool, explain: bool) -> Verdict:
+def _verdict(
+    task: Task, problem: Problem, session: Session, standard: Standard, first: bool, explain: bool, deep: bool
+) -> Verdict:
     """Relations and batch invariance are checked on a case's `first` problem."""
     verdict = examine(
         problem,
@@ -266,6 +304,7 @@ def _verdict(task: Task, problem: Problem, session: Session, standard: Standard,
         standard,
         relations=first,
         explain=explain and problem.driver is None,
+        deep=deep,
     )
     if (method := task.method) and method.numerics.batch_invariant and first and verdict.measure.passed:
         return check_invariance(problem, session.call, lambda p: not method.refusal(p)) or verdict

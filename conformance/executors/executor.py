@@ -2,13 +2,14 @@
 
 import contextlib
 import os
+import sys
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol, Self
 
-from conformance.api import Unavailable
+from conformance.api import Backend, Unavailable
 from conformance.cases import BackendInfo, Declined
 from conformance.errors import InputError
 from conformance.executors.discovery import REFERENCE_PREFIX
@@ -75,6 +76,7 @@ class Executor:
         self._failed_starts: Counter[str] = Counter()
         self._started: dict[str, Started] = {}
         self._refused: dict[str, Exception] = {}
+        self._adopted: dict[str, type[Backend]] = {}
         self._has_run: set[str] = set()
         self.served: dict[str, Any] = {}
         self.late_faults: list[tuple[Any, Refuted | WorkerLost]] = []
@@ -88,6 +90,15 @@ class Executor:
     def _new_worker(self, spec: str = "", env: Mapping[str, str] = {}) -> Worker:
         """For the backend `spec`, which wants `env`; or for none."""
         raise NotImplementedError
+
+    def adopt(self, backend: type[Backend]) -> str:
+        """Make a class that this process holds known to the workers. Gives its spec, the one that would import it."""
+        module = sys.modules.get(backend.__module__)
+        spec = f"{getattr(module, '__file__', None) or backend.__module__}:{backend.__name__}"
+        while spec in self._adopted:
+            spec += "_"
+        self._adopted[spec] = backend
+        return spec
 
     def ask_once(self, name: str, *arguments: Any) -> Any:
         """One request to a worker that is thrown away afterwards."""

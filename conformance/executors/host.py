@@ -5,6 +5,7 @@ import functools
 import importlib
 import inspect
 import os
+import pickle
 import threading
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -42,12 +43,23 @@ class Host:
 
     backend: Backend
 
+    def __init__(self, adopted: Mapping[str, type[Backend]] = {}) -> None:
+        self._adopted = adopted
+
+    def adopt(self, pickled: bytes) -> str | None:
+        """Take in the classes that the harness's process has sent. Gives what is wrong, if anything is."""
+        try:
+            self._adopted = pickle.loads(pickled)
+        except Exception as error:
+            return summary(error)
+        return None
+
     def extend(self, *places: str) -> None:
         registry.load(*places)
 
     def inspect(self, spec: str) -> BackendInfo:
         try:
-            self._class = find_backend(spec)
+            self._class = self._adopted.get(spec) or find_backend(spec)
             return inspect_backend(self._class, spec)
         except (InputError, KeyboardInterrupt):
             raise

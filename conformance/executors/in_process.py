@@ -4,6 +4,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from conformance.api import Backend
 from conformance.executors.executor import Executor
 from conformance.executors.host import Host
 
@@ -13,8 +14,8 @@ class Local:
 
     alive, busy = True, False
 
-    def __init__(self) -> None:
-        self.host = Host()
+    def __init__(self, adopted: Mapping[str, type[Backend]]) -> None:
+        self.host = Host(adopted)
 
     def request(self, name: str, *arguments: Any, timeout: float | None = None) -> Any:
         return getattr(self.host, name)(*arguments)
@@ -36,4 +37,4 @@ class InProcess(Executor):
         super().__init__(threads, max_alive=sys.maxsize)
 
     def _new_worker(self, spec: str = "", env: Mapping[str, str] = {}) -> Local:
-        return Local()
+        return Local(self._adopted)

@@ -2,8 +2,10 @@
 
 import contextlib
 import os
+import sys
 from collections.abc import Mapping
 
+from conformance.api import Backend
 from conformance.executors.executor import MAX_ALIVE, START_SECONDS, Executor
 from conformance.executors.process import ForkServer, Worker
 from conformance.ops import registry
@@ -14,6 +16,10 @@ _READ_AT_IMPORT = (
     "TORCH", "PYTORCH", "ATEN_", "DNNL_", "ONEDNN_", "FBGEMM_", "CUDA_", "CUBLAS", "CUDNN_", "NVIDIA_", "NCCL_",
     "HIP", "ROC", "HSA_", "AMD_",
 )  # fmt: skip
+
+
+class Unsendable(Exception):
+    """A class holds something that no worker can be sent, such as a loaded library."""
 
 
 class Pool(Executor):
@@ -37,8 +43,30 @@ class Pool(Executor):
             unless_ready.callback(worker.close)
             if extensions := registry.loaded():
                 worker.request("extend", *extensions, timeout=self.start_seconds)
+            if self._adopted and (reason := worker.request("adopt", self._pickled(), timeout=self.start_seconds)):
+                raise Unsendable(reason)
             unless_ready.pop_all()
         return worker
+
+    def _pickled(self) -> bytes:
+        """The classes by value, since a worker cannot import a notebook, and must not run a script again."""
+        import cloudpickle
+
+        names = {
+            base.__module__
+            for backend in self._adopted.values()
+            for base in backend.__mro__
+            if issubclass(base, Backend)
+        }
+        modules = [sys.modules[name] for name in names & sys.modules.keys() if name.partition(".")[0] != "conformance"]
+        with contextlib.ExitStack() as by_value:
+            for module in modules:
+                cloudpickle.register_pickle_by_value(module)
+                by_value.callback(cloudpickle.unregister_pickle_by_value, module)
+            try:
+                return bytes(cloudpickle.dumps(self._adopted))
+            except Exception as error:
+                raise Unsendable(str(error)) from None
 
     def _server_for(self, spec: str, env: Mapping[str, str]) -> ForkServer:
         """Own servers outlive their worker's crash, and are closed when others need the room."""

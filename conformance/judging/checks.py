@@ -68,10 +68,6 @@ class _Examination:
                 return _outside_limits(judgement, call, again)
             if self.standard.numerics.deterministic:
                 findings = explain_difference(self.call, call, again) or [VARYING]
-                declaration = replace(self.standard.numerics, deterministic=False, batch_invariant=False)
-                findings.append(
-                    Finding("looser", f"if that is intended, declare numerics={declaration!r}", advice=True)
-                )
                 return Verdict(Measure("repeat", np.inf, "the same call gave different results"), findings)
         return None
 

@@ -38,6 +38,7 @@ class Op(Generic[S]):
         exact_patterns: Patterns whose limits a relaxation widens least, which `measure` tries first.
         shape_patterns: Patterns that show a wrong or missing element at any shape; the first pattern if none.
         tokens: The axis that grows with the batch, if it has that one.
+        long_sum: A pattern and sizes that make an output a long sum, whose two halves have the same weights.
     """
 
     name: str
@@ -52,6 +53,7 @@ class Op(Generic[S]):
     exact_patterns: tuple[str, ...] = ()
     shape_patterns: tuple[str, ...] = ()
     tokens: str = "m"
+    long_sum: tuple[str, Mapping[str, Any]] | None = None
     common: ClassVar[tuple[Param, ...]] = COMMON
     looser, sharpest = relaxations, exact_patterns
 
@@ -115,6 +117,22 @@ class Op(Generic[S]):
 
     def hypotheses(self, problem: Problem[S], outputs: Outputs) -> Iterator[Hypothesis]:
         """Known faults. One is named only if the outputs pass every check under it."""
+        return iter(())
+
+    def rare_hypotheses(self, problem: Problem[S], outputs: Outputs) -> Iterator[Hypothesis]:
+        """Further ones, for the few failures that are diagnosed in depth. Those that any op has need no mention."""
+        return iter(())
+
+    def terms_shape(self, problem: Problem[S]) -> tuple[int, int]:
+        """How many different sums a `long_sum` problem can hold, and their length."""
+        raise NotImplementedError
+
+    def with_terms(self, problem: Problem[S], terms: Array) -> Problem[S]:
+        """That problem with these terms, each still under its weight."""
+        raise NotImplementedError
+
+    def sparse_probes(self, problem: Problem[S], rng: Rng) -> Iterator[Problem[S]]:
+        """From a problem of the pattern `exact`, those on which even 16-bit arithmetic is exact."""
         return iter(())
 
     def labels(self, problem: Problem[S]) -> Mapping[str, Array]:

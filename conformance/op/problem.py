@@ -73,7 +73,7 @@ class Problem(Generic[S]):
 
     With a `focus`, only that row of the outputs need be judged: a costly model may leave the others free.
     With a `driver`, its call is made at a greater size, or after another.
-    A `brief` one is called once, under that poison.
+    A `brief` one is called once, under that poison. `layouts` take the place of the case's.
     """
 
     op: Op[S]
@@ -86,6 +86,7 @@ class Problem(Generic[S]):
     _known: dict[Hashable, Any] = field(default_factory=dict, repr=False)
     driver: Copies | Sequel | None = None
     brief: str = ""
+    layouts: Mapping[str, str] | None = None
 
     @property
     def call(self) -> Call:
@@ -94,7 +95,7 @@ class Problem(Generic[S]):
         layouts = dict.fromkeys(self.op.laid_out, layout) if layout else {}
         if layout == "mixed":  # neither neighbours nor every other one are alike
             layouts = {name: "sliced" for place, name in enumerate(layouts) if place % 4 in (0, 3)}
-        return Call(self.arguments, self.brief or "nan", layouts, self.driver)
+        return Call(self.arguments, self.brief or "nan", self.layouts or layouts, self.driver)
 
     def once(self, key: Hashable, compute: Callable[[], _T]) -> _T:
         """`compute()`, remembered under `key`. Only the last few are kept, whatever the number of backends."""
@@ -103,6 +104,10 @@ class Problem(Generic[S]):
         while len(self._known) > 16:
             del self._known[next(iter(self._known))]
         return value
+
+    def forget(self) -> None:
+        """Free all that was worked out."""
+        self._known.clear()
 
     def values(self, name: str) -> Array:
         """A tensor argument's exact values, as float64."""

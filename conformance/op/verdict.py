@@ -22,6 +22,8 @@ class Finding:
         ambiguous: It names several mechanisms, each of which fits.
         advice: It suggests a declaration with wider limits.
         between_calls: Only a comparison of several calls shows it, so one call's outputs cannot.
+        faint: It may be chance, so no message shows it.
+        keyed: It may be the result's `cause`. One that only some runs look for, or that is new, is not.
     """
 
     kind: str
@@ -30,6 +32,8 @@ class Finding:
     ambiguous: bool = False
     advice: bool = False
     between_calls: bool = False
+    faint: bool = False
+    keyed: bool = True
 
     def __str__(self) -> str:
         return self.text or self.kind
@@ -53,6 +57,10 @@ class Verdict:
     outputs: Outputs = ()
     comparisons: Sequence[tuple[Expected, Array]] = ()
     inconclusive: bool = False
+
+    @property
+    def shown(self) -> list[Finding]:
+        return [finding for finding in self.findings if not finding.faint]
 
     @classmethod
     def refuted(cls, check: str, cause: str, evidence: str) -> "Verdict":

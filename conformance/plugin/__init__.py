@@ -3,7 +3,9 @@
 Name it in a `conftest.py` (`pytest_plugins = ["conformance.plugin"]`) or with `-p`.
 """
 
+from collections.abc import Generator
 from pathlib import Path
+from typing import Any
 
 import pytest
 
@@ -12,17 +14,17 @@ from conformance.errors import InputError
 from conformance.plugin.collection import SuiteFile, is_suite_file
 from conformance.plugin.distribution import Distributor, join_as_worker
 from conformance.plugin.items import RUN
-from conformance.plugin.options import add_options
+from conformance.plugin.options import option, register
 from conformance.plugin.reporting import Reporter
 from conformance.plugin.session import Run
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    add_options(parser.getgroup("conformance", "quant-conformance").addoption)
+    register(parser)
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    if config.getoption("shipped_suites") and not config.getoption("file_or_dir"):
+    if option(config, "shipped_suites") and not config.getoption("file_or_dir"):
         config.args[:] = [str(data_root() / "suites")]
     try:
         if hasattr(config, "workerinput"):
@@ -38,7 +40,10 @@ def pytest_configure(config: pytest.Config) -> None:
     config.pluginmanager.register(run, "conformance-run")
 
 
-def pytest_collect_file(parent: pytest.Collector, file_path: Path) -> pytest.Collector | None:
-    if is_suite_file(file_path, named=parent.session.isinitpath(file_path)):
-        return SuiteFile.of(parent, file_path)
-    return None
+@pytest.hookimpl(wrapper=True)
+def pytest_collect_file(parent: pytest.Collector, file_path: Path) -> Generator[None, list[Any], list[Any]]:
+    others = yield
+    is_named = parent.session.isinitpath(file_path) and not others
+    if is_suite_file(file_path, named=is_named, alone=option(parent.config, "shipped_suites")):
+        return [*others, SuiteFile.of(parent, file_path)]
+    return others

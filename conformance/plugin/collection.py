@@ -1,5 +1,6 @@
 """Suite files as pytest collectors, and tasks as pytest items."""
 
+import difflib
 import os
 import re
 from collections.abc import Iterator
@@ -8,14 +9,20 @@ from pathlib import Path
 import pytest
 
 from conformance.cases.shipped import SUFFIXES, data_root, is_shipped, suite_files
+from conformance.ops import all_ops
 from conformance.plugin.items import RUN, TaskItem
 
 _SUITE_KEY = re.compile(rb"""^[^\w\s#]*(suite|cases)["']?\s*:""", re.MULTILINE)
+_OP = re.compile(rb"""\bop["']?\s*:(.*)""")
+_CASE_KEY = re.compile(rb"""\b(suite|cases?|grid)["']?\s*:""")
 _OTHER_KEY = re.compile(rb"""^\W*known_failures["']?\s*:""", re.MULTILINE)
 
 
-def is_suite_file(path: Path, *, named: bool) -> bool:
-    """A YAML file that was named, lies in a folder `suites`, or reads like a suite. Others are left alone."""
+def is_suite_file(path: Path, *, named: bool, alone: bool = False) -> bool:
+    """A YAML file that was named, or that has cases of some op. Others may be any program's, and are left alone.
+
+    Where suites are collected `alone`, it is enough to lie in a folder `suites` or to have a suite's keys.
+    """
     if path.suffix.lower() not in SUFFIXES:
         return False
     if named:
@@ -25,7 +32,12 @@ def is_suite_file(path: Path, *, named: bool) -> bool:
             start = file.read(1 << 16).replace(b"\0", b"")
     except OSError:
         start = b""
-    return not _OTHER_KEY.search(start) and (path.parent.name == "suites" or bool(_SUITE_KEY.search(start)))
+    if _OTHER_KEY.search(start) or not (path.parent.name == "suites" or _SUITE_KEY.search(start)):
+        return False
+    if alone or is_shipped(path) or path.resolve() == data_root() / "suites.yaml":
+        return True
+    words = {word.decode().lower() for word in re.findall(rb"\w+", b" ".join(_OP.findall(start)))}
+    return bool(_CASE_KEY.search(start)) and any(difflib.get_close_matches(word, all_ops(), 1, 0.85) for word in words)
 
 
 class SuiteFile(pytest.Collector):

@@ -114,7 +114,7 @@ def _joined(arguments: Sequence[Any]) -> Iterator[str]:
     """`--results FILE` as `--results=FILE`."""
     words = map(str, arguments)
     for word in words:
-        yield f"{word}={next(words, '')}" if word in PATH_FLAGS else word
+        yield f"{word}={next(words, '')}" if word.replace("--conformance-", "--") in PATH_FLAGS else word
 
 
 def _portable(argument: str) -> str:

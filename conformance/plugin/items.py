@@ -51,7 +51,7 @@ class ExploreItem(TaskItem):
 
     def runtest(self) -> None:
         run = self.config.stash[RUN]
-        results = list(explore(self.task, self.seconds, self.config.getoption("seed"), run.run, run.taken))
+        results = list(explore(self.task, self.seconds, run.option("seed"), run.run, run.taken))
         for result in results:
             result.explored = True
         self.results = sorted(results, key=lambda result: (result.status in FAILING, result.status == "passed"))

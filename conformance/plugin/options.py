@@ -1,12 +1,16 @@
-"""The plugin's flags."""
+"""The plugin's flags. pytest knows each as `--conformance-NAME`, and as `--NAME` where nothing else has that."""
 
 import argparse
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import pytest
 
 from conformance.cases import PROFILES
 from conformance.engine import CASE_TIMEOUT
 
+_PREFIX = "--conformance-"
 _MOST_SECONDS = 1e6
 
 # The flags whose value may be the name of a file.
@@ -37,6 +41,39 @@ def _shard(text: str) -> tuple[int, int]:
     if not match or not 1 <= int(match[1]) <= int(match[2]):
         raise argparse.ArgumentTypeError(f"{text} is not I/N with I from 1 to N, such as 1/4")
     return int(match[1]), int(match[2])
+
+
+def own_flags() -> list[str]:
+    flags: list[str] = []
+    add_options(lambda flag, **_: flags.append(flag))
+    return flags
+
+
+def prefixed(arguments: Sequence[Any], flags: Collection[str]) -> list[Any]:
+    """The command line with each of these flags under its long name."""
+    return [_PREFIX + word[2:] if str(word).partition("=")[0] in flags else word for word in arguments]
+
+
+def register(parser: pytest.Parser) -> None:
+    """Which short names are free is known only once all plugins and conftests are loaded, when pytest parses."""
+    group, parse = parser.getgroup("conformance", "quant-conformance"), parser.parse
+
+    def add(flag: str, *, help: str, **settings: Any) -> None:
+        text = help if help == argparse.SUPPRESS else f"or {flag}: {help}"
+        group.addoption(_PREFIX + flag[2:], help=text, **settings)
+
+    def parse_with_short_names(arguments: Sequence[Any], *rest: Any, **named: Any) -> argparse.Namespace:
+        unknown = {word.partition("=")[0] for word in parser.parse_known_and_unknown_args(arguments)[1]}
+        return parse(prefixed(arguments, unknown.intersection(own_flags())), *rest, **named)
+
+    add_options(add)
+    parser.parse = parse_with_short_names  # type: ignore[method-assign,assignment]
+
+
+def option(config: pytest.Config, name: str, *default: Any) -> Any:
+    """One of the plugin's options, by its short name; or else one of pytest's."""
+    own = f"conformance_{name}"
+    return config.getoption(own if hasattr(config.option, own) else name, *default)
 
 
 def add_options(add: Callable[..., object]) -> None:

@@ -19,13 +19,26 @@ from conformance.engine.selection import digest
 from conformance.errors import InputError
 from conformance.executors.discovery import default_backends
 from conformance.files.known_failures.files import Entry, read_known_failures
-from conformance.files.results import FAILING, SKIPPED, Brief, CaseResult, Key, Results, is_required_skip, objections
+from conformance.files.results import (
+    BACKEND_FAULTS,
+    FAILING,
+    SKIPPED,
+    Brief,
+    CaseResult,
+    Key,
+    Results,
+    is_required_skip,
+    objections,
+)
 from conformance.files.results.files import check_writable
 from conformance.files.results.journal import Journal, read_to_resume, sole_writer
 from conformance.plugin.earlier import KNOWN_DIGEST, finished_cases, other_options, other_plan
+from conformance.plugin.items import RUN
 from conformance.plugin.messages import Briefing, Plan
+from conformance.plugin.options import option
 from conformance.plugin.outcomes import one_for_each_cause, progress_words, set_outcome
 from conformance.reports.coverage import Coverage
+from conformance.reports.markup import printable
 
 _MOST_NOTES = 20
 
@@ -38,7 +51,7 @@ class Reporter:
     """
 
     def __init__(self, config: pytest.Config) -> None:
-        self.config, self.option = config, config.getoption
+        self.config, self.option = config, partial(option, config)
         self.mistakes: dict[str, None] = {}
         self._notes: dict[str, None] = {}
         self._objections: list[str] = []
@@ -47,6 +60,7 @@ class Reporter:
         self._session: pytest.Session | None = None
         self._runs_nothing = any(self.option(name, False) for name in ("collectonly", "setuponly", "setupplan", "help"))
         self._path = Path(self.option("results")).expanduser() if self.option("results") is not None else None
+        self._failures: dict[Key, CaseResult] = {}
         self._reports: dict[Key, pytest.TestReport] = {}
         self.briefing = Briefing(default_backends=default_backends(), known_failures=self._known_failures())
         if not self._runs_nothing:
@@ -112,6 +126,7 @@ class Reporter:
         for name, described in earlier.backends.items() if kept else ():
             head.backends[name] = described | head.backends.get(name, {})
         self._taken_over = list(map(Brief.of, kept))
+        self._failures |= {case.key: case for case in kept if case.status in BACKEND_FAULTS}
         for case in kept:
             self._coverage.add(case)
 
@@ -210,6 +225,8 @@ class Reporter:
             self._write(partial(Journal.add, key=result.key, line=line.encode()))
             self._cases[result.key], self._reports[result.key] = Brief.of(result), report
             self._coverage.add(result)
+            if result.status in BACKEND_FAULTS:
+                self._failures[result.key] = result.model_copy(update={"error_map": None})
             known = self._head.backends.setdefault(result.backend, {})
             if (described := vars(report).pop("conformance_backend", None)) and "description" not in known:
                 known.update(described)
@@ -226,6 +243,11 @@ class Reporter:
             self._head.complete = (
                 missing <= 0 and not (self.mistakes or self._is_mixed) and exitstatus != pytest.ExitCode.USAGE_ERROR
             )
+            if self._failures and not self.mistakes:
+                calls = exitstatus != pytest.ExitCode.INTERRUPTED and bool(self._cases)
+                self._head.diagnoses = self.config.stash[RUN].sum_up(
+                    self._all_cases, list(self._failures.values()), calls=calls
+                )
             self._write(lambda journal: journal.finish(self._head))
             if self._taken_over and self.option("resume") and all(c.status in SKIPPED for c in self._cases.values()):
                 date = self._head.environment["date"]
@@ -256,7 +278,11 @@ class Reporter:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> Generator[None, None, None]:
-        """Have pytest show one failure for each cause, then close with the table."""
+        """Open with the diagnoses, have pytest show one failure for each cause, and close with the table."""
+        if self._head.diagnoses:
+            terminalreporter.section("DIAGNOSIS", red=True, bold=True)
+        for diagnosis in self._head.diagnoses:
+            terminalreporter.line(printable(str(diagnosis)))
         failed = terminalreporter.stats.get("failed", [])
         if failed and self.config.get_verbosity() < 1:
             terminalreporter.stats["failed"] = one_for_each_cause(failed)

@@ -4,7 +4,7 @@ import contextlib
 import gc
 import os
 from collections import Counter
-from collections.abc import Callable, Generator, Hashable, Iterator
+from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -20,16 +20,18 @@ from conformance.cases.suites import add_case, read_suite
 from conformance.engine import Runner, describe_backend, describe_environment, late_results
 from conformance.engine.scheduler import BATCH_CASES, Scheduler, in_batches
 from conformance.engine.selection import digest, shard_of
+from conformance.engine.summing_up import sum_up
 from conformance.errors import InputError
 from conformance.executors.libc import keep_freed_memory
 from conformance.executors.pool import Pool
 from conformance.files.known_failures.matching import KnownFailures
-from conformance.files.results import CaseResult, Key
+from conformance.files.results import Brief, CaseResult, Diagnosis, Key
 from conformance.files.results.files import dump_case
 from conformance.gating.hardware import usable_cores
 from conformance.ops import get_op, registry
 from conformance.plugin.items import ExploreItem, TaskItem, explore_items
 from conformance.plugin.messages import Briefing, Plan
+from conformance.plugin.options import option
 from conformance.plugin.outcomes import set_outcome
 from conformance.plugin.protocol import phases_are_idle, run_plainly
 
@@ -50,6 +52,7 @@ class Run:
 
     def __init__(self, config: pytest.Config, briefing: Briefing, announce: Callable[[Plan], None]) -> None:
         self.config, self.briefing, self._announce = config, briefing, announce
+        self.option = partial(option, config)
         self._plan = Plan(machine=briefing.machine)
         self._files: dict[Path, list[Task]] = {}
         self._cases: dict[str, Case] = {}
@@ -57,9 +60,9 @@ class Run:
         self.taken: set[Key] = set()
         self._described: set[str] = set()
         self._runs_plainly = self._stops_workers = False
-        registry.load(*map(self._from_users_folder, config.getoption("extend")))
+        registry.load(*map(self._from_users_folder, self.option("extend")))
         try:
-            self._ops = {get_op(name.lower()).name for name in config.getoption("op")}
+            self._ops = {get_op(name.lower()).name for name in self.option("op")}
         except InputError as error:
             raise InputError(f"--op: {error}") from None
         if briefing.version != __version__:
@@ -72,14 +75,14 @@ class Run:
         threads = None if "OMP_NUM_THREADS" in os.environ else max(usable_cores() // self.briefing.neighbours, 1)
         threadpool_limits(threads)
         keep_freed_memory()
-        start_seconds = max(2 * self.config.getoption("case_timeout"), _LEAST_START_SECONDS)
+        start_seconds = max(2 * self.option("case_timeout"), _LEAST_START_SECONDS)
         pool = Pool(threads, rank=self.briefing.rank, start_seconds=start_seconds)
         self.config.add_cleanup(pool.close)
         return pool
 
     @cached_property
     def backends(self) -> list[BackendInfo]:
-        specs = self.config.getoption("backend") or self.briefing.default_backends
+        specs = self.option("backend") or self.briefing.default_backends
         try:
             return self.pool.inspect(map(self._from_users_folder, specs))
         except InputError as error:
@@ -96,7 +99,7 @@ class Run:
     def known_failures(self) -> KnownFailures:
         entries = list(self.briefing.known_failures)
         try:
-            entries += [] if self.config.getoption("no_known_failures") else built_in_entries(self.backends)
+            entries += [] if self.option("no_known_failures") else built_in_entries(self.backends)
         except InputError as error:
             self._plan.mistakes.append(str(error))
         return KnownFailures(entries)
@@ -108,8 +111,9 @@ class Run:
 
     @cached_property
     def runner(self) -> Runner:
-        option = self.config.getoption
-        return Runner(self.pool, option("seed"), option("case_timeout"), BATCH_CASES if self._is_crowded else 1)
+        return Runner(
+            self.pool, self.option("seed"), self.option("case_timeout"), BATCH_CASES if self._is_crowded else 1
+        )
 
     def tasks(self, path: Path) -> list[Task]:
         """A suite file's tasks. A case that two files declare runs once. Mistakes are kept for the plan."""
@@ -124,7 +128,7 @@ class Run:
         return self._files[path]
 
     def _chosen(self, path: Path) -> Iterator[Task]:
-        profile, folder = self.config.getoption("profile"), self.config.invocation_params.dir
+        profile, folder = self.option("profile"), self.config.invocation_params.dir
         suite = read_suite(path.relative_to(folder) if path.is_relative_to(folder) else path)
         self._fits += suite.fits
         for case in suite.cases:
@@ -150,7 +154,7 @@ class Run:
         if not self._files:
             return
         ours = [item for item in items if isinstance(item, TaskItem)]
-        plan, shard = self._plan, self.config.getoption("shard")
+        plan, shard = self._plan, self.option("shard")
         plan.backends = {backend.name: describe_backend(backend) for backend in self.backends}
         plan.total, plan.digest = len(ours), digest(item.task.key for item in ours)
         plan.by_op = dict(Counter(item.task.case.op_name for item in ours))
@@ -162,7 +166,7 @@ class Run:
             return
         finished = set(self.briefing.finished)
         self.taken |= finished
-        if seconds := self.config.getoption("explore"):
+        if seconds := self.option("explore"):
             ours += explore_items(ours, seconds, self.briefing.neighbours * (shard[1] if shard else 1))
         kept, dropped = list[TaskItem](), list[TaskItem]()
         for item in ours:
@@ -204,20 +208,24 @@ class Run:
         plan.units, plan.limited = list(scheduler.units), dict(scheduler.limited)
         ours = [item for item in session.items if isinstance(item, TaskItem)]
         plan.planned = sum(not isinstance(item, ExploreItem) for item in ours)
-        plan.keys = [item.task.key for item in ours] if self.config.getoption("lf", False) else []
-        if not (plan.mistakes or self.config.getoption("collectonly")):
+        plan.keys = [item.task.key for item in ours] if self.option("lf", False) else []
+        if not (plan.mistakes or self.option("collectonly")):
             plan.environment = describe_environment(self.pool.machine)
         self._announce(plan)
         is_marked = any(next(item.iter_markers(), None) for item in session.items)
         self._runs_plainly = len(ours) == len(session.items) and not is_marked and phases_are_idle(self.config)
 
     def run(self, task: Task) -> CaseResult:
-        is_listed = bool(self.known_failures.listing(*task.key))
-        return self._as_listed(self.runner.run(task, patient=is_listed), fitted=task.case.fitted)
+        return self._stamped(self.runner.run_as_listed(task, self.known_failures))
 
-    def _as_listed(self, result: CaseResult, *, fitted: bool = False) -> CaseResult:
-        holds = partial(self.runner.gate.holds, backend_facts=self.runner.backend_facts.get(result.backend, {}))
-        result = self.known_failures.apply(result, holds, fitted=fitted)
+    def sum_up(self, results: Sequence[Brief], failures: Sequence[CaseResult], *, calls: bool) -> list[Diagnosis]:
+        """In the reporting process. What other machines have found is not tried again here."""
+        if not calls or any(failure.machine for failure in failures):
+            return list(sum_up(results, failures, (), None))
+        self.runner.advises = False
+        return list(sum_up(results, failures, self.backends, self.runner))
+
+    def _stamped(self, result: CaseResult) -> CaseResult:
         result.machine = self.briefing.machine
         return result
 
@@ -226,7 +234,7 @@ class Run:
         """`--forked` gives each case a fresh worker. This process runs no backend, so it is not forked itself."""
         if not isinstance(item, TaskItem):
             return None
-        self._stops_workers = self.config.getoption("forked", False) or not isinstance(nextitem, TaskItem)
+        self._stops_workers = self.option("forked", False) or not isinstance(nextitem, TaskItem)
         if self._runs_plainly:
             run_plainly(item, lambda report: self._complete(item, report))
         else:
@@ -248,13 +256,16 @@ class Run:
         printed = self.pool.output(item.task.backend.spec) if has_failed else ""
         if self._stops_workers:
             self.pool.stop_all()
-        late = {result.key: self._as_listed(result) for result in late_results(self.pool)}
+        late = {
+            each.key: self._stamped(self.runner.as_listed(each, self.known_failures))
+            for each in late_results(self.pool)
+        }
         results |= {key: late.pop(key) for key in results.keys() & late.keys()}
         for name, each in (("conformance", results), ("conformance_late", late)):
             if each:
                 vars(report)[name] = "\n".join(dump_case(result).decode() for result in each.values())
         for result in list(results.values())[-1:]:
-            set_outcome(report, result, self.config.getoption("require"))
+            set_outcome(report, result, self.option("require"))
             if printed:
                 report.sections.append(("Captured stdout and stderr of the backend", printed))
             if backend not in self._described and backend in self.runner.descriptions:

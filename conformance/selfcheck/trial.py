@@ -3,16 +3,16 @@
 Each case's inputs and references are built once for all kernels, which are called and judged as in any run.
 """
 
-import functools
 import itertools
 import re
 import time
 from collections.abc import Iterator, Sequence
 
 from conformance.api import Unavailable
-from conformance.cases import PROFILES, Case, Declined, Method, fitted_tasks, read_suites
+from conformance.cases import PROFILES, Case, Declined, Method, fitted_tasks
 from conformance.engine import Runner
 from conformance.engine.foreground import Foreground
+from conformance.engine.workbench import shipped_suites
 from conformance.executors.executor import Executor
 from conformance.executors.in_process import InProcess
 from conformance.op import Finding, Problem
@@ -65,22 +65,21 @@ class _Contestant:
             outcome.share = max(outcome.share, result.verdict.measure.share)
             return
         outcome.failures.append((case.id, "; ".join(result.message.splitlines()[:2])))
-        self.findings += result.verdict.findings
+        self.findings += result.verdict.shown
         outcome.named, outcome.misnamed, outcome.against_record = grade(self.kernel, self.findings)
 
 
 _Turn = tuple[_Contestant, Method]
-_shipped = functools.cache(read_suites)
 
 
 def _rounds(op: str, profile: str, contestants: Sequence[_Contestant]) -> Iterator[tuple[Case, list[_Turn]]]:
     """The cases that every machine can run, each with who is to meet it. Fitted ones come last, for the unbeaten."""
-    for case in _shipped().cases:
+    for case in shipped_suites().cases:
         if case.op_name == op and case.in_profile(profile) and case.requires is None:
             yield case, [(each, method) for each in contestants if each.wants(case) for method in each.methods(case)]
     unbeaten = {each.backend.info.name: each for each in contestants if not each.outcome.failures}
     backends = [each.backend.info for each in unbeaten.values()]
-    for fit in (fit for fit in _shipped().fits if fit.like.op_name == op):
+    for fit in (fit for fit in shipped_suites().fits if fit.like.op_name == op):
         for _, group in itertools.groupby(fitted_tasks(fit, backends, profile), lambda task: task.case.id):
             tasks = list(group)
             turns = [(unbeaten[task.backend.name], task.method) for task in tasks if task.method]

@@ -7,6 +7,9 @@ from pathlib import Path
 
 import atheris
 
+# atheris cannot instrument what an editable install's finder loads.
+sys.meta_path[:] = [finder for finder in sys.meta_path if "ScikitBuild" not in type(finder).__name__]
+sys.path.append(str(Path(__file__).parents[2]))
 with atheris.instrument_imports(include=["conformance"]):
     from targets import FOLDER, SEEDS, TARGETS, attempt
 

@@ -11,6 +11,7 @@ from .model import (
     STATUSES,
     Brief,
     CaseResult,
+    Diagnosis,
     Key,
     Results,
     Status,

@@ -67,7 +67,9 @@ def dump_case(case: CaseResult) -> bytes:
 
 def dump_opening(results: Results, lines: Iterable[bytes]) -> bytes:
     """A file but for its `TAIL`, with `lines` as its cases."""
-    head = json.dumps(results.model_dump(mode="json", exclude={"cases"}), indent=1).removesuffix("\n}")
+    head = json.dumps(
+        results.model_dump(mode="json", exclude={"cases"} if results.diagnoses else {"cases", "diagnoses"}), indent=1
+    ).removesuffix("\n}")
     return f'{head},\n "cases": [\n'.encode() + b",\n".join(lines)
 
 

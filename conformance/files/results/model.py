@@ -43,6 +43,8 @@ class CaseResult(_Open):
         default=None, description="That check's error over its limit; absent where none is finite."
     )
     cause: str = Field(default="", description="Equal for failures that are reported together.")
+    mechanism: str = Field(default="", description="The finding that names what the kernel does wrong, if one does.")
+    advice: str = Field(default="", description="The declaration that the method was measured to need.")
     symptom: str = Field(default="", description="The kind of failure, which stays the same from seed to seed.")
     ambiguous: bool = Field(default=False, description="The evidence fits other causes too.")
     diagnosis: list[str] = Field(default_factory=list)
@@ -104,6 +106,26 @@ class Brief(NamedTuple):
         return cls(result.id, backend, suite, result.status, result.share, message, op, method, result.explored, check)
 
 
+class Diagnosis(_Open):
+    """What is wrong with one method, across all its cases of one op."""
+
+    backend: str
+    method: str
+    op: str
+    cause: str = Field(description="The most specific finding.")
+    trigger: str = Field(default="", description="What all its failing cases have in common, and few that pass.")
+    advice: str = ""
+    failed: int
+    passed: int
+    replay: str = ""
+
+    def __str__(self) -> str:
+        where = f"fails only where {self.trigger}" if self.trigger else "fails"
+        lines = [f"{self.backend}.{self.method} ({self.op}): {self.cause}"]
+        lines += [f"{where}: {self.failed:,} of {self.failed + self.passed:,} cases", self.advice]
+        return "\n  ".join(filter(None, [*lines, self.replay and f"repeat with: {self.replay}"]))
+
+
 class Results(_Open):
     """One run."""
 
@@ -113,4 +135,5 @@ class Results(_Open):
     backends: dict[str, dict[str, Any]] = Field(
         default={}, description="Each backend's claims and description, by name."
     )
+    diagnoses: list[Diagnosis] = []
     cases: list[CaseResult]

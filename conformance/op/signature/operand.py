@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from conformance.bounds import Weights
 from conformance.formats import E8M0_BIAS, Array, BlockFormat, BlockType, Format, Packing, Quantized, numpy_dtype
@@ -79,13 +80,13 @@ def stored_parts(fmt: Format, rows: Length, columns: Length, *stack: Length) -> 
         row_bytes = split(columns, fmt.weights, times=fmt.size, unit=f"{fmt.name}'s block of {fmt.weights}")
         return {"codes": Tensor("uint8", *stack, rows, row_bytes)}
 
-    def tensor(dtype: str, lengths: list[Length], packing: Packing | None = None, is_scale: bool = False) -> Tensor:
+    def tensor(dtype: str, lengths: list[Length], packing: Packing | None = None, **roles: Any) -> Tensor:
         if packing and packing.word:
             count, words = packing.ratio(fmt.element.bits)
             unit, lengths = f"{count}, the codes that fill whole {packing.word}s", list(lengths)
             dtype, lengths[packing.axis] = packing.word, split(lengths[packing.axis], count, times=words, unit=unit)
         ordered = lengths[::-1] if fmt.transposed else lengths
-        return Tensor(numpy_dtype(dtype).name, *stack, *ordered, is_scale=is_scale)
+        return Tensor(numpy_dtype(dtype).name, *stack, *ordered, is_packed=bool(packing and packing.word), **roles)
 
     blocks = [
         split(length, size, ragged=fmt.ragged, unit=f"{fmt.name}'s block of {size}") if size else 1
@@ -95,9 +96,9 @@ def stored_parts(fmt: Format, rows: Length, columns: Length, *stack: Length) -> 
     if fmt.scale:
         parts["scale"] = tensor("uint8" if fmt.scale == "e8m0" else fmt.scale, blocks, is_scale=True)
     if fmt.zero_point:
-        parts["zero_point"] = tensor("int32", blocks, fmt.zero_point)
+        parts["zero_point"] = tensor("int32", blocks, fmt.zero_point, is_added=True)
     if fmt.scale and fmt.offset:
-        parts["offset"] = tensor(fmt.scale, blocks)
+        parts["offset"] = tensor(fmt.scale, blocks, is_added=True)
     if fmt.global_scale:
         parts["global_scale"] = tensor("float32", [1, 1], is_scale=True)
     return parts

@@ -56,10 +56,21 @@ class Tensor:
     Args:
         indexes: The axis whose entries its values name, as expert ids do; -1 names none.
         is_scale: Zeros in it would make another problem, not a simpler one.
+        is_added: It holds zero points, offsets or a bias.
+        is_packed: Each of its words holds several numbers.
     """
 
-    def __init__(self, dtype: str, *lengths: Length, indexes: str | None = None, is_scale: bool = False) -> None:
-        self.dtype, self.indexes, self.is_scale = dtype, indexes, is_scale
+    def __init__(
+        self,
+        dtype: str,
+        *lengths: Length,
+        indexes: str | None = None,
+        is_scale: bool = False,
+        is_added: bool = False,
+        is_packed: bool = False,
+    ) -> None:
+        self.dtype, self.indexes = dtype, indexes
+        self.is_scale, self.is_added, self.is_packed = is_scale, is_added, is_packed
         self.lengths = tuple(Extent(length) if isinstance(length, str) else length for length in lengths)
 
     @property

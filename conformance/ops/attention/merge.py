@@ -18,6 +18,7 @@ from conformance.ops.matmul.model import expected_result
 from conformance.references.numpy.attention import merge_weights
 
 _PARTS = ("out_a", "lse_a", "out_b", "lse_b")
+_FAR_FROM_ZERO = 60
 
 
 class MergeSignature(Signature):
@@ -117,13 +118,23 @@ class AttentionMerge(Op[MergeSignature]):
         )
         yield Hypothesis("weighs each part by the other's log-sum-exp", problem.changed(lse_a=lse_b, lse_b=lse_a))
 
-    def features(self, problem: Problem) -> Iterator[tuple[str, Array]]:
-        a, b = (
-            np.broadcast_to(problem.values(name)[..., None], problem.arguments["out_a"].shape) for name in _PARTS[1::2]
-        )
-        yield "the number of empty parts", np.isinf(a) + 1.0 * np.isinf(b)
-        yield "the greater log-sum-exp", np.maximum(a, b)
-        yield "the distance between the log-sum-exps", np.abs(a - b)
+    def rare_hypotheses(self, problem: Problem, outputs: Outputs) -> Iterator[Hypothesis]:
+        """The narrowest kind of row that holds all gross errors, put right."""
+        lse = np.stack([problem.values(name) for name in _PARTS[1::2]])
+        peak, comparisons = lse.max(0), self.compare(problem, outputs, Numerics(intermediates="bfloat16"))
+        wrong = np.any([each.wrong(got).reshape(*peak.shape, -1).any(2) for each, got in comparisons], 0)
+        is_far = np.isfinite(peak) & (np.abs(peak) > _FAR_FROM_ZERO)
+        kinds = {
+            "is wrong only where both parts are empty": np.isinf(peak),
+            "is wrong only where a part is empty, as when its NaN is multiplied by zero": np.isinf(lse.min(0)),
+            "starts its maximum at a finite value, under which all weights underflow": is_far & (peak < 0),
+            "subtracts no maximum, or not the greater one, before the exponential": is_far,
+        }
+        for cause, rows in kinds.items():
+            if wrong.any() and not (wrong & ~rows).any():
+                mended = (np.where(rows.T, each.ideal.T, got.T).T for each, got in comparisons)
+                yield Hypothesis(cause, outputs=tuple(map(store, mended, (out.dtype.name for out in outputs))))
+                return
 
 
 OPS = [AttentionMerge()]

@@ -73,8 +73,9 @@ class Prefill(Op[PrefillSignature]):
     exact_patterns = ("indicator", "ladder")
     shape_patterns = ("needle", "indicator")
     tokens = "lengths"
+    long_sum = "indicator", {"lengths": (512,), "heads": 1}
     relaxations = {
-        "probabilities": ("float16", "bfloat16", "e4m3fn", "e5m2"),
+        "probabilities": ("float16", "bfloat16", "e4m3fn", "e4m3fnuz", "e5m2"),
         "intermediates": ("float16", "bfloat16"),
         "operands": ("e4m3fn", "e4m3fnuz"),
         "accumulator_bits": (14,),
@@ -106,6 +107,16 @@ class Prefill(Op[PrefillSignature]):
 
     def expect(self, problem: _Problem, numerics: Numerics) -> list[Expected]:
         return _expect(problem, numerics)
+
+    def terms_shape(self, problem: _Problem) -> tuple[int, int]:
+        """All weights are equal, so the second half may start just before the last key."""
+        return problem.params.v_size, 2 * max(problem.params.lengths[0] - 8, 1)
+
+    def with_terms(self, problem: _Problem, terms: Array) -> _Problem:
+        """As values under equal weights, which the first sequence's last query sums."""
+        v, keys = np.zeros(problem.arguments["v"].shape), problem.params.lengths[0]
+        v[:keys] = np.pad(terms, ((0, 0), (0, keys))).T[:keys, None]
+        return replace(problem.changed(v=store(v, problem.params.dtype)), focus=keys - 1)
 
     def relations(self, problem: _Problem, rng: Rng) -> Iterator[Relation]:
         arguments = problem.arguments

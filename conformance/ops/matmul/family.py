@@ -1,12 +1,15 @@
 """What all products `x @ W.T` share."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
+import numpy as np
 from typing_extensions import TypeVar
 
+from conformance.formats import Array, store
 from conformance.op import Op, Problem, Relation, Rng, shuffled
 from conformance.op.signature import SAMPLE_ELEMENTS, Signature, Tensor, Tensors, axis
-from conformance.ops import served
+from conformance.ops import data, served
 from conformance.ops.matmul.model import RELAXATIONS
 
 SAMPLE_TOKENS = 64
@@ -37,6 +40,22 @@ class Product(Op[P]):
     exact_patterns: tuple[str, ...] = ("exact", "one_hot")
     shape_patterns = ("exact",)
     runs_layers = True
+    long_sum = "cancelling", {"k": 2048, "m": 16, "n": 32}
+
+    def terms_shape(self, problem: Problem[P]) -> tuple[int, int]:
+        return problem.params.m, problem.params.k
+
+    def with_terms(self, problem: Problem[P], terms: Array) -> Problem[P]:
+        name = self.arguments[0]
+        return problem.changed(**{name: store(terms, problem.arguments[name].dtype.name)})
+
+    def sparse_probes(self, problem: Problem[P], rng: Rng) -> Iterator[Problem[P]]:
+        """One power of two in each token."""
+        p = problem.params
+        terms = np.where(
+            np.arange(p.k) == rng.integers(0, p.k, (p.m, 1)), data.powers_of_two(rng, (p.m, 1), -2, 2), 0.0
+        )
+        yield replace(self.with_terms(problem, terms), dense=False)
 
     def served(self) -> Sequence[Mapping[str, int]]:
         return [{"n": n, "k": k} for n, k in served.linear_layers()]

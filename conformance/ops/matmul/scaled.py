@@ -36,7 +36,9 @@ class ScaledSignature(ProductSignature):
 
     def inputs(self) -> Tensors:
         bias = (
-            {"bias": Tensor(self.output_dtype, "n") if self.is_set("bias") else None} if "bias" in self.fields else {}
+            {"bias": Tensor(self.output_dtype, "n", is_added=True) if self.is_set("bias") else None}
+            if "bias" in self.fields
+            else {}
         )
         return {**self.a.tensors(), **self.b.tensors(), **bias}
 
@@ -153,6 +155,15 @@ class ScaledProduct(Product[ScaledSignature]):
 
     def from_tensor(self, p: ScaledSignature, rng: Rng, tensor: Stored) -> Arguments:
         return _encoded(p, rng, real_operands(p, rng, tensor))
+
+    def with_terms(self, problem: Problem[ScaledSignature], terms: Array) -> Problem[ScaledSignature]:
+        """Under scales that are powers of two."""
+        a = problem.params.a
+        if (fmt := a.block_format).scale is None:
+            return super().with_terms(problem, terms)
+        groups = fmt.groups(terms.shape)
+        scale = np.where(groups.amax(terms) > 0, binade(groups.amax(terms)) / binade(fmt.element.max), 1.0)
+        return problem.changed(**a.named(assemble(fmt, terms / groups.spread(scale), scale)))
 
     def expect(self, problem: Problem[ScaledSignature], numerics: Numerics) -> Expected:
         p, arithmetic = problem.params, problem.arithmetic(numerics)

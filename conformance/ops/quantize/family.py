@@ -9,8 +9,20 @@ from typing_extensions import TypeVar
 from conformance.api import Numerics
 from conformance.bounds import RECIPROCAL_ERROR, Estimate, Expected
 from conformance.files.tensors import Stored
-from conformance.formats import Array, BlockFormat, IntFormat, load, store
-from conformance.op import Arguments, Comparison, Op, Outputs, Pattern, Problem, Relation, Rng, shuffled
+from conformance.formats import Array, BlockFormat, IntFormat, Quantized, load, store
+from conformance.op import (
+    LEAST_EVIDENCE,
+    Arguments,
+    Comparison,
+    Hypothesis,
+    Op,
+    Outputs,
+    Pattern,
+    Problem,
+    Relation,
+    Rng,
+    shuffled,
+)
 from conformance.op.signature import DTYPE, SAMPLE_ELEMENTS, Length, Operand, Signature, Tensor, Tensors, axis
 from conformance.ops import data, served
 from conformance.ops.quantize.inputs import SAMPLERS, Sampler, Target, fitted_scales
@@ -122,6 +134,31 @@ class Quantize(Op[Q]):
     def relations(self, problem: Problem[Q], rng: Rng) -> Iterator[Relation]:
         if problem.params.block_format.block[0] == 1:
             yield shuffled(problem, rng, "m", "rows")
+
+    def rare_hypotheses(self, problem: Problem[Q], outputs: Outputs) -> Iterator[Hypothesis]:
+        """Codes that were divided by another scale than the one that it returns."""
+        fmt, x = problem.params.block_format, problem.values("x")
+        if fmt.zero_point or not x.size or len(outputs) < 2:
+            return
+        groups, codes = fmt.groups(x.shape), self.codes(problem, outputs)
+        own = blocks.element_scales(
+            fmt, Quantized(outputs[0], outputs[1], global_scale=problem.arguments.get("global_scale"))
+        )
+        others = (
+            {} if fmt.scale == "float32" else {"the unrounded scale": groups.spread(groups.amax(x)) / fmt.element.max}
+        )
+        for place, (size, part) in enumerate(zip(fmt.block, ("row", "group"), strict=True)):
+            if size and size < x.shape[place]:
+                others[f"the first {part}'s scale"] = np.broadcast_to(own.take([0], place), x.shape)
+                others[f"the scale of the {part} before"] = np.roll(own, size, place)
+                others[f"the next {part}'s scale"] = np.roll(own, -size, place)
+        right = fmt.element.round(np.nan_to_num(x / own), saturate=True)
+        for which, scale in others.items():
+            near = [fmt.element.round(np.nan_to_num(x / scale) * (1 + slip), saturate=True) for slip in (-1e-6, 1e-6)]
+            is_explained = (codes == near[0]) | (codes == near[1])
+            if np.mean(is_explained) > 0.7 and np.count_nonzero(is_explained & (codes != right)) >= 4 * LEAST_EVIDENCE:
+                mended = blocks.assemble(fmt, np.where(is_explained, right, np.nan_to_num(codes))).codes
+                yield Hypothesis(f"divides by {which}", outputs=(mended, *outputs[1:]))
 
     def behaviour(self, problem: Problem[Q], outputs: Outputs) -> str:
         return nonfinite_behaviour(problem.values("x"), lambda: self.codes(problem, outputs))

@@ -1,0 +1,100 @@
+"""One call on a user's own tensors, judged in this process."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from conformance.api import Backend, Numerics, implements
+from conformance.cases import Case, Task
+from conformance.cases.precision import precision_class
+from conformance.diagnosis.causes import diagnose
+from conformance.engine import Outcome, Runner
+from conformance.errors import InputError, suggest
+from conformance.executors.in_process import InProcess
+from conformance.executors.inspection import named_arguments
+from conformance.functions.arguments import as_array, problem_of
+from conformance.judging.standard import Standard, checked_outputs
+from conformance.judging.vacuity import check_vacuity
+from conformance.op import Op, Problem, Reply, Verdict
+from conformance.ops import get_op
+from conformance.ops.models import ModelOp
+
+
+def _kernel_op(name: str) -> Op:
+    if not isinstance(name, str):
+        raise InputError(f"the first argument is the name of an op, not {type(name).__name__}")
+    if isinstance(op := get_op(name), ModelOp) or not op.bind().tensors:
+        raise InputError(f"{name} has no signature of tensors; give it a Backend, and use conformance.run")
+    return op
+
+
+def _on(numerics: Numerics | None, problem: Problem) -> Numerics:
+    if not isinstance(numerics, Numerics | None):
+        raise InputError(f"numerics must be a Numerics, not {type(numerics).__name__}")
+    return (numerics or Numerics()).on(str(vars(problem.params).get("dtype") or vars(problem.params).get("out_dtype")))
+
+
+def _message(op: Op, verdict: Verdict) -> str:
+    return f"{op.name}: " + "\n".join(filter(None, ["; ".join(map(str, verdict.shown)), verdict.measure.message]))
+
+
+def what_is_wrong_with_output(name: str, output: Any, numerics: Numerics | None, given: Mapping[str, Any]) -> str:
+    op = _kernel_op(name)
+    arrays = [as_array("the output", each) for each in (output if isinstance(output, tuple | list) else [output])]
+    if not arrays:
+        raise InputError(f"{op.name}: there is no output to judge")
+    problem = problem_of(op, given, arrays)
+    shaped = tuple(array.reshape(each.shape) for array, each in zip(arrays, op.outputs(problem), strict=True))
+    outputs, numerics = checked_outputs(problem, Reply(shaped)), _on(numerics, problem)
+    standard = Standard(numerics, has_class=bool(precision_class(numerics, op.name)))
+    with np.errstate(all="ignore"):
+        judgement = standard.judge(problem, outputs)
+        if judgement.passed:
+            return _message(op, vacuous) if (vacuous := check_vacuity(judgement, outputs, standard)) else ""
+        return _message(
+            op, Verdict(judgement.worst, diagnose(judgement, standard, None, problem.call, outputs, deep=True))
+        )
+
+
+def what_is_wrong_with_kernel(
+    name: str, kernel: Callable[..., Any], numerics: Numerics | None, given: Mapping[str, Any]
+) -> str:
+    op = _kernel_op(name)
+    problem = problem_of(op, given)
+    backend = _as_backend(op, kernel, _on(numerics, problem), problem, given)
+    with InProcess() as here:
+        (info,) = here.inspect([here.adopt(backend)])
+        runner, case = Runner(here), Case(op.name, vars(problem.params), next(iter(op.patterns)))
+        runner.advises = False  # that would call it on shapes which it has not claimed
+        outcome: Outcome = runner.examine(Task(case, info, info.methods[0]), [problem])
+    if outcome.status in ("error", "gated", "unavailable"):
+        raise InputError(f"{op.name} cannot be checked: {outcome.message}")
+    return "" if outcome.passed else _message(op, outcome.verdict)
+
+
+def _as_backend(
+    op: Op, kernel: Callable[..., Any], numerics: Numerics, problem: Problem, given: Mapping[str, Any]
+) -> type[Backend]:
+    """It gets the arguments that it names. If it takes any, it gets those that are set."""
+    if not callable(kernel):
+        raise InputError(f"the kernel must be a function, not {type(kernel).__name__}; for a result, use assert_output")
+    try:
+        named, takes_all = named_arguments(kernel)
+    except ValueError:  # a compiled function without a signature
+        named, takes_all = {}, True
+    for missing in (
+        n for n, each in named.items() if n not in problem.arguments and each.default is inspect.Parameter.empty
+    ):
+        raise InputError(f"the kernel needs {missing!r}, which {op.name} lacks; {suggest(missing, problem.arguments)}")
+    passed = [n for n in problem.arguments if n in named or (takes_all and given.get(n) is not None)]
+    tensors = [value for value in given.values() if torch.is_tensor(value)]
+    devices = sorted({str(tensor.device) for tensor in tensors if tensor.ndim}, key=lambda device: device == "cpu")
+
+    def method(self: Backend, **arguments: Any) -> Any:
+        return kernel(**{name: arguments[name] for name in passed})
+
+    settings = {"device": next(iter(devices), "cpu"), "arrays": "torch" if tensors else "numpy"}
+    return type("Kernel", (Backend,), {"kernel": implements(op.name, numerics=numerics)(method), **settings})
