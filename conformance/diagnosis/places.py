@@ -10,7 +10,7 @@ from conformance.op import LEAST_EVIDENCE, Finding
 # A part is named if it is at most this share of the whole, and a scatter would keep to it at most this often.
 _MOST_SHARE, _CHANCE = 0.8, 1e-3
 # A place of which less is wrong than this, or a range of values of which less is, only happens to hold the errors.
-_LEAST_FILLED, _LEAST_PRECISION = 0.5, 0.6
+_LEAST_FILLED, _LEAST_LANES, _LEAST_PRECISION = 0.5, 0.7, 0.6
 _PERIODS = (2, 4, 8, 16, 32, 64, 128, 256)
 
 
@@ -53,7 +53,7 @@ def _residues(name: str, indices: Array, length: int) -> Finding | None:
         return None
     first, last = (indices % period).min(), (indices % period).max()
     lanes = np.arange(length) % period
-    faint = len(indices) < _LEAST_FILLED * np.count_nonzero((lanes >= first) & (lanes <= last))
+    faint = len(indices) < _LEAST_LANES * np.count_nonzero((lanes >= first) & (lanes <= last))
     text = f"only {name}s {first}{f' to {last}' * bool(last > first)} mod {period}"
     return Finding(f"only some {name}s", text, faint=bool(faint))
 

@@ -6,11 +6,12 @@ from dataclasses import replace
 from conformance.api import Numerics
 from conformance.cases import Task
 from conformance.cases.precision import precision_class
-from conformance.diagnosis.declarations import advice, could_be_declared, widened
+from conformance.diagnosis.declarations import advice, could_be_declared, looser_fields, widened
 from conformance.engine.outcome import Outcome
 from conformance.judging.repeats import VARYING
 from conformance.judging.standard import Standard
 from conformance.measuring import Measured
+from conformance.op import Finding
 
 
 class Adviser:
@@ -18,7 +19,7 @@ class Adviser:
 
     def __init__(self, measure: Callable[[Task], Measured]) -> None:
         self._measure = measure
-        self._needed: dict[object, Numerics | None] = {}
+        self._measured: dict[object, Measured] = {}
 
     def advised(self, failure: Outcome) -> Outcome:
         task, problem, verdict = failure.task, failure.problem, failure.verdict
@@ -28,24 +29,30 @@ class Adviser:
         varies = verdict.measure.check == "repeat" and VARYING in verdict.findings
         if not (varies or (verdict.call and not any(finding.between_calls for finding in verdict.findings))):
             return failure
-        if key not in self._needed:
+        if key not in self._measured:
             if not (varies or could_be_declared(problem, verdict.outputs, declared)):
                 return failure
-            measured = self._measure(task).numerics
-            needed = measured and widened(declared, measured)
-            self._needed[key] = (
-                needed if needed and needed != declared and precision_class(needed, problem.op.name) else None
-            )
-        if (needed := self._needed[key]) is None:
-            return failure
-        is_posed_anew = problem.op.posed(problem, needed) is not problem
-        if not (
-            not needed.deterministic
-            if varies
-            else is_posed_anew or Standard(needed).judge(problem, verdict.outputs).passed
-        ):
-            return failure
-        what, how = advice(declared, needed)
-        named = [finding for finding in verdict.findings if finding.cause or varies]
-        rest = [finding for finding in verdict.findings if finding not in named]
-        return replace(failure, verdict=replace(verdict, findings=[*named, what, *rest, how]))
+            self._measured[key] = replace(self._measure(task), unexplained=None)
+        measured, findings = self._measured[key], verdict.findings
+        if measured.has_wrong_constant:
+            stated = [replace(each, faint=True) if each.text.endswith("the reference") else each for each in findings]
+            findings = [Finding(measured.reason, cause=True, keyed=False), *stated]
+        elif measured.numerics and _would_pass(failure, needed := widened(declared, measured.numerics), varies):
+            what, how = advice(declared, needed)
+            # A sum's losses can look like another rounding of its result.
+            is_summed = not {"activation_block", "accumulator_bits"}.isdisjoint(looser_fields(needed, declared))
+            named = [each for each in findings if (each.cause and not is_summed) or varies]
+            findings = [*named, what, *(replace(each, faint=True) for each in findings if each not in named), how]
+        return replace(failure, verdict=replace(verdict, findings=findings))
+
+
+def _would_pass(failure: Outcome, needed: Numerics, varies: bool) -> bool:
+    problem = failure.problem
+    if problem is None or precision_class(needed, problem.op.name) is None:
+        return False
+    if varies:
+        return not needed.deterministic
+    return (
+        problem.op.posed(problem, needed) is not problem
+        or Standard(needed).judge(problem, failure.verdict.outputs).passed
+    )

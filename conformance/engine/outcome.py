@@ -64,7 +64,7 @@ class Outcome:
         if self.status in BACKEND_FAULTS:
             keyed = [finding for finding in findings if finding.keyed]
             details["cause"] = keyed[0].kind if keyed else f"fails the check of {measure.check}"
-            details["mechanism"] = next((str(each) for each in findings if each.cause), "")
+            details["mechanism"] = next((str(each) for each in self.verdict.shown if each.cause), "")
             details["symptom"] = "no answer" if self.status == "timeout" else symptom_of(self.verdict)
             details["advice"] = next((str(each) for each in findings if each.advice), "")
             details["ambiguous"] = any(finding.ambiguous for finding in findings)

@@ -56,7 +56,9 @@ def _conditions(failing: Sequence[Facts], axes: Sequence[str]) -> Iterator[Condi
     counts = [name for name in first if all(type(facts[name]) is int for facts in failing)]
     for name in first:
         values = list(dict.fromkeys(facts[name] for facts in failing))
-        if len(values) <= (1 if name in axes else _MOST_VALUES) and (name not in axes or values[0] in (0, 1)):
+        if len(values) <= (1 if name in axes else 2 if name == _INPUT else _MOST_VALUES) and (
+            name not in axes or values[0] in (0, 1)
+        ):
             yield Condition(name, "among", tuple(sorted(values, key=lambda value: (len(str(value)), str(value)))))
     for name in counts:
         values = [facts[name] for facts in failing]

@@ -57,12 +57,12 @@ def stand_ins(samples: Sequence[Sample], known: Sequence[float]) -> list[float]:
 
 
 def wrong_constant(samples: Sequence[Sample], tighter: Numerics) -> str | None:
-    """The one factor by which all samples miss the limits of a `tighter` arithmetic. No rounding is so steady."""
+    """The one factor by which most samples miss the limits of a `tighter` arithmetic. No rounding is so steady."""
     failed = list(itertools.islice(_failed(samples, tighter), 12))
-    ranges = [factor_range(*pair) for pair in failed]
-    if len(failed) < 2 or None in ranges:
-        return None
-    return common_factor(failed[0][0].name, [each for each in ranges if each])
+    ranges = [each for pair in failed if (each := factor_range(*pair))]
+    # A bias, which the factor does not reach, leaves some samples out.
+    alike = max(([each for each in ranges if each[0] <= low <= each[1]] for low, _ in ranges), key=len, default=[])
+    return common_factor(failed[0][0].name, alike) if len(alike) >= max(3, len(failed) / 2) else None
 
 
 def _failed(samples: Sequence[Sample], numerics: Numerics) -> Iterator[Comparison]:

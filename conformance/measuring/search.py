@@ -37,7 +37,7 @@ class Measured:
 
     Attributes:
         unexplained: Then a sample that none passes, under the arithmetic that explained those before it.
-        reason: Or else why its errors are no roundings.
+        reason: Or else why its errors are no roundings, though they fit under some limits.
         follows_input: Its intermediates are of its input's type, whichever that is.
     """
 
@@ -45,6 +45,7 @@ class Measured:
     samples: int = 0
     unexplained: tuple[Sample, Numerics] | None = None
     reason: str = ""
+    has_wrong_constant: bool = False
     follows_input: bool = False
 
 
@@ -78,8 +79,14 @@ class _Search:
             numerics = found
         if not self.seen:
             return Measured(None, reason="it answers no call")
-        if reason := self._objection(numerics):
-            return Measured(None, len(self.seen), reason=reason)
+        for name in (name for name in _ROUNDED if name in numerics.declared()):
+            tighter = replace(numerics, **{name: "float32"})  # type: ignore[arg-type]
+            if factor := evidence.wrong_constant([*self.hard, *self.seen], tighter):
+                return Measured(None, len(self.seen), reason=factor, has_wrong_constant=True)
+            needing = (sample for sample in (*self.hard, *self.seen) if not self._passes(sample, tighter))
+            if not any(evidence.loses_its_bits(sample, numerics) for sample in needing):
+                reason = f"its errors are too large for float32, and too small for {getattr(numerics, name)}"
+                return Measured(None, len(self.seen), reason=reason)
         measured = replace(numerics, deterministic=not varies)
         return Measured(measured, len(self.seen), follows_input=self._follows_input(numerics))
 
@@ -161,19 +168,6 @@ class _Search:
             return []
         periods = dict.fromkeys([found.promote_every, None]) if found else ()
         return [{"accumulator_bits": found.bits, "promote_every": period} for period in periods if found]
-
-    def _objection(self, numerics: Numerics) -> str:
-        """Why the errors are not those of the narrow types, though they fit under their limits."""
-        for name in (name for name in _ROUNDED if name in numerics.declared()):
-            tighter = replace(numerics, **{name: "float32"})  # type: ignore[arg-type]
-            if factor := evidence.wrong_constant([*self.hard, *self.seen], tighter):
-                return factor
-            needing = (sample for sample in (*self.hard, *self.seen) if not self._passes(sample, tighter))
-            if not any(evidence.loses_its_bits(sample, numerics) for sample in needing):
-                return (
-                    f"its errors are too large for float32, and too small for a rounding to {getattr(numerics, name)}"
-                )
-        return ""
 
     def _follows_input(self, numerics: Numerics) -> bool:
         """Whether its narrow type is that of its input, where it claims several."""

@@ -186,5 +186,6 @@ def _expected_zero_point(problem: Problem[Q], quantizer: Quantizer, scale: Array
         steps = -integer.lowest(quantizer.x, quantizer.groups) / scale
         relative = RECIPROCAL_ERROR + 3 * quantizer.arithmetic.intermediate.unit
         estimate = Estimate(quantizer.element.min + steps, relative * (steps + 1))
+        estimate = quantizer.with_rounded_sum(estimate) if quantizer.numerics.zero_point_first else estimate
     free = quantizer.unruled | quantizer.degenerate
     return Expected("zero_point", SCALES, estimate, quantizer.element, saturate=True, free=free)

@@ -1,7 +1,7 @@
 """The error model of a quantizer with floating-point scales: the scale on its own, then the codes under it."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -97,13 +97,18 @@ class Quantizer:
             "q", MATRIX, estimate, self.element, saturate=True, free=free, zero_allowed=flushed, rounding=rounding
         )
 
+    def with_rounded_sum(self, codes: Estimate) -> Estimate:
+        """After codes are held in the intermediates' type: as they are, or as signed ones that are shifted later."""
+        exactly, middle = Arithmetic(Numerics(), dense=False), (self.element.min + self.element.max + 1) / 2
+        sums = (Estimate(codes.value - shift, codes.bound) for shift in (0, middle))
+        bounds = (exactly.rounded(each, self.arithmetic.intermediate).bound for each in sums)
+        return Estimate(codes.value, np.maximum(*bounds))
+
     def _shifted(self, quotient: Estimate, zero_point: Array | float) -> tuple[Estimate, Rounding]:
         """With the zero point added, and the rounding that then gives the codes."""
         shifted, rounding = Estimate(quotient.value + zero_point, quotient.bound), self.arithmetic.code_rounding
         if self.numerics.zero_point_first:
-            return replace(self.arithmetic, numerics=Numerics()).rounded(
-                shifted, self.arithmetic.intermediate
-            ), rounding
+            return self.with_rounded_sum(shifted), rounding
         if self.numerics.ties != "even":
             return shifted, lambda value: rounding(value - zero_point) + zero_point
         # In float32 it may be added before or after the rounding. If it is even and the sum exact, both give the same.
