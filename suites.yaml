@@ -4,7 +4,7 @@ edition: 3
 sealed:
   1: "d49d26a2850ac16350ad3854aefe9c5e81473635fa9c3a7038d18d221f2a11fb"
   2: "f2b86f0618a9dd7a02c9fe0b4db1d91e926e64ca403ea01806f8d0a8d644587c"
-  3: "cf008525ebef99de48accfd1bb9a51055522e2508850712f1adf5631ccfeb238"
+  3: "da15824b910341d739a09f8cb830e60898ff07ad0312fe072ecc3afca6965f76"
 fitting: "dcfb8ccddcc46311a1d9dd9173d61a95b2275cfccd019ee55151c8a6cc165109"
 ops: [attention_merge, awq_dequant, awq_expert_matmul, awq_matmul, awq_moe, fp8_dequant, fp8_quant, fp8_to_fnuz,
  fp8_weight_matmul, generate, gguf_dequant, gguf_matmul, gguf_matvec, int4_dequant, int4_quant, int8_quant,

@@ -102,7 +102,7 @@ class Quantizer:
         exactly, middle = Arithmetic(Numerics(), dense=False), (self.element.min + self.element.max + 1) / 2
         sums = (Estimate(codes.value - shift, codes.bound) for shift in (0, middle))
         bounds = (exactly.rounded(each, self.arithmetic.intermediate).bound for each in sums)
-        return Estimate(codes.value, np.maximum(*bounds))
+        return Estimate(codes.value, np.maximum.reduce(list(bounds)))
 
     def _shifted(self, quotient: Estimate, zero_point: Array | float) -> tuple[Estimate, Rounding]:
         """With the zero point added, and the rounding that then gives the codes."""
