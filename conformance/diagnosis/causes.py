@@ -19,7 +19,7 @@ from conformance.formats import Array, store
 from conformance.judging.repeats import INTERMITTENT, Rerun, explain_difference
 from conformance.judging.standard import Judgement, Standard
 from conformance.judging.statistics import measured_gain
-from conformance.op import Call, Finding, Hypothesis, Outputs, Problem, Refuted
+from conformance.op import LEAST_EVIDENCE, Call, Finding, Hypothesis, Outputs, Problem, Refuted
 
 # Each hypothesis costs a reference, so larger problems get none.
 _EXPERIMENT_ELEMENTS = 1 << 21
@@ -62,7 +62,7 @@ def diagnose(
         return values + where
     weight = wrong_weight(problem, experiments.plain, rerun) if op.is_product and rerun else None
     evidence = [*values, *where, weight] if weight else values + where + inputs
-    if deep and has_values and (cause := experiments.in_depth(judgement)):
+    if deep and has_values and got.size >= LEAST_EVIDENCE and (cause := experiments.in_depth(judgement)):
         return [
             replace(cause, keyed=False),
             *(each if each in where else replace(each, faint=True) for each in evidence),

@@ -1,6 +1,5 @@
 """From a measured arithmetic to advice on a declaration."""
 
-import itertools
 from dataclasses import replace
 from typing import Any
 
@@ -35,22 +34,14 @@ _MEANINGS = {
 # A measurement finds their values, and they may rule a declaration's own answer out.
 _READ_OFF = ("min_scale", "zero_scale", "finite_empty_parts")
 # No value of these admits all that the others do.
-_EITHER = (
-    "intermediates",
-    "probabilities",
-    "offsets",
-    "bias_after_rounding",
-    "e8m0_zero",
-    "ties",
-    "amax_bits",
-    "fp8_max",
-)
+ROUNDED = ("intermediates", "probabilities")
+_EITHER = (*ROUNDED, "offsets", "e8m0_zero", "ties", "amax_bits", "fp8_max", "full_range")
 
 
 def is_looser(name: str, one: Numerics, other: Numerics) -> bool:
     """Whether `one` admits, in this field, what `other` does not."""
     value, current = getattr(one, name), getattr(other, name)
-    if name in ("intermediates", "probabilities"):
+    if name in ROUNDED:
         return float_format(value).precision < float_format(current).precision
     if name == "accumulator_bits":
         return bool(value < current)
@@ -70,12 +61,12 @@ def could_be_declared(problem: Problem, outputs: Outputs, declared: Numerics) ->
     relaxations = problem.op.relaxations
     if any(name in relaxations for name in _READ_OFF):
         return True
-    loosest: dict[str, Any] = {name: values[-1] for name, values in relaxations.items() if values}
-    either = {name: (getattr(declared, name), *relaxations[name]) for name in _EITHER if name in relaxations}
-    choices = (
-        dict(zip(either, values, strict=True)) for values in itertools.product(*map(dict.fromkeys, either.values()))
-    )
-    loose = (replace(declared, **loosest | choice) for choice in choices)
+    loosest: dict[str, Any] = {
+        name: values[-1] for name, values in relaxations.items() if values and name not in _EITHER
+    }
+    types = ({name: each for name in ROUNDED if name in relaxations} for each in ("bfloat16", "float16"))
+    others = ({name: each} for name in _EITHER if name in relaxations for each in relaxations[name])
+    loose = dict.fromkeys(replace(declared, **loosest | choice) for choice in (*types, *others))
     return any(Standard(numerics, statistical=False).judge(problem, outputs).passed for numerics in loose)
 
 
@@ -90,7 +81,8 @@ def widened(declared: Numerics, measured: Numerics) -> Numerics:
 def advice(declared: Numerics, needed: Numerics) -> list[Finding]:
     """What the errors are, and the declaration."""
     meanings = dict.fromkeys(_MEANINGS[name] for name in looser_fields(needed, declared))
+    how = f"as measured; if that is intended, declare numerics={needed!r}"
     return [
         Finding(f"errors fit {' and '.join(meanings)}", keyed=False),
-        Finding("looser", f"as measured; if that is intended, declare numerics={needed!r}", advice=True, keyed=False),
+        Finding("looser", how, advice=True, keyed=False, declares=needed),
     ]

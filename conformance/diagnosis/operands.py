@@ -1,4 +1,4 @@
-"""The faults that any op can have in its scales, zero points and sums, derived from its signature."""
+"""The faults that any op can have in its scales, zero points, sums and ids, derived from its signature."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from conformance.formats import E8M0_BIAS, FLOAT_DTYPES, Array, load, store
+from conformance.formats.mx import E8M0_NAN
 from conformance.formats.numbers import BFLOAT16, FLOAT16
 from conformance.op import Hypothesis, Outputs, Problem
 from conformance.op.signature import Tensor
@@ -37,7 +38,8 @@ class Factor:
             return float(change(np.asarray(self.value, np.float64)))
         if self.value.dtype.name == "uint8" and not self.is_added:
             exponents = np.log2(np.abs(change(np.exp2(load(self.value) - E8M0_BIAS))))
-            return np.clip(np.rint(exponents) + E8M0_BIAS, 0, 254).astype(np.uint8)
+            codes = np.clip(np.rint(exponents) + E8M0_BIAS, 0, E8M0_NAN - 1).astype(np.uint8)
+            return np.where(self.value == E8M0_NAN, self.value, codes)
         if self.value.dtype.kind in "iu":
             return np.asarray(change(self.value.astype(np.float64))).astype(self.value.dtype)
         return store(change(load(self.value)), self.value.dtype.name, saturate=True)
@@ -108,6 +110,7 @@ def common_hypotheses(problem: Problem, outputs: Outputs) -> Iterator[Hypothesis
         if np.shape(one.value) == np.shape(other.value) and type(one.neutral) is type(other.neutral):
             yield Hypothesis(f"uses {other.name} for {one.name}", problem.changed(**{one.name: other.value}))
     yield from _wrong_sums(problem)
+    yield from _wrong_ids(problem)
     for place, (name, tensor) in enumerate(problem.params.output_tensors.items()):
         if (tensor.is_scale or tensor.is_added) and min((scale := outputs[place]).shape) > 1 and scale.ndim == 2:
             mended = scale.reshape(scale.shape[::-1]).T
@@ -153,6 +156,19 @@ def _wrong_indices(factor: Factor) -> Iterator[tuple[str, Any]]:
     if np.ndim(value) > 1 and min(value.shape[-2:]) > 1:
         flipped = value.reshape(*value.shape[:-2], *value.shape[:-3:-1]).swapaxes(-1, -2)
         yield f"reads {name} transposed", flipped
+
+
+def _wrong_ids(problem: Problem) -> Iterator[Hypothesis]:
+    """In a tensor that names experts or slots, and where -1 names none."""
+    for name, tensor in problem.params.input_tensors.items():
+        if tensor.indexes and (ids := problem.arguments.get(name)) is not None:
+            wrong = {f"takes -1 in {name} for 0": ids.clip(0)}
+            for narrow in ("int8", "uint8", "int16"):
+                wrong[f"holds {name} in {narrow}"] = np.where(
+                    ids < 0, ids, ids.astype(narrow).astype(ids.dtype).clip(-1)
+                )
+            changed = ((cause, value) for cause, value in wrong.items() if not np.array_equal(value, ids))
+            yield from (Hypothesis(cause, problem.changed(**{name: value})) for cause, value in changed)
 
 
 def _wrong_sums(problem: Problem) -> Iterator[Hypothesis]:

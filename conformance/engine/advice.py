@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+import numpy as np
+
 from conformance.api import Numerics
 from conformance.cases import Task
 from conformance.cases.precision import precision_class
@@ -21,6 +23,7 @@ class Adviser:
         self._measure = measure
         self._measured: dict[object, Measured] = {}
 
+    @np.errstate(all="ignore")
     def advised(self, failure: Outcome) -> Outcome:
         task, problem, verdict = failure.task, failure.problem, failure.verdict
         if problem is None or task.method is None or problem.examiner:
@@ -30,20 +33,25 @@ class Adviser:
         if not (varies or (verdict.call and not any(finding.between_calls for finding in verdict.findings))):
             return failure
         if key not in self._measured:
-            if not (varies or could_be_declared(problem, verdict.outputs, declared)):
-                return failure
-            self._measured[key] = replace(self._measure(task), unexplained=None)
+            is_worth = varies or could_be_declared(problem, verdict.outputs, declared)
+            self._measured[key] = replace(self._measure(task), unexplained=None) if is_worth else Measured(None)
         measured, findings = self._measured[key], verdict.findings
         if measured.has_wrong_constant:
             stated = [replace(each, faint=True) if each.text.endswith("the reference") else each for each in findings]
             findings = [Finding(measured.reason, cause=True, keyed=False), *stated]
-        elif measured.numerics and _would_pass(failure, needed := widened(declared, measured.numerics), varies):
+        elif (needed := _needed(declared, measured)) and _would_pass(failure, needed, varies):
             what, how = advice(declared, needed)
             # A sum's losses can look like another rounding of its result.
             is_summed = not {"activation_block", "accumulator_bits"}.isdisjoint(looser_fields(needed, declared))
             named = [each for each in findings if (each.cause and not is_summed) or varies]
             findings = [*named, what, *(replace(each, faint=True) for each in findings if each not in named), how]
         return replace(failure, verdict=replace(verdict, findings=findings))
+
+
+def _needed(declared: Numerics, measured: Measured) -> Numerics | None:
+    if measured.numerics and set(looser_fields(measured.numerics, declared)).isdisjoint(measured.unseen):
+        return widened(declared, measured.numerics)
+    return None
 
 
 def _would_pass(failure: Outcome, needed: Numerics, varies: bool) -> bool:

@@ -88,6 +88,8 @@ def _on_declaration(numerics: Numerics, measured: Measured, task: Task) -> Itera
     yield f"{f'class {precision}' if precision else 'no precision class'}, from {measured.samples} calls"
     if measured.follows_input:
         yield 'it computes in its input\'s type, so intermediates="input" passes too, and is tighter'
+    if measured.unseen:
+        yield f"{' and '.join(measured.unseen)} is inferred from its errors alone; check that against its source"
     yield from (f"it departs from the op: it {convention}" for convention in numerics.conventions())
     if needless := looser_fields(declared, numerics):
         fields = ", ".join(f"{name}={getattr(declared, name)!r}" for name in needless)

@@ -74,7 +74,7 @@ class Runner:
         self.backend_facts: dict[str, dict[str, Any]] = {}
         self._patience = Patience()
         self._launched: defaultdict[object, set[str]] = defaultdict(set)
-        self._adviser, self._unexplained = Adviser(self.measure), Counter[object]()
+        self._adviser, self._unexplained = Adviser(self._measure_briefly), Counter[object]()
         self._strays: dict[object, Strays] = {}
         self._recent: dict[str, tuple[int, list[Problem]]] = {}
 
@@ -139,9 +139,9 @@ class Runner:
         """For the task's method and op."""
         return Workbench(task, self.seed, partial(self.session, task, traced=False))
 
-    def measure(self, task: Task) -> Measured:
+    def _measure_briefly(self, task: Task) -> Measured:
         assert task.method is not None
-        return measure(self.workbench(task), task.method.numerics)
+        return measure(replace(self.workbench(task), is_brief=True), task.method.numerics)
 
     def admit(self, task: Task) -> int:
         """Start the task's backend, and give its method's key. Raises `Declined` if it is not to run here."""

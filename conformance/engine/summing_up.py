@@ -1,9 +1,10 @@
 """One diagnosis for each method that fails, across all its cases."""
 
 import contextlib
+import re
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from conformance.cases import BackendInfo, Case, Task
@@ -18,6 +19,9 @@ from conformance.files.results import BACKEND_FAULTS, Brief, CaseResult, Diagnos
 # For further calls: on one method, and on all.
 _METHOD_SECONDS, _SECONDS = 10.0, 60.0
 _IN_DEPTH = 4
+_Said = tuple[CaseResult, str]
+# A place or a description stands if this share of the failures has it, and outvotes a mechanism that is so much rarer.
+_RECURRING, _OUTVOTED = 0.4, 8
 
 
 def sum_up(
@@ -81,14 +85,14 @@ def _cases(ids: Iterable[str]) -> list[Case]:
 
 
 def _diagnosis(failures: list[CaseResult], passed: list[str], caller: _Caller) -> Diagnosis:
-    failing, first = _cases(each.id for each in failures), failures[0]
+    failing = _cases(each.id for each in failures)
     named = [each for each in failures if each.mechanism]
     if 2 * len(named) < len(failures):
         unnamed = {each.id for each in failures if not each.mechanism}
         chosen = sorted((case for case in failing if case.id in unnamed), key=_aptness)[:_IN_DEPTH]
         deeper = filter(None, (caller.run(case, explain=True) for case in chosen))
         named += [each for each in deeper if each.mechanism] * max(len(unnamed) // _IN_DEPTH, 1)
-    example = _most_telling(named) or _most_telling(failures) or first
+    example, cause = _headline(failures, named)
     conditions = []
     if len(failing) == len(failures):
         triggers = Triggers(failing, _cases(passed), lambda case: bool(caller.task(case)), caller.fails)
@@ -96,12 +100,12 @@ def _diagnosis(failures: list[CaseResult], passed: list[str], caller: _Caller) -
     advice = next((each.advice for each in failures if each.advice), "")
     fit = [each for each in failures if each.advice] if advice else []
     if 2 * len(fit) > len(failures) > 2 * len([each for each in fit if each.mechanism]):
-        example = _most_telling([each for each in fit if not each.mechanism]) or example
+        example, cause = _headline([each for each in fit if not each.mechanism], [])
     return Diagnosis(
-        backend=first.backend,
-        method=first.method,
-        op=first.op,
-        cause=example.mechanism or next(iter(example.diagnosis), "") or example.message.partition("\n")[0],
+        backend=example.backend,
+        method=example.method,
+        op=example.op,
+        cause=cause,
         trigger=" and ".join(conditions),
         advice=advice,
         failed=len(failures),
@@ -117,13 +121,27 @@ def _aptness(case: Case) -> tuple[bool, int, float]:
     return not (is_plain and case.op.patterns[case.pattern].dense), sum(length < 3 for length in lengths), cost(case)
 
 
-def _most_telling(failures: Sequence[CaseResult]) -> CaseResult | None:
-    """One of those whose first finding is the commonest, numbers aside."""
-    texts = [(each.mechanism or each.diagnosis[0], each) for each in failures if each.diagnosis]
-    kinds = Counter(_kind(text) for text, _ in texts)
-    exact = Counter(text for text, _ in texts)
-    return max(texts, key=lambda pair: (kinds[_kind(pair[0])], exact[pair[0]]), default=(None, None))[1]
+def _headline(failures: Sequence[CaseResult], named: Sequence[CaseResult]) -> tuple[CaseResult, str]:
+    """A mechanism; or else what many failures say; or else the commonest symptom. Each with a case that shows it."""
+    mechanisms = [(each, each.mechanism) for each in named]
+    descriptions = [(each, text) for each in failures if not each.mechanism for text in each.diagnosis[:1]]
+    (mechanism, votes), (description, count) = _commonest(mechanisms, _kind), _commonest(descriptions, _place)
+    if description and count >= _RECURRING * len(failures) and count > _OUTVOTED * votes:
+        return description
+    symptoms = [(each, each.symptom or each.message.partition("\n")[0]) for each in failures]
+    return mechanism or _commonest(symptoms, str)[0] or symptoms[0]
+
+
+def _commonest(said: Sequence[_Said], kind: Callable[[str], str]) -> tuple[_Said | None, int]:
+    kinds, exact = Counter(kind(text) for _, text in said), Counter(text for _, text in said)
+    best = max(said, key=lambda pair: (kinds[kind(pair[1])], exact[pair[1]]), default=None)
+    return best, kinds[kind(best[1])] if best else 0
 
 
 def _kind(text: str) -> str:
     return "".join(letter for letter in text.partition(":")[0] if letter.isalpha())
+
+
+def _place(text: str) -> str:
+    """A range must recur with its ends, since any scatter lies in some range."""
+    return text if re.search(r"\d to \d", text) else _kind(text)

@@ -1,5 +1,6 @@
 """What separates a method's failing cases from its passing ones, confirmed by cases that differ in one thing."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -46,6 +47,8 @@ class Condition:
         if self.kind == "among":
             words = [{None: "unset", True: "set"}[v] if v is None or v is True else str(v) for v in self.value]
             return f"{self.name} is {' or '.join(words)}"
+        if self.kind in ("above", "below") and (edge := self.value + (1 if self.kind == "above" else -1)) % 8 == 0:
+            return f"{self.name} {'>=' if self.kind == 'above' else '<='} {edge}"
         relation = {"above": ">", "below": "<", "ragged": "is no multiple of", "whole": "is a multiple of"}[self.kind]
         return f"{self.name} {relation} {self.value}"
 
@@ -124,13 +127,17 @@ class Triggers:
             [case for case in self._outside(base, condition) if all(o.holds(self.facts(case)) for o in others)]
             for base in bases[:8]
         )
-        verdicts = [(case, self._run(case)) for case in next(filter(None, outside), [])]
+        # One pass may be luck with the data.
+        verdicts = [(case, self._run(case)) for cases in itertools.islice(filter(None, outside), 3) for case in cases]
         passed = [case for case, fails in verdicts if fails is False]
         if any(fails for _, fails in verdicts):
             if condition.kind in ("above", "below"):
                 self._bisect(self.failing[-1], condition)
         elif passed and condition.kind in ("above", "below"):
-            self._confirmed[condition] = replace(condition, value=self.facts(passed[0])[condition.name])
+            edges = [self.facts(case)[condition.name] for case in passed]
+            self._confirmed[condition] = replace(
+                condition, value=min(edges, key=lambda edge: abs(edge - condition.value))
+            )
         elif passed or chance < _CHANCE:
             self._confirmed[condition] = condition
         else:

@@ -19,7 +19,7 @@ from conformance.op import Op, Outputs, Problem, Refuted
 
 shipped_suites = functools.cache(read_suites)
 _SPARSE_SIZES = {"k": 256, "m": 16, "n": 64}
-_MOST_CRASHES = 8
+_MOST_CRASHES, _BRIEFLY, _ENOUGH = 8, 3, 12
 
 
 @dataclass
@@ -29,12 +29,14 @@ class Workbench:
     Attributes:
         open: Gives a session on the method's worker, started afresh if need be.
         is_excused: Cases that are known to fail are left out.
+        is_brief: It has only a few cases of each pattern and number format.
     """
 
     task: Task
     seed: int
     open: Callable[[], Session]
     is_excused: Callable[[Case], bool] = lambda case: False
+    is_brief: bool = False
     skipped: list[str] = field(default_factory=list)
     _crashes: int = 0
 
@@ -63,11 +65,13 @@ class Workbench:
     def samples(self) -> Iterator[Sample]:
         rng = np.random.default_rng(0)
         exact = self.variants("exact", _SPARSE_SIZES) if "exact" in self.op.patterns else iter(())
-        probes = ((problem.title, probe) for problem in exact for probe in self.op.sparse_probes(problem, rng))
-        cases = ((case.id, problem) for case in self._cases() for problem in build_problems(case, self.seed))
+        probes = ((problem.title, probe, "exact") for problem in exact for probe in self.op.sparse_probes(problem, rng))
+        cases = (
+            (case.id, problem, case.pattern) for case in self._cases() for problem in build_problems(case, self.seed)
+        )
         for source in (probes, cases):
-            for title, problem in source:
-                sample = Sample(title, problem, self.call)
+            for title, problem, pattern in source:
+                sample = Sample(title, problem, self.call, pattern)
                 try:
                     sample.outputs()
                 except Refuted:
@@ -81,18 +85,21 @@ class Workbench:
     def _cases(self) -> Iterator[Case]:
         suite, backend = shipped_suites(), self.task.backend
         fixed = (case for case in suite.cases if case.op_name == self.op.name and case.in_profile(PROFILES[0]))
-        yield from self._in_turn(
-            case for case in fixed if self.method in backend.claiming(case.op_name, case.params)[0]
-        )
-        for fit in (fit for fit in suite.fits if fit.like.op_name == self.op.name):
+        claimed = self._in_turn(case for case in fixed if self.method in backend.claiming(case.op_name, case.params)[0])
+        yield from claimed
+        is_enough = self.is_brief and len(claimed) >= _ENOUGH
+        for fit in (fit for fit in suite.fits if fit.like.op_name == self.op.name and not is_enough):
             tasks = fitted_tasks(fit, [backend], PROFILES[0])
             yield from self._in_turn(task.case for task in tasks if task.method == self.method and not task.unreachable)
 
     def _in_turn(self, cases: Iterable[Case]) -> list[Case]:
         """One of each pattern, then another of each, so that a fault shows early."""
-        met = Counter[str]()
+        met, kinds = Counter[str](), Counter[object]()
         turns: list[tuple[int, bool, int, Case]] = []
         for case in filter(self._is_plain, cases):
+            kinds[kind := (case.pattern, case.values.get(self.op.variant), case.values.get("dtype"))] += 1
+            if self.is_brief and kinds[kind] > _BRIEFLY:
+                continue
             met[case.pattern] += 1
             turns.append((met[case.pattern], case.pattern not in self.op.exact_patterns, len(turns), case))
         return [turn[-1] for turn in sorted(turns)]

@@ -2,22 +2,22 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Literal
 
 import numpy as np
 
 from conformance.api import Numerics
 from conformance.diagnosis.factors import common_factor, factor_range
-from conformance.formats import FLOAT32, FloatFormat, Groups, float_format, store
-from conformance.measuring.samples import Bench, Sample
-from conformance.op import Comparison, Problem
+from conformance.formats import FLOAT_DTYPES, Groups, float_format, store
+from conformance.judging.standard import Standard
+from conformance.measuring.samples import Bench, Sample, failed_outputs
+from conformance.op import LEAST_EVIDENCE, Problem
 
 _BLOCKS, _WHOLE_ROW = (16, 32, 64, 128, 256, 512), 1 << 20
 _SIZES = {"k": 1024, "m": 8, "n": 64}
-# A limit allows for up to about twenty roundings, so one of them takes up at least this share.
-_LEAST_SHARE = 0.04
-# In units of the type. Twenty roundings in random directions come to under half of the first. Softmax weights in
-# FP8 come to more than the second, and 16-bit attention to under half of it.
-_MOST_UNITS, _MOST_IN_SOFTMAX = 4.5, 2.5
+# How far off int8 activations put an ordinary sum, with room to spare.
+_INT8_DISTANCES, _CALLS = (0.003, 0.06), 10
 
 
 def activation_block(bench: Bench) -> int | None:
@@ -29,7 +29,7 @@ def activation_block(bench: Bench) -> int | None:
 def _block_of(bench: Bench, problem: Problem) -> int | None:
     name, op, outputs = problem.op.arguments[0], problem.op, bench.call(problem)
     x, (exact, got) = problem.values(name), op.compare(problem, outputs, Numerics())[0]
-    if not exact.wrong(got).any():
+    if not (exact.wrong(got).any() and _INT8_DISTANCES[0] < exact.distance(got) < _INT8_DISTANCES[1]):
         return None
     errors, fits = got - exact.estimate.value, {}
     lengths = {*_BLOCKS, max(getattr(problem.params, "group_size", None) or 0, _BLOCKS[0])}
@@ -58,36 +58,37 @@ def stand_ins(samples: Sequence[Sample], known: Sequence[float]) -> list[float]:
 
 def wrong_constant(samples: Sequence[Sample], tighter: Numerics) -> str | None:
     """The one factor by which most samples miss the limits of a `tighter` arithmetic. No rounding is so steady."""
-    failed = list(itertools.islice(_failed(samples, tighter), 12))
+    failed = list(itertools.islice(failed_outputs(samples, tighter), 12))
     ranges = [each for pair in failed if (each := factor_range(*pair))]
     # A bias, which the factor does not reach, leaves some samples out.
     alike = max(([each for each in ranges if each[0] <= low <= each[1]] for low, _ in ranges), key=len, default=[])
     return common_factor(failed[0][0].name, alike) if len(alike) >= max(3, len(failed) / 2) else None
 
 
-def _failed(samples: Sequence[Sample], numerics: Numerics) -> Iterator[Comparison]:
-    for sample in (sample for sample in samples if not sample.passes(numerics)):
-        comparisons = sample.judge(numerics).comparisons
-        yield next((pair for pair in comparisons if pair[0].wrong(pair[1]).any()), comparisons[0])
+def flushing(samples: Sequence[Sample], numerics: Numerics) -> Literal["seen", "in part", "unseen"]:
+    """Whether a call that needs `flush_subnormals` shows all the subnormals of an input or an output as zero."""
+    keeping, keeps_some = replace(numerics, flush_subnormals=False), False
+    for sample in itertools.islice((sample for sample in samples if not sample.passes(keeping)), _CALLS):
+        if any(Standard(keeping).judge(each, sample.outputs()).passed for each in _flushed(sample.problem)):
+            return "seen"
+        expected, got = next(failed_outputs([sample], keeping))
+        wrong, subnormal = expected.wrong(got), np.abs(expected.ideal) < expected.format.min_normal
+        if wrong.any() and subnormal[wrong].all() and not got[wrong].any():
+            kept = int(np.count_nonzero((got != 0) & (np.abs(got) < expected.format.min_normal) & ~expected.unbound))
+            if not kept and np.abs(expected.ideal[wrong]).max() >= expected.format.min_normal / 2:
+                return "seen"
+            keeps_some |= kept >= LEAST_EVIDENCE
+    return "in part" if keeps_some else "unseen"
 
 
-def loses_more(sample: Sample, numerics: Numerics) -> bool:
-    """Whether the errors on ordinary data are too large for 16-bit roundings, where nothing coarser is declared.
-
-    Limits must allow for the worst order of many roundings, so 8-bit weights or a fault may still fit under them.
-    """
-    formats = [float_format(numerics.intermediates), float_format(numerics.probabilities)]
-    is_coarser = numerics.activation_block or numerics.operands or numerics.accumulator_bits < FLOAT32.precision
-    if is_coarser or not sample.is_ordinary or min(fmt.bits for fmt in formats) != 16:
-        return False
-    expected, got = sample.judge(numerics).comparisons[0]
-    unit = max(fmt.unit for fmt in (*formats, expected.format) if isinstance(fmt, FloatFormat))
-    most = _MOST_IN_SOFTMAX if "probabilities" in sample.problem.op.relaxations else _MOST_UNITS
-    return min(got.shape[-1], got.size // got.shape[-1]) >= 8 and expected.distance(got) > most * unit
-
-
-def loses_its_bits(sample: Sample, numerics: Numerics) -> bool:
-    """Whether some error, before the output's own rounding, is as large as the narrow types make one."""
-    return any(
-        measure.check == "elements" and measure.share >= _LEAST_SHARE for measure in sample.judge(numerics).measures
-    )
+def _flushed(problem: Problem) -> Iterator[Problem]:
+    """With zeros for the subnormals of each input in turn, and of all."""
+    flushed = {}
+    for name, array in problem.arguments.items():
+        if isinstance(array, np.ndarray) and array.dtype.name in FLOAT_DTYPES:
+            values = problem.values(name)
+            if (lost := (values != 0) & (np.abs(values) < float_format(array.dtype.name).min_normal)).any():
+                flushed[name] = store(np.where(lost, 0.0, values), array.dtype.name)
+                yield problem.changed(**{name: flushed[name]})
+    if len(flushed) > 1:
+        yield problem.changed(**flushed)

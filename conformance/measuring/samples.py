@@ -1,12 +1,12 @@
 """The calls that a measurement rests on."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from conformance.api import Numerics
 from conformance.judging.standard import Judgement, Standard
-from conformance.op import Op, Outputs, Problem
+from conformance.op import Comparison, Op, Outputs, Problem
 
 
 @dataclass(eq=False)
@@ -16,6 +16,7 @@ class Sample:
     title: str
     problem: Problem
     call: Callable[[Problem], Outputs]
+    pattern: str = ""
     _outputs: dict[bool, Outputs] = field(default_factory=dict)
     _shares: dict[Numerics, float] = field(default_factory=dict)
 
@@ -37,11 +38,22 @@ class Sample:
 
     @property
     def is_ordinary(self) -> bool:
-        """Its data are normally distributed."""
-        return self.problem.dense and self.title.endswith("-normal") and bool(self.outputs()[0].size)
+        """Its data have no extremes of range and no rare values."""
+        return self.pattern in ("normal", next(iter(self.problem.op.patterns))) and bool(self.outputs()[0].size)
+
+    def distance(self) -> float:
+        expected, got = self.judge(Numerics()).comparisons[0]
+        return expected.distance(got)
 
     def passes(self, numerics: Numerics) -> bool:
         return self.share(numerics) <= 1
+
+
+def failed_outputs(samples: Iterable[Sample], numerics: Numerics) -> Iterator[Comparison]:
+    """The first wrong output of each sample that fails."""
+    for sample in (sample for sample in samples if not sample.passes(numerics)):
+        comparisons = sample.judge(numerics).comparisons
+        yield next((pair for pair in comparisons if pair[0].wrong(pair[1]).any()), comparisons[0])
 
 
 class Bench(Protocol):

@@ -13,9 +13,12 @@ from typing import Any
 import numpy as np
 
 from conformance.api import Numerics
+from conformance.bounds.sums import DEFAULT_PARTS
+from conformance.diagnosis.declarations import ROUNDED
 from conformance.judging.standard import identical
 from conformance.measuring import evidence
 from conformance.measuring.accumulator import narrow_accumulator
+from conformance.measuring.rounding import against_rounding, loses_more
 from conformance.measuring.samples import Bench, Sample
 from conformance.op import Refuted
 
@@ -27,8 +30,11 @@ _COSTS = {
 }  # fmt: skip
 # Each later value of these admits all that an earlier one does.
 _NESTED = ("flush_subnormals", "split_k", "normalized_probabilities", "accumulator_bits", "activation_block")
-_ROUNDED = ("intermediates", "probabilities")
 _HOPPER_BITS = 14
+# No arithmetic is so far off on ordinary data. A field is clearly needed if a limit is missed so widely without it.
+_GROSS, _CLEAR_SHARE = 0.3, 1.5
+# Activations in 8 bits lose a small term beside a large one too.
+_LEAST_BESIDE_INT8 = 10
 
 
 @dataclass(frozen=True)
@@ -39,6 +45,7 @@ class Measured:
         unexplained: Then a sample that none passes, under the arithmetic that explained those before it.
         reason: Or else why its errors are no roundings, though they fit under some limits.
         follows_input: Its intermediates are of its input's type, whichever that is.
+        unseen: The fields that it needs, though no call shows them at work. They are never advised.
     """
 
     numerics: Numerics | None
@@ -47,6 +54,7 @@ class Measured:
     reason: str = ""
     has_wrong_constant: bool = False
     follows_input: bool = False
+    unseen: Sequence[str] = ()
 
 
 def measure(bench: Bench, declared: Numerics) -> Measured:
@@ -79,29 +87,40 @@ class _Search:
             numerics = found
         if not self.seen:
             return Measured(None, reason="it answers no call")
-        for name in (name for name in _ROUNDED if name in numerics.declared()):
+        return self._on_evidence(replace(numerics, deterministic=not varies))
+
+    def _on_evidence(self, numerics: Numerics) -> Measured:
+        """Every sample passes under it, which a small fault may do too."""
+        samples, count = list(dict.fromkeys([*self.hard, *self.seen])), len(self.seen)
+        for name in (name for name in ROUNDED if name in numerics.declared()):
             tighter = replace(numerics, **{name: "float32"})  # type: ignore[arg-type]
-            if factor := evidence.wrong_constant([*self.hard, *self.seen], tighter):
-                return Measured(None, len(self.seen), reason=factor, has_wrong_constant=True)
-            needing = (sample for sample in (*self.hard, *self.seen) if not self._passes(sample, tighter))
-            if not any(evidence.loses_its_bits(sample, numerics) for sample in needing):
-                reason = f"its errors are too large for float32, and too small for {getattr(numerics, name)}"
-                return Measured(None, len(self.seen), reason=reason)
-        measured = replace(numerics, deterministic=not varies)
-        return Measured(measured, len(self.seen), follows_input=self._follows_input(numerics))
+            if factor := evidence.wrong_constant(samples, tighter):
+                return Measured(None, count, reason=factor, has_wrong_constant=True)
+            if doubt := against_rounding(samples, numerics, name):
+                return Measured(
+                    None, count, reason=f"its errors fit under {name}={getattr(numerics, name)!r}, but {doubt}"
+                )
+        flushing = evidence.flushing(samples, numerics) if numerics.flush_subnormals else "seen"
+        if flushing == "in part":
+            return Measured(None, count, reason="it makes some subnormal results zero, and keeps others")
+        unseen = ["flush_subnormals"] * (flushing == "unseen") + ["split_k"] * ((numerics.split_k or 0) > DEFAULT_PARTS)
+        # Rounded offsets move each limit a little, which may let a small fault through by chance.
+        if numerics.offsets and all(each.share(replace(numerics, offsets=None)) < _CLEAR_SHARE for each in self.hard):
+            unseen.append("offsets")
+        return Measured(numerics, count, follows_input=self._follows_input(numerics), unseen=unseen)
 
     def _varied(self, sample: Sample) -> list[Sample]:
         """A second call, if it gives other bits. Only sums of many terms can."""
         if not (sample.problem.dense and sample.problem.params.flops()):
             return []
-        again = Sample(sample.title, sample.problem, sample.call)
+        again = Sample(sample.title, sample.problem, sample.call, sample.pattern)
         if identical(sample.outputs(), again.outputs()):
             return []
         self.seen.append(again)
         return [again]
 
     def _passes(self, sample: Sample, numerics: Numerics) -> bool:
-        passes = sample.passes(numerics) and not evidence.loses_more(sample, numerics)
+        passes = sample.passes(numerics) and not loses_more(sample, numerics)
         if passes and sample not in self.hard:
             sample.problem.forget()
         return passes
@@ -110,6 +129,8 @@ class _Search:
         if self._passes(sample, numerics):
             return numerics
         self.hard.insert(0, sample)
+        if sample.is_ordinary and sample.problem.dense and sample.distance() > _GROSS:
+            return None
         return next(self._explanations(), None)
 
     def _explains(self, numerics: Numerics) -> bool:
@@ -165,6 +186,8 @@ class _Search:
                 else narrow_accumulator(self.bench)
             )
         except Refuted:
+            return []
+        if found and found.bits < _LEAST_BESIDE_INT8 and "activation_block" in self.bench.op.relaxations:
             return []
         periods = dict.fromkeys([found.promote_every, None]) if found else ()
         return [{"accumulator_bits": found.bits, "promote_every": period} for period in periods if found]

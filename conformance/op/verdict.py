@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from conformance.api import Numerics
 from conformance.bounds import Expected, Measure
 from conformance.formats import Array
 from conformance.op.calls import Call, Outputs
@@ -24,6 +25,7 @@ class Finding:
         between_calls: Only a comparison of several calls shows it, so one call's outputs cannot.
         faint: It may be chance, so no message shows it.
         keyed: It may be the result's `cause`. One that only some runs look for, or that is new, is not.
+        declares: The declaration that it suggests.
     """
 
     kind: str
@@ -34,6 +36,7 @@ class Finding:
     between_calls: bool = False
     faint: bool = False
     keyed: bool = True
+    declares: Numerics | None = None
 
     def __str__(self) -> str:
         return self.text or self.kind

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from conformance.diagnosis.declarations import looser_fields
 from conformance.op import Finding
 from conformance.selfcheck.shelf import Kernel
 
@@ -38,5 +39,5 @@ def grade(kernel: Kernel, findings: Iterable[Finding]) -> Grade:
 
 def _is_true(kernel: Kernel, finding: Finding) -> bool:
     if finding.advice:
-        return kernel.legal_under is not None and repr(kernel.legal_under) in str(finding)
+        return bool(kernel.legal_under and finding.declares and not looser_fields(finding.declares, kernel.legal_under))
     return bool(kernel.says and re.search(kernel.says, str(finding)))

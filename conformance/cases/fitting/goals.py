@@ -119,7 +119,8 @@ class Goals:
                 yield Goal(self.aim({name: 1}), meets="value")
 
     def tile_edges(self) -> Iterator[Goal]:
-        """257 is one past every likely tile, and 255 one short of it."""
+        """256 fills every likely tile, as a path without guards needs; 257 is one past it, and 255 one short."""
+        yield Goal(self.aim(dict.fromkeys(self.wide, 256)), meets="variant")
         yield Goal(self.aim(dict.fromkeys(self.wide, 257)), meets="variant")
         yield Goal(self.aim(dict.fromkeys(self.wide, 255), down=True), meets="variant")
         yield from self._ladders(_SOME_EDGES)

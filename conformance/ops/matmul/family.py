@@ -50,12 +50,12 @@ class Product(Op[P]):
         return problem.changed(**{name: store(terms, problem.arguments[name].dtype.name)})
 
     def sparse_probes(self, problem: Problem[P], rng: Rng) -> Iterator[Problem[P]]:
-        """One power of two in each token."""
+        """One power of two in each token; then half of it too, beside it, which no shared scale leaves exact."""
         p = problem.params
-        terms = np.where(
-            np.arange(p.k) == rng.integers(0, p.k, (p.m, 1)), data.powers_of_two(rng, (p.m, 1), -2, 2), 0.0
-        )
-        yield replace(self.with_terms(problem, terms), dense=False)
+        place, power = rng.integers(0, p.k, (p.m, 1)), data.powers_of_two(rng, (p.m, 1), -2, 2)
+        for beside in (0, 0.5):
+            terms = power * ((np.arange(p.k) == place) + beside * (np.arange(p.k) == place ^ 1))
+            yield replace(self.with_terms(problem, terms), dense=False)
 
     def served(self) -> Sequence[Mapping[str, int]]:
         return [{"n": n, "k": k} for n, k in served.linear_layers()]

@@ -4,13 +4,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from conformance.formats import E4M3FN, E4M3FNUZ, FLOAT32, FP8_FORMATS, Array, Groups, store
-from conformance.op import LEAST_EVIDENCE, Hypothesis, Outputs, Problem, Relation, Rng, scaled_exactly, shuffled
+from conformance.formats import E4M3FN, E4M3FNUZ, FP8_FORMATS, Array, Groups, store
+from conformance.op import Hypothesis, Outputs, Problem, Relation, Rng, scaled_exactly, shuffled
 from conformance.op.signature import STATIC, Extent, Objections, Tensors, count, number
 from conformance.ops.huge import huge
 from conformance.ops.quantize.family import Quantize, QuantizeSignature
 from conformance.ops.quantize.model import amax_features
 from conformance.ops.quantize.sweep import EVERY_FLOAT32
+from conformance.ops.quantize.wrong_scales import wrong_scales
 from conformance.ops.weights.formats import Fp8
 
 _PER_ROW = ("token", "group")
@@ -50,48 +51,6 @@ _Problem = Problem[Fp8QuantSignature]
 
 def _groups(problem: _Problem) -> Groups:
     return problem.params.block_format.groups(problem.arguments["x"].shape)
-
-
-def _close(got: Array, value: Array) -> Array:
-    return np.isclose(got, value, rtol=1e-6, atol=0)
-
-
-def _excess(right: Array, scale: Array) -> float:
-    """What the least scale is too great by, or 0 unless enough different scales are too great to show a constant."""
-    above = (scale > right) & ~_close(scale, right) & (right > 0)
-    if np.unique(right[above]).size < LEAST_EVIDENCE:
-        return 0.0
-    return float((scale - right)[above][np.argmin(right[above])])
-
-
-def _wrong_scales(problem: _Problem, scale: Array) -> Iterator[Hypothesis]:
-    """Ways to get a dynamic scale wrong, each as the static problem that the kernel then solves."""
-    groups, x, most = _groups(problem), problem.values("x"), FP8_FORMATS[problem.arguments["format"]].max
-    amax = groups.amax(x)
-    ideal = amax / most
-    candidates = {
-        "takes amax without the absolute value": groups.reduce(np.maximum(x, 0)) / most,
-        "rounds the scale up to a power of two": np.exp2(np.ceil(np.log2(ideal))),
-        **{f"scales amax to {top:g}": amax / top for top in (E4M3FN.max, E4M3FNUZ.max, 256.0)},
-    }
-    for width in (width for width in (4, 8, 16, 32, 64, 128, 256) if width < x.shape[1]):
-        body = np.where(np.arange(x.shape[1]) < x.shape[1] // width * width, x, 0.0)
-        candidates[f"leaves the last {x.shape[1] % width} columns out of amax"] = groups.amax(body) / most
-    candidates["adds an epsilon to amax or to the scale"] = ideal + _excess(ideal, scale)
-    explained, right = False, _close(scale, ideal)
-    for cause, wrong in candidates.items():
-        if np.array_equal(wrong, ideal):
-            continue
-        guarded = wrong < 2 * FLOAT32.min_normal  # a kernel puts something else in place of such a scale
-        each = np.where(guarded, ~right | (wrong == ideal), _close(scale, wrong))
-        fits = bool(each.all() and not guarded.all() and not right.all())
-        explained |= fits
-        # One that does not fit is given too, so that a control can refute what fitted by chance elsewhere.
-        yield Hypothesis(cause, problem.changed(scale=scale if fits else store(wrong, "float32")))
-    of_an_element = groups.reduce(_close(np.abs(x), groups.spread(scale) * most)).all()
-    by_chance = problem.arguments["scale_ub"] or np.any(np.frexp(scale)[0] <= 0.5)  # a round number may equal one
-    if of_an_element and not (explained or by_chance or right.all()):
-        yield Hypothesis("leaves some elements out of amax", problem.changed(scale=scale))
 
 
 class Fp8Quant(Quantize[Fp8QuantSignature]):
@@ -140,7 +99,7 @@ class Fp8Quant(Quantize[Fp8QuantSignature]):
         if given is not None:
             yield Hypothesis("ignores the static scale", problem.changed(scale=None))
             return
-        yield from _wrong_scales(problem, scale)
+        yield from wrong_scales(problem, scale, (E4M3FN.max, E4M3FNUZ.max, 256.0))
 
     def features(self, problem: _Problem) -> Iterator[tuple[str, Array]]:
         return amax_features(_groups(problem), problem.values("x"))

@@ -12,6 +12,7 @@ from conformance.op.signature import STATIC, Tensors, choice
 from conformance.ops import data
 from conformance.ops.quantize.family import Quantize, QuantizeSignature, arguments_for
 from conformance.ops.quantize.inputs import Target
+from conformance.ops.quantize.wrong_scales import wrong_scales
 from conformance.ops.weights import misread
 from conformance.ops.weights.formats import Int4
 
@@ -72,6 +73,12 @@ class _IntegerQuant(Quantize):
         yield Hypothesis("returns the reciprocal of the scale", outputs=(outputs[0], 1 / outputs[1], *outputs[2:]))
         if len(outputs) == 3:
             yield Hypothesis("returns the zero point with the wrong sign", outputs=(*outputs[:2], -outputs[2]))
+
+    def rare_hypotheses(self, problem: Problem, outputs: Outputs) -> Iterator[Hypothesis]:
+        yield from super().rare_hypotheses(problem, outputs)
+        if len(outputs) == 2 and problem.arguments.get("scale") is None:
+            most = problem.params.block_format.element.max
+            yield from wrong_scales(problem, outputs[1], (most + 1, most - 1))
 
 
 class Int8Quant(_IntegerQuant):

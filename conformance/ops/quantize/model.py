@@ -101,8 +101,8 @@ class Quantizer:
         """After codes are held in the intermediates' type: as they are, or as signed ones that are shifted later."""
         exactly, middle = Arithmetic(Numerics(), dense=False), (self.element.min + self.element.max + 1) / 2
         sums = (Estimate(codes.value - shift, codes.bound) for shift in (0, middle))
-        bounds = (exactly.rounded(each, self.arithmetic.intermediate).bound for each in sums)
-        return Estimate(codes.value, np.maximum.reduce(list(bounds)))
+        unsigned, signed = (exactly.rounded(each, self.arithmetic.intermediate).bound for each in sums)
+        return Estimate(codes.value, np.maximum(unsigned, signed))
 
     def _shifted(self, quotient: Estimate, zero_point: Array | float) -> tuple[Estimate, Rounding]:
         """With the zero point added, and the rounding that then gives the codes."""

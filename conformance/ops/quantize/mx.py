@@ -8,7 +8,7 @@ import numpy as np
 
 from conformance.api import Numerics
 from conformance.bounds import MATRIX, Arithmetic, Estimate, Expected
-from conformance.formats import Array, FloatFormat, Quantized, float_format, load
+from conformance.formats import Array, FloatFormat, Groups, Quantized, float_format, load
 from conformance.formats.mx import BLOCK, E8M0_BIAS, E8M0_NAN, MX_FORMATS, SCALE_RULES
 from conformance.formats.numbers import FLOAT32, UINT8
 from conformance.op import Comparison, Hypothesis, Outputs, Problem, Rng
@@ -75,13 +75,13 @@ class _Blocks:
     element: FloatFormat
     rule: str
     numerics: Numerics
-    # Under a hypothesis: which elements go into amax, and which blocks' exponents are 1 more.
-    counted: Array | bool = True
+    # Under a hypothesis: what amax is taken of, and which blocks' exponents are 1 more.
+    seen: Array | None = None
     raised: Array | bool = False
 
     @cached_property
     def amax(self) -> Array:
-        return mx.block_amax(np.where(self.counted, self.x, 0.0))
+        return mx.block_amax(self.x if self.seen is None else self.seen)
 
     @cached_property
     def exponent(self) -> Array:
@@ -123,7 +123,7 @@ class _Blocks:
 
 
 def _blocks(problem: _Problem, numerics: Numerics) -> _Blocks:
-    p, faults = problem.params, (problem.arguments.get("counted", True), problem.arguments.get("raised", False))
+    p, faults = problem.params, (problem.arguments.get("seen"), problem.arguments.get("raised", False))
     return problem.once(numerics, lambda: _Blocks(problem.values("x"), p.element, p.scale_rule, numerics, *faults))
 
 
@@ -156,6 +156,17 @@ class MxQuant(Quantize[MxQuantSignature]):
             cause = f"the scale's bias is off by {shift:+d}"
             yield Hypothesis(cause, outputs=(packed, (scale.astype(int) - shift).clip(0, 254).astype(np.uint8)))
 
+    def rare_hypotheses(self, problem: _Problem, outputs: Outputs) -> Iterator[Hypothesis]:
+        yield from super().rare_hypotheses(problem, outputs)
+        x = problem.values("x")
+        for rows, columns, part in (
+            (1, 2 * BLOCK, "two blocks"),
+            (1, 4 * BLOCK, "four blocks"),
+            (2, BLOCK, "two rows"),
+        ):
+            groups = Groups(x.shape, rows, columns)
+            yield Hypothesis(f"takes amax over {part} at once", problem.changed(seen=groups.spread(groups.amax(x))))
+
     def features(self, problem: _Problem) -> Iterator[tuple[str, Array]]:
         x = problem.values("x")
         return amax_features(problem.params.block_format.groups(x.shape), x)
@@ -167,10 +178,10 @@ class MxQuant(Quantize[MxQuantSignature]):
 
 def _other_rules(problem: _Problem) -> Iterator[Hypothesis]:
     x = problem.values("x")
-    yield Hypothesis("takes amax without the absolute value", problem.changed(counted=x > 0))
+    yield Hypothesis("takes amax without the absolute value", problem.changed(seen=np.where(x > 0, x, 0.0)))
     for lanes in (16, BLOCK - 1):
         cause = f"takes amax over only the first {lanes} of a block"
-        yield Hypothesis(cause, problem.changed(counted=np.arange(x.shape[1]) % BLOCK < lanes))
+        yield Hypothesis(cause, problem.changed(seen=np.where(np.arange(x.shape[1]) % BLOCK < lanes, x, 0.0)))
     for rule in SCALE_RULES:
         if rule != problem.arguments["scale_rule"]:
             yield Hypothesis(f"matches scale rule {rule}", problem.changed(scale_rule=rule))

@@ -1,0 +1,109 @@
+"""Whether errors that fit under a narrow type's limits are that type's roundings."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from conformance.api import Numerics
+from conformance.bounds import Expected
+from conformance.diagnosis.factors import factor_range
+from conformance.formats import FLOAT32, Array, FloatFormat, float_format, store
+from conformance.measuring.samples import Sample, failed_outputs
+from conformance.op import Comparison
+
+# A limit allows for up to about twenty roundings, so one of them takes up at least this share.
+_LEAST_SHARE = 0.04
+# In units of the type. Twenty roundings in random directions come to under half of the first. Softmax weights in
+# FP8 come to more than the second, and 16-bit attention to under half of it.
+_MOST_UNITS, _MOST_IN_SOFTMAX = 4.5, 2.5
+# Rounding to nearest errs both ways. One scale may round one way, but not those of so many calls.
+_ONE_WAY, _CALLS, _MOST = 0.97, 10, 0.7
+# Four units of bfloat16 draw every rounding anew, and leave a wrong function or index much as it was.
+_JITTER, _PERSISTENT, _JITTERED = 2.0**-5, 0.75, ("float32", "float16", "bfloat16")
+
+
+def loses_more(sample: Sample, numerics: Numerics) -> bool:
+    """Whether the errors on ordinary data are too large for 16-bit roundings, where nothing coarser is declared.
+
+    Limits must allow for the worst order of many roundings, so 8-bit weights or a fault may still fit under them.
+    """
+    formats = [float_format(numerics.intermediates), float_format(numerics.probabilities)]
+    is_coarser = numerics.activation_block or numerics.operands or numerics.accumulator_bits < FLOAT32.precision
+    if is_coarser or not (sample.is_ordinary and sample.problem.dense) or min(fmt.bits for fmt in formats) != 16:
+        return False
+    expected, got = sample.judge(numerics).comparisons[0]
+    unit = max(fmt.unit for fmt in (*formats, expected.format) if isinstance(fmt, FloatFormat))
+    most = _MOST_IN_SOFTMAX if "probabilities" in sample.problem.op.relaxations else _MOST_UNITS
+    return min(got.shape[-1], got.size // got.shape[-1]) >= 8 and expected.distance(got) > most * unit
+
+
+def against_rounding(samples: Sequence[Sample], numerics: Numerics, name: str) -> str:
+    """Why errors that need the narrow type in the field `name` are not its roundings; empty if they are.
+
+    Roundings show on an op's probes, on most ordinary data, or on both. A fault that hides under them keeps to a few
+    inputs, or errs one way.
+    """
+    op, narrow = samples[0].problem.op, getattr(numerics, name)
+    types = ("float32", "float16") if narrow == "bfloat16" else ("float32",)
+    tighter = [replace(numerics, **{name: each}) for each in types]  # type: ignore[arg-type]
+
+    def needing(patterns: Sequence[str]) -> Iterator[Sample]:
+        return (s for s in samples if s.pattern in patterns and not any(map(s.passes, tighter)))
+
+    ordinary = [sample for sample in samples if sample.is_ordinary][: 2 * _CALLS]
+    common = [sample for sample in ordinary if not any(map(sample.passes, tighter))]
+    is_common = len(common) > _MOST * len(ordinary) or not op.exact_patterns
+    telling = [*itertools.islice(needing([*op.exact_patterns, *op.shape_patterns]), _CALLS), *common * is_common]
+    if not telling:
+        return "it is exact on most data that the type would round"
+    measures = (measure for sample in telling for measure in sample.judge(numerics).measures)
+    if not any(measure.check == "elements" and measure.share >= _LEAST_SHARE for measure in measures):
+        return "they are too small for that type"
+    is_truncating = numerics.accumulator_bits < FLOAT32.precision or numerics.activation_block
+    groups = (
+        telling,
+        *(itertools.islice(needing(each), 3 * _CALLS) for each in (op.exact_patterns, list(op.patterns))),
+    )
+    if not is_truncating and any(_is_one_way(list(failed_outputs(group, tighter[0]))) for group in groups):
+        return "they all go one way, which roundings to nearest do not"
+    if not is_truncating and np.median([_persistence(sample) for sample in telling[:3]]) > _PERSISTENT:
+        return "they stay as they are when its inputs move by a few units of that type"
+    return ""
+
+
+def _is_one_way(failed: Sequence[Comparison]) -> bool:
+    """A call with one scale has one rounding of it, and so counts for little."""
+    ways = [(way, pair) for pair in failed if (way := _ways(*pair)).size]
+    roundings = sum(1 if factor_range(*pair) else min(way.shape[1] // 4 + 1, _CALLS) for way, pair in ways)
+    shares = np.mean([way.mean(axis=1) for way, _ in ways] or [0.5], axis=0)
+    return bool(roundings > _CALLS and np.any(np.maximum(shares, 1 - shares) > _ONE_WAY))
+
+
+def _ways(expected: Expected, got: Array) -> Array:
+    """For each wrong element, whether it is too high, and whether it is too far from zero."""
+    wrong = expected.wrong(got) & np.isfinite(got)
+    seen, value = got[wrong], expected.estimate.value[wrong]
+    return np.stack([seen > value, np.abs(seen) > np.abs(value)])
+
+
+def _persistence(sample: Sample) -> float:
+    """How alike its errors are after every float input is jittered; 0 if what it rounds may be something else."""
+    problem, rng = sample.problem, np.random.default_rng(0)
+    tensors = problem.params.input_tensors
+    floats = {name for name, tensor in tensors.items() if tensor.dtype in _JITTERED}
+    scales = {name for name, tensor in tensors.items() if tensor.is_scale}
+    if problem.op.arguments[0] not in floats or not (scales or tensors.keys()) <= floats:
+        return 0.0
+    jittered = {
+        name: store(values * rng.uniform(1 - _JITTER, 1, values.shape), tensors[name].dtype)
+        for name, values in ((name, problem.values(name)) for name in sorted(floats))
+    }
+    errors = []
+    for each in (sample, Sample(sample.title, problem.changed(**jittered), sample.call)):
+        expected, got = each.judge(Numerics()).comparisons[0]
+        errors.append(np.nan_to_num(got - expected.ideal, posinf=0, neginf=0))
+    size = np.abs(expected.ideal) + np.sqrt(np.mean(expected.ideal**2))
+    one, other = (np.nan_to_num(each / size) for each in errors)
+    return float(np.nan_to_num(np.vdot(one, other) / np.linalg.norm(one) / np.linalg.norm(other)))
