@@ -159,7 +159,7 @@ class _Experiments:
         if (found := self.matching_fault(judgement, rare)) and not found.ambiguous:
             return found
         is_clear = self.rerun is not None and judgement.worst.share > _CLEAR_SHARE
-        return (dependence(self.problem, self._passes_with) if is_clear else None) or found
+        return dependence(self.problem, self._passes_with) if is_clear else None
 
     def _passes_with(self, **arguments: Any) -> bool:
         assert self.rerun is not None

@@ -36,6 +36,8 @@ _READ_OFF = ("min_scale", "zero_scale", "finite_empty_parts")
 # No value of these admits all that the others do.
 ROUNDED = ("intermediates", "probabilities")
 _EITHER = (*ROUNDED, "offsets", "e8m0_zero", "ties", "amax_bits", "fp8_max", "full_range")
+# Operands and softmax weights in e5m2 come to about half of this distance.
+_GROSS, _LEAST_ELEMENTS = 0.25, 64
 
 
 def is_looser(name: str, one: Numerics, other: Numerics) -> bool:
@@ -54,6 +56,15 @@ def is_looser(name: str, one: Numerics, other: Numerics) -> bool:
 
 def looser_fields(one: Numerics, other: Numerics) -> list[str]:
     return [name for name in _MEANINGS if is_looser(name, one, other)]
+
+
+def is_gross(problem: Problem, pattern: str, outputs: Outputs) -> bool:
+    """Whether a sum is further off than any arithmetic puts it, on data that do not make it cancel."""
+    op = problem.op
+    if not (problem.params.flops() and pattern in (next(iter(op.patterns)), *op.exact_patterns)):
+        return False
+    expected, got = op.compare(problem, outputs, Numerics())[0]
+    return got.size >= _LEAST_ELEMENTS and expected.distance(got) > _GROSS
 
 
 def could_be_declared(problem: Problem, outputs: Outputs, declared: Numerics) -> bool:

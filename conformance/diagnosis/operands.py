@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from conformance.api import Numerics
 from conformance.formats import E8M0_BIAS, FLOAT_DTYPES, Array, load, store
 from conformance.formats.mx import E8M0_NAN
 from conformance.formats.numbers import BFLOAT16, FLOAT16
@@ -14,6 +15,7 @@ from conformance.op import Hypothesis, Outputs, Problem
 from conformance.op.signature import Tensor
 
 _TILES = (2, 4, 8, 16, 32, 64, 128, 256, 512)
+_SPREAD = 6
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,7 @@ def _has_zero_point(problem: Problem, name: str) -> bool:
     )
 
 
-def tails(length: int) -> list[int]:
+def _tails(length: int) -> list[int]:
     return sorted(tail for tail in {1, *_TILES, *(length % tile for tile in _TILES)} if 0 < tail <= length * 3 // 4)
 
 
@@ -109,7 +111,7 @@ def common_hypotheses(problem: Problem, outputs: Outputs) -> Iterator[Hypothesis
     for one, other in itertools.permutations(scales, 2):
         if np.shape(one.value) == np.shape(other.value) and type(one.neutral) is type(other.neutral):
             yield Hypothesis(f"uses {other.name} for {one.name}", problem.changed(**{one.name: other.value}))
-    yield from _wrong_sums(problem)
+    yield from _wrong_sums(problem, outputs) if problem.dense else ()
     yield from _wrong_ids(problem)
     for place, (name, tensor) in enumerate(problem.params.output_tensors.items()):
         if (tensor.is_scale or tensor.is_added) and min((scale := outputs[place]).shape) > 1 and scale.ndim == 2:
@@ -171,9 +173,12 @@ def _wrong_ids(problem: Problem) -> Iterator[Hypothesis]:
             yield from (Hypothesis(cause, problem.changed(**{name: value})) for cause, value in changed)
 
 
-def _wrong_sums(problem: Problem) -> Iterator[Hypothesis]:
+def _wrong_sums(problem: Problem, outputs: Outputs) -> Iterator[Hypothesis]:
+    """A share of a random sum's terms makes an error of about that share's square root."""
+    expected, got = problem.op.compare(problem, outputs, Numerics())[0]
+    share = expected.distance(got) ** 2
     for axis, length, name, place in summed_axes(problem):
-        for tail in tails(length):
+        for tail in (tail for tail in _tails(length) if share / _SPREAD < tail / length < share * _SPREAD):
             parts = {"last": range(length - tail, length)} | ({"first": range(tail)} if tail in _TILES else {})
             for end, part in parts.items():
                 for factor, words in ((0, "leaves the {} out of the sum"), (2, "counts the {} twice")):

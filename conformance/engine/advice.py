@@ -1,5 +1,6 @@
 """A failure suggests a declaration only if the method was measured to have that arithmetic."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -8,12 +9,15 @@ import numpy as np
 from conformance.api import Numerics
 from conformance.cases import Task
 from conformance.cases.precision import precision_class
-from conformance.diagnosis.declarations import advice, could_be_declared, looser_fields, widened
+from conformance.diagnosis.declarations import advice, could_be_declared, is_gross, looser_fields, widened
 from conformance.engine.outcome import Outcome
 from conformance.judging.repeats import VARYING
 from conformance.judging.standard import Standard
 from conformance.measuring import Measured
 from conformance.op import Finding
+
+# After so many failures that no arithmetic admits, a method has a fault, and measuring it would give nothing.
+_MOST_HOPELESS = 3
 
 
 class Adviser:
@@ -22,6 +26,7 @@ class Adviser:
     def __init__(self, measure: Callable[[Task], Measured]) -> None:
         self._measure = measure
         self._measured: dict[object, Measured] = {}
+        self._hopeless = Counter[object]()
 
     @np.errstate(all="ignore")
     def advised(self, failure: Outcome) -> Outcome:
@@ -33,8 +38,14 @@ class Adviser:
         if not (varies or (verdict.call and not any(finding.between_calls for finding in verdict.findings))):
             return failure
         if key not in self._measured:
-            is_worth = varies or could_be_declared(problem, verdict.outputs, declared)
-            self._measured[key] = replace(self._measure(task), unexplained=None) if is_worth else Measured(None)
+            if not varies and is_gross(problem, task.case.pattern, verdict.outputs):
+                self._hopeless[key] = _MOST_HOPELESS
+            if self._hopeless[key] >= _MOST_HOPELESS:
+                return failure
+            if not (varies or could_be_declared(problem, verdict.outputs, declared)):
+                self._hopeless[key] += 1
+                return failure
+            self._measured[key] = replace(self._measure(task), unexplained=None)
         measured, findings = self._measured[key], verdict.findings
         if measured.has_wrong_constant:
             stated = [replace(each, faint=True) if each.text.endswith("the reference") else each for each in findings]

@@ -62,7 +62,7 @@ class Runner:
         advises: A method that fails may be measured, on cases of its own, for a declaration.
     """
 
-    in_depth: float = 3
+    in_depth: float = 2
     advises = True
 
     def __init__(

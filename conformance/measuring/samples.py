@@ -41,10 +41,6 @@ class Sample:
         """Its data have no extremes of range and no rare values."""
         return self.pattern in ("normal", next(iter(self.problem.op.patterns))) and bool(self.outputs()[0].size)
 
-    def distance(self) -> float:
-        expected, got = self.judge(Numerics()).comparisons[0]
-        return expected.distance(got)
-
     def passes(self, numerics: Numerics) -> bool:
         return self.share(numerics) <= 1
 

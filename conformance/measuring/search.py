@@ -14,7 +14,7 @@ import numpy as np
 
 from conformance.api import Numerics
 from conformance.bounds.sums import DEFAULT_PARTS
-from conformance.diagnosis.declarations import ROUNDED
+from conformance.diagnosis.declarations import ROUNDED, is_gross
 from conformance.judging.standard import identical
 from conformance.measuring import evidence
 from conformance.measuring.accumulator import narrow_accumulator
@@ -31,8 +31,8 @@ _COSTS = {
 # Each later value of these admits all that an earlier one does.
 _NESTED = ("flush_subnormals", "split_k", "normalized_probabilities", "accumulator_bits", "activation_block")
 _HOPPER_BITS = 14
-# No arithmetic is so far off on ordinary data. A field is clearly needed if a limit is missed so widely without it.
-_GROSS, _CLEAR_SHARE = 0.3, 1.5
+# A field is clearly needed if a limit is missed so widely without it.
+_CLEAR_SHARE = 1.5
 # Activations in 8 bits lose a small term beside a large one too.
 _LEAST_BESIDE_INT8 = 10
 
@@ -129,7 +129,7 @@ class _Search:
         if self._passes(sample, numerics):
             return numerics
         self.hard.insert(0, sample)
-        if sample.is_ordinary and sample.problem.dense and sample.distance() > _GROSS:
+        if is_gross(sample.problem, sample.pattern, sample.outputs()):
             return None
         return next(self._explanations(), None)
 
@@ -165,6 +165,8 @@ class _Search:
             return self._accumulators if name == "accumulator_bits" else []
         if name == "activation_block":
             values = self._blocks
+        elif name == "offsets":  # they are stored beside the scales, in the input's type
+            values = sorted(values, key=lambda value: value != vars(self.hard[0].problem.params).get("dtype"))
         elif name in ("min_scale", "zero_scale"):
             values = [value for value in evidence.stand_ins(self.hard, values) if value <= 1]
         return [{name: value} for value in values]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from conformance.selfcheck.catalogue.declared import BFLOAT
-from conformance.selfcheck.catalogue.kit import Block, Shelf, Step, s, says, w
+from conformance.selfcheck.catalogue.kit import Block, Numerics, Shelf, Step, s, says, w
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,14 @@ shelf = Shelf("attention_merge")
 shelf.legal("plain", Merge())
 shelf.legal("base_2_inside", Merge(exp=lambda x: torch.exp2(x * 1.4426950408889634)))
 shelf.legal("in_bfloat16", Merge(keep=s.to_bf16), numerics=BFLOAT)
-shelf.faulty("multiplies_empty_part", "zero", "multiplies an empty part by zero", Merge(skips_empty=False))
+shelf.legal("finite_empty_parts", Merge(skips_empty=False), numerics=Numerics(finite_empty_parts=True))
+shelf.faulty(
+    "multiplies_empty_part",
+    "zero",
+    "its NaN is multiplied by zero",
+    Merge(skips_empty=False),
+    legal_under=Numerics(finite_empty_parts=True),
+)
 shelf.faulty("both_empty", "zero", "only where both parts are empty", Merge(least_total=0.0))
 shelf.faulty(
     "undeclared_bfloat16",

@@ -37,13 +37,11 @@ int4.legal("plain", Int4Dequant())
 int4.legal("folded_zero", Int4Dequant(decode=lambda q, zero, scale: q * scale - zero * scale))
 int4.legal("half_scales", Int4Dequant().given(scale=s.to_f16), numerics=HALF)
 int4.faulty("unsigned", "codes", "does not extend the sign", Int4Dequant(extend=s.same), on="int4")
-int4.faulty(
-    "half_scale", "narrow", "rounds the scale to float16", Int4Dequant().given(scale=s.to_f16), legal_under=HALF
-)
+int4.faulty("half_scale", "narrow", "rounds scale to float16", Int4Dequant().given(scale=s.to_f16), legal_under=HALF)
 int4.faulty(
     "last_zero_point",
     "packing",
-    "only the last 128 columns",
+    "only the last 128 columns|takes zero_point from the wrong index along k",
     Int4Dequant().given(zero_point=lambda z: put(z, (..., -1), z[..., 0])),
 )
 

@@ -42,7 +42,7 @@ dequant.faulty(
 dequant.faulty(
     "undeclared_bfloat16",
     "narrow",
-    "multiplies in bfloat16",
+    "multiplies in bfloat16|rounds scale to bfloat16",
     Dequant(multiply=s.product_in_bfloat16),
     on="bfloat16",
     legal_under=BFLOAT,

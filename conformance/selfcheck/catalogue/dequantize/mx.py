@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from conformance.selfcheck.catalogue.declared import BFLOAT, FLUSH, HALF
+from conformance.selfcheck.catalogue.declared import BFLOAT, FLUSH, HALF, NO_LEAST_SCALE
 from conformance.selfcheck.catalogue.kit import BF16, Shelf, ix, put, s, says, w
 from conformance.selfcheck.kernels.mx import MxDequant, e8m0
 
@@ -17,6 +17,7 @@ shelf = Shelf("mx_dequant")
 shelf.legal("plain", MxDequant())
 shelf.legal("in_float64", MxDequant(multiply=lambda q, scale: (q.double() * scale).float()))
 shelf.legal("in_bfloat16", MxDequant(multiply=s.product_in_bfloat16), on="bfloat16", numerics=BFLOAT)
+shelf.legal("scale_by_shifting", MxDequant(scale=by_shifting), on="mxfp4", numerics=NO_LEAST_SCALE)
 shelf.legal("flushing", MxDequant(store=s.cast_flushing), numerics=FLUSH)
 
 shelf.faulty("saturates", "saturation", says.NO_INFINITY, MxDequant(store=s.cast_saturating), on="float16")
@@ -35,7 +36,13 @@ faulty(
 faulty("ties_away_into_subnormals", says.TIES_AWAY, MxDequant(store=s.cast_with(s.ties_away)), on="mxfp4 float16")
 
 faulty = shelf.of_kind("codes")
-faulty("least_scale_is_zero", "takes scale code 0 for zero", MxDequant(scale=by_shifting), on="mxfp4")
+faulty(
+    "least_scale_is_zero",
+    "takes scale code 0 for zero",
+    MxDequant(scale=by_shifting),
+    on="mxfp4",
+    legal_under=NO_LEAST_SCALE,
+)
 faulty("nan_scale_is_a_number", "scale code is 255$", MxDequant().given(scale=s.at_most(254)), on="mxfp6_e2m3")
 faulty("one_code", "the code is 33$", MxDequant(table=lambda t: put(t, 33, t[1])), on="mxfp6_e3m2 bfloat16")
 faulty(
@@ -71,7 +78,7 @@ faulty(
 )
 faulty(
     "unit_scale_reuses_the_last",
-    "scale code is 127$",
+    f"scale code is 127$|{says.SCALE_INDEX}",
     MxDequant(scale=lambda code: e8m0(torch.where(code == 127, code.roll(1, 1), code))),
     on="mxfp6_e2m3",
 )
@@ -110,22 +117,32 @@ shelf.faulty("bias_128", "scale", r"^output is 0\.5×", MxDequant(scale=lambda c
 
 faulty = shelf.of_kind("packing")
 faulty("nibbles_swapped", says.NIBBLES, MxDequant(codes=s.swap_pairs), on="mxfp4", where="k % 128 == 0")
-faulty("scale_of_the_even_row", says.ODD_ROWS, MxDequant().given(scale=ix.evens(0)), on="mxfp8_e5m2 float32")
+faulty(
+    "scale_of_the_even_row",
+    f"{says.ODD_ROWS}|{says.SCALE_INDEX}",
+    MxDequant().given(scale=ix.evens(0)),
+    on="mxfp8_e5m2 float32",
+)
 
 faulty = shelf.of_kind("tails")
-faulty("odd_block_scale", says.LAST_BLOCK, MxDequant().given(scale=ix.lone_last_repeated(2)))
+faulty("odd_block_scale", f"{says.LAST_BLOCK}|{says.SCALE_INDEX}", MxDequant().given(scale=ix.lone_last_repeated(2)))
 faulty(
     "last_scale_of_row",
-    says.LAST_BLOCK,
+    f"{says.LAST_BLOCK}|{says.SCALE_INDEX}",
     MxDequant().given(scale=ix.repeated(-1, -1)),
     on="mxfp8_e4m3 float32",
     where="k % 256 == 0",
 )
-faulty("scales_in_fours", says.LAST_BLOCK, MxDequant().given(scale=ix.lone_last_repeated(4)))
+faulty("scales_in_fours", f"{says.LAST_BLOCK}|{says.SCALE_INDEX}", MxDequant().given(scale=ix.lone_last_repeated(4)))
 
 faulty = shelf.of_kind("index")
-faulty("row_256", "only row 256$", MxDequant().given(scale=ix.repeated(0, 256)), on="mxfp6_e3m2")
-faulty("scales_stop_at_127", says.LAST_BLOCK, MxDequant().given(scale=ix.clamped(1, 127)), on="mxfp8_e5m2")
+faulty("row_256", f"only row 256$|{says.SCALE_INDEX}", MxDequant().given(scale=ix.repeated(0, 256)), on="mxfp6_e3m2")
+faulty(
+    "scales_stop_at_127",
+    f"{says.LAST_BLOCK}|{says.SCALE_INDEX}",
+    MxDequant().given(scale=ix.clamped(1, 127)),
+    on="mxfp8_e5m2",
+)
 
 shelf.faulty("scale_stride", "strides", says.STRIDES, MxDequant().given(scale=w.as_if_contiguous))
 

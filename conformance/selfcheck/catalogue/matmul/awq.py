@@ -1,5 +1,7 @@
 """AWQ's products: with one matrix, and with that of each token's experts."""
 
+from dataclasses import replace
+
 import torch
 
 from conformance.selfcheck.catalogue.declared import BFLOAT, HALF
@@ -15,6 +17,13 @@ matmul.legal(
     Awq(Layer(dot=sums.split_k(8, s.to_f16)), "own").matmul,
     on="float16",
     numerics=Numerics(intermediates="float16", split_k=8),
+)
+matmul.legal("in_own_type", Awq(stage="own").matmul, numerics=Numerics(intermediates="input"))
+matmul.legal(
+    "stored_offsets",
+    Awq(Layer(decode=lambda q, zero, scale: s.to_bf16((q - 8) * scale + s.to_bf16((8 - zero) * scale)))).matmul,
+    on="bfloat16",
+    numerics=replace(BFLOAT, offsets="bfloat16"),
 )
 matmul.faulty(
     "bfloat16_accumulator",

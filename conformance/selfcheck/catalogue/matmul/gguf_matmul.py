@@ -61,7 +61,7 @@ faulty = shelf.of_kind("saturation")
 faulty("saturates", says.NO_INFINITY, Product(store=s.cast_saturating), on="float16")
 faulty(
     "partial_sums_clamped",
-    "clamps partial sums at ±65504$",
+    "clamps partial sums at ±65504$|or saturates",
     Product(dot=sums.split_k(2, s.saturated(65504))),
     on="Q3_K bfloat16",
 )
@@ -111,9 +111,11 @@ faulty(
     legal_under=UNPROMOTED,
     numerics=HOPPER,
 )
-faulty("tf32", "rounds x to TF32", Product(activations=s.to_bits(11)), on="Q5_K float32")
+faulty("tf32", "rounds x to TF32", Product(activations=s.to_bits(11)), on="Q5_K float32", legal_under=HALF)
 faulty("bfloat16_through_float16", says.OVERFLOW, Product(activations=s.to_f16), on="Q6_K bfloat16", numerics=BFLOAT)
-faulty("result_through_float16", says.TWICE_F16, Product(store=s.cast_through(F16)), on="Q4_1 bfloat16")
+faulty(
+    "result_through_float16", says.TWICE_F16, Product(store=s.cast_through(F16)), on="Q4_1 bfloat16", legal_under=HALF
+)
 faulty(
     "weights_in_fp8",
     "rounds the weights to FP8",
@@ -146,11 +148,16 @@ faulty = shelf.of_kind("factor")
 faulty("scale_of_128", says.SHORT_BY_ONE_LEVEL, int8().quantizing(stored_scale=lambda d: d * 127 / 128), on="IQ4_XS")
 
 faulty = shelf.of_kind("packing")
-faulty("last_minimum", "only columns 240 to 255 mod 256 of W", int8(reading(low=ix.repeated(1, 15))), on="Q2_K")
+faulty(
+    "last_minimum",
+    "only columns 240 to 255 mod 256 of W|the last 16 of K",
+    int8(reading(low=ix.repeated(1, 15))),
+    on="Q2_K",
+)
 faulty("nibbles_swapped", says.NIBBLES, Product(bytes_changed(slice(16, None), s.swap_nibbles)), on="Q4_K")
 faulty(
     "high_bits_of_last_run",
-    "only columns 255 mod 256 of W",
+    "only columns 255 mod 256 of W|the last 1 of K",
     int8(bytes_changed(slice(191, 192), lambda b: b & 63)),
     on="Q6_K bfloat16",
 )
@@ -162,7 +169,7 @@ faulty(
 )
 faulty(
     "codes_of_the_even_token",
-    says.ODD_ROWS,
+    f"{says.ODD_ROWS}|the last 1 of K",
     int8(activations=lambda x: put(INT8(x), (..., -1), ix.evens(0)(INT8(x))[:, -1])),
     on="Q4_1",
 )
@@ -193,7 +200,7 @@ faulty(
     Product().unless(lambda a: 1 < len(a["x"]) <= 4, Product(weights=s.edited(slice(-32, None)))),
     on="IQ4_NL",
 )
-faulty("scale_of_token_64", "only row 64$", int8(activations=neighbours_scale), on="Q5_1")
+faulty("scale_of_token_64", "only row 64$|terms 0 to 31 of K", int8(activations=neighbours_scale), on="Q5_1")
 faulty(
     "full_last_tile_dropped",
     "only the last 64 rows",

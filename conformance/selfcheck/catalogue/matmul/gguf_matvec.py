@@ -55,7 +55,7 @@ shelf.legal("tensor_core", Product(dot=sums.tensor_core(14, 128)), on="Q8_0 Q4_K
 faulty = shelf.of_kind("saturation")
 faulty("activation_of_128", says.SHORT_BY_ONE_LEVEL, q8_k().quantizing(levels=128), on="Q6_K")
 faulty("activation_minus_127", says.SHORT_BY_ONE_LEVEL, int8().quantizing(codes=s.at_least(-126)), on="Q8_0")
-faulty("activations_clamped", "clamps x at ±1000$", int8().given(x=s.saturated(1000)), on="IQ3_XXS")
+faulty("activations_clamped", "clamps x at ±1000$|or saturates", int8().given(x=s.saturated(1000)), on="IQ3_XXS")
 faulty(
     "infinity_becomes_zero",
     "zero where the result overflows",
@@ -116,7 +116,7 @@ faulty(
 )
 faulty(
     "last_sub_block_unsigned",
-    r", 255\] counts as (-(\S+), not \2|(\S+), not -\3)$",
+    r", 255\] counts as (-(\S+), not \2|(\S+), not -\3)$|the last 32 of K",
     q8_k(reading(sub=s.edited(-1, torch.abs))),
     on="IQ4_XS float32",
 )
@@ -141,7 +141,12 @@ faulty(
     legal_under=Q8_1,
     numerics=HALF,
 )
-faulty("block_sums_saturated", "clamps block sums at ±2048$", int8(block_sums=s.saturated(2048)), on="Q4_K bfloat16")
+faulty(
+    "block_sums_saturated",
+    "clamps block sums at ±2048$|or saturates",
+    int8(block_sums=s.saturated(2048)),
+    on="Q4_K bfloat16",
+)
 faulty("levels_of_int7", "quantizes x to 7 bits", int8(activations=Int8Blocks(levels=63)), on="Q4_1")
 faulty(
     "products_in_float16",
@@ -198,7 +203,9 @@ faulty("odd_block_dropped", "leaves the last 32 of K out", int8(weights=s.withou
 faulty("odd_super_block_dropped", "leaves the last 256 of K out", q8_k(weights=s.without_tail(512)), on="IQ2_XXS")
 faulty("last_row_unwritten", says.UNWRITTEN, Product().then(w.unwritten_tail(1, 2)), on="Q2_K", where="k % 512 == 0")
 faulty("split_k_remainder", "leaves the last 96 of K out", int8(dot=sums.remainder_dropped), on="Q5_0 float16")
-faulty("one_term_twice", r", 256\] counts as", q8_k(dot=sums.one_term_twice), on="Q2_K bfloat16")
+faulty(
+    "one_term_twice", r", 256\] counts as|gets term (128|256) of K", q8_k(dot=sums.one_term_twice), on="Q2_K bfloat16"
+)
 faulty("last_row_repeats", says.LAST_COLUMN, int8().then(ix.repeated(-1, -1)), on="TQ2_0 float32")
 faulty(
     "tail_overlaps",

@@ -1,7 +1,7 @@
 """The products of codes under scales: `scaled_mm`, `fp8_weight_matmul` and `mx_matmul`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -93,12 +93,18 @@ scaled.legal("scales_first", ScaledMm(scale_first=s.same, dot=sums.backwards))
 scaled.legal("dequantizes_to_bfloat16", ScaledMm(scale_first=s.to_bf16), numerics=BFLOAT)
 scaled.legal("hopper", ScaledMm(dot=sums.tensor_core(14, 128)), on="e4m3fn e5m2", numerics=HOPPER)
 scaled.legal("fast_accumulation", ScaledMm(dot=sums.tensor_core(14)), on="e4m3fn", numerics=UNPROMOTED)
+scaled.legal(
+    "late_bias",
+    ScaledMm(add_bias=lambda y, bias: y.half().float() + bias),
+    out_dtype=["float16"],
+    numerics=Numerics(bias_after_rounding=True),
+)
 scaled.faulty(
     "bias_after_rounding",
     "rounding",
-    says.TWICE_F16,
+    f"{says.TWICE_F16}|misapplies bias",
     ScaledMm(add_bias=lambda y, bias: y.half().float() + bias),
-    legal_under=HALF,
+    legal_under=replace(HALF, bias_after_rounding=True),
 )
 scaled.faulty("truncates_output", "rounding", says.TRUNCATES, ScaledMm(store=s.cast_truncating), numerics=HOPPER)
 scaled.faulty(
@@ -118,7 +124,7 @@ scaled.faulty(
     on="e4m3fn",
     legal_under=HOPPER,
 )
-scaled.faulty("int16_pairs", "narrow", "saturates sums to int16", ScaledMm(dot=in_int16), on="int8")
+scaled.faulty("int16_pairs", "narrow", "saturates sums to int16|or saturates", ScaledMm(dot=in_int16), on="int8")
 scaled.faulty(
     "first_channel_scale",
     "scale",
@@ -131,7 +137,11 @@ scaled.faulty(
     "zero_point_added", "factor", "adds a_zero instead of subtracting it", ScaledMm().given(a_zero=torch.neg), on="int8"
 )
 scaled.faulty(
-    "partial_block_scale", "tails", "only the last (16|3) columns", ScaledMm(rows=rounds_blocks_down), on="block"
+    "partial_block_scale",
+    "tails",
+    f"only the last (16|3) columns|{says.SCALE_INDEX}",
+    ScaledMm(rows=rounds_blocks_down),
+    on="block",
 )
 scaled.faulty(
     "first_round_only", "tails", says.UNWRITTEN, ScaledMm().then(persistent.first_round_only), on="e4m3fn token"
@@ -228,7 +238,7 @@ mx.faulty("through_float16", "narrow", says.OVERFLOW, MxMatmul(keep=s.to_f16))
 mx.faulty(
     "last_block_scale",
     "scale",
-    says.LAST_COLUMN,
+    f"{says.LAST_COLUMN}|{says.SCALE_INDEX}",
     MxMatmul().given(b_scale=lambda scale: put(scale, (-1, -1), scale[-1, 0])),
     b_format=["mxfp4"],
 )

@@ -1,9 +1,11 @@
 """The FP8 quantizer: its legal kernels, and the faults of its codes."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
-from conformance.selfcheck.catalogue.declared import BFLOAT, FLUSH, HALF, MAX_224
+from conformance.selfcheck.catalogue.declared import AWAY, BFLOAT, FLUSH, HALF, MAX_224
 from conformance.selfcheck.catalogue.kit import BF16, F16, Numerics, Shelf, s, says, w
 from conformance.selfcheck.kernels.fp8 import Fp8Quant
 
@@ -87,9 +89,23 @@ faulty(
 faulty("no_rows", "raises .* on an empty input", Fp8Quant(load=lambda x: x + 0 * x.nan_to_num().max()), on="token")
 
 faulty = shelf.of_kind("rounding")
-faulty("ties_away", says.TIES_AWAY, Fp8Quant(rounding=s.ties_away))
-faulty("ties_away_dynamic", says.TIES_AWAY, Fp8Quant(rounding=s.ties_away), on="e5m2 block bfloat16", without=["scale"])
-faulty("ties_away_in_bfloat16", says.TIES_AWAY, Fp8Quant(rounding=s.ties_away), on="e4m3fn token", numerics=BFLOAT)
+faulty("ties_away", says.TIES_AWAY, Fp8Quant(rounding=s.ties_away), legal_under=AWAY)
+faulty(
+    "ties_away_dynamic",
+    says.TIES_AWAY,
+    Fp8Quant(rounding=s.ties_away),
+    on="e5m2 block bfloat16",
+    without=["scale"],
+    legal_under=AWAY,
+)
+faulty(
+    "ties_away_in_bfloat16",
+    says.TIES_AWAY,
+    Fp8Quant(rounding=s.ties_away),
+    on="e4m3fn token",
+    numerics=BFLOAT,
+    legal_under=replace(BFLOAT, ties="away"),
+)
 faulty("truncates", says.TRUNCATES, Fp8Quant(rounding=torch.trunc), on="e5m2fnuz", numerics=BFLOAT)
 faulty(
     "through_float16",

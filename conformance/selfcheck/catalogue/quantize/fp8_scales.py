@@ -104,6 +104,7 @@ faulty(
     Fp8Quant(amax=s.at_least(1e-6)),
     on="e5m2 group",
     numerics=Numerics(min_scale=1e-6),
+    legal_under=Numerics(min_scale=1.7438617e-11),
 )
 faulty(
     "bound_as_a_floor_too",
@@ -131,7 +132,12 @@ faulty(
     Fp8Quant(applied=lambda scale: scale + 1e-8),
     on="e4m3fnuz tensor",
 )
-faulty("scale_shared_by_two_rows", says.ODD_ROWS, Fp8Quant(applied=ix.evens(0)), on="e5m2fnuz token")
+faulty(
+    "scale_shared_by_two_rows",
+    f"{says.ODD_ROWS}|the scale of the row before",
+    Fp8Quant(applied=ix.evens(0)),
+    on="e5m2fnuz token",
+)
 faulty("margin_on_amax", r"scale is 1\.00001\d*×", Fp8Quant(amax=lambda amax: amax * (1 + 2.0**-16)), on="tensor")
 
 faulty = shelf.of_kind("factor")
@@ -146,14 +152,14 @@ faulty("static_scale_ignored", "ignores the static scale", Fp8Quant().given(scal
 faulty("bound_in_groups", "ignores scale_ub", Fp8Quant().given(scale_ub=lambda _: None), on="e4m3fnuz group bfloat16")
 faulty(
     "scale_of_even_group",
-    "only columns 64 to 127( mod 128)?$",
+    "only columns 64 to 127( mod 128)?$|the first group's scale",
     Fp8Quant(applied=ix.evens(1)),
     on="group",
     group_size=[64],
 )
 faulty(
     "scale_of_row_0",
-    "uses the first row's scale throughout",
+    "divides by the first row's scale",
     Fp8Quant(applied=lambda scale: scale[:1].expand_as(scale)),
     on="token float32",
     where="m > 8",
@@ -185,7 +191,12 @@ faulty(
 )
 
 faulty = shelf.of_kind("tails")
-faulty("last_group_scale", "only the last (row|32 columns)$", Fp8Quant(applied=last_scale_from_neighbour), on="group")
+faulty(
+    "last_group_scale",
+    f"only the last (row|32 columns)$|{says.SCALE_INDEX}",
+    Fp8Quant(applied=last_scale_from_neighbour),
+    on="group",
+)
 faulty("tail_unwritten", says.UNWRITTEN, Fp8Quant().then(w.unwritten_tail(1, 16)), on="group float32")
 faulty("row_128", "only row 128$", Fp8Quant().given(x=ix.repeated(0, 128)), on="e5m2 token")
 faulty("tail_rounds_down", "only the last 3 columns", Fp8Quant(rounding=truncated_tail), on="e5m2fnuz token")
@@ -203,7 +214,7 @@ faulty(
 )
 faulty(
     "last_group_takes_the_one_before",
-    "only the last 128 columns",
+    "only the last 128 columns|the first group's scale",
     Fp8Quant(applied=ix.repeated(1, -1)),
     on="e5m2 group float32",
 )

@@ -1,12 +1,12 @@
 """The INT8 and INT4 quantizers."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from conformance.selfcheck.catalogue.declared import BFLOAT
+from conformance.selfcheck.catalogue.declared import AWAY, BFLOAT
 from conformance.selfcheck.catalogue.kit import Binary, Numerics, Shelf, Step, s, says
 from conformance.selfcheck.kernels.mx import pack_nibbles
 
@@ -24,6 +24,7 @@ class Quantizer:
     zero_rounding: Step = torch.round
     clamp: Callable[[Tensor, int, int], Tensor] = torch.clamp
     order: Step = s.same
+    zero_first: bool = False
 
     def rows(
         self, x: Tensor, least: int, most: int, asymmetric: bool, scale: Tensor | None, zero: Tensor | None
@@ -36,7 +37,8 @@ class Quantizer:
             scale = self.keep(scale).clamp(min=self.least_scale)
             zero = (least - self.zero_rounding(low / scale)).clamp(least, most) if asymmetric else None
         zero = torch.zeros_like(scale) if zero is None else zero
-        codes = self.rounding(self.keep(self.divide(x, scale)).nan_to_num().clamp(-1e6, 1e6)) + zero
+        quotient = self.keep(self.divide(x, scale)).nan_to_num().clamp(-1e6, 1e6)
+        codes = self.rounding(self.keep(quotient + zero)) if self.zero_first else self.rounding(quotient) + zero
         return self.clamp(codes, least, most), scale, zero.int()
 
     def int8(
@@ -60,6 +62,15 @@ int8.legal(
     "full_range", Quantizer(half_step=0.5, least_scale=1e-7).int8, numerics=Numerics(full_range=True, min_scale=1e-7)
 )
 int8.legal("in_bfloat16", Quantizer(keep=s.to_bf16).int8, on="bfloat16", numerics=BFLOAT)
+int8.legal("declared_ties_away", Quantizer(rounding=s.ties_away).int8, on="symmetric", numerics=AWAY)
+int8.legal("static_only", Quantizer().int8, static=[True])
+int8.legal(
+    "zero_point_first",
+    Quantizer(keep=s.to_bf16, zero_first=True).int8,
+    on="asymmetric bfloat16",
+    numerics=replace(BFLOAT, zero_point_first=True),
+)
+int8.faulty("declares_ties_away", "rounding", "only on ties", Quantizer().int8, on="symmetric", numerics=AWAY)
 int8.faulty("wraps", "saturation", says.UNSATURATED, Quantizer(clamp=lambda q, *_: q).int8)
 int8.faulty(
     "stops_at_minus_127",
@@ -68,7 +79,9 @@ int8.faulty(
     Quantizer(clamp=lambda q, _, most: q.clamp(-most, most)).int8,
     on="symmetric",
 )
-int8.faulty("ties_away", "rounding", says.TIES_AWAY, Quantizer(rounding=s.ties_away).int8, on="symmetric")
+int8.faulty(
+    "ties_away", "rounding", says.TIES_AWAY, Quantizer(rounding=s.ties_away).int8, on="symmetric", legal_under=AWAY
+)
 int8.faulty(
     "truncated_zero_point",
     "rounding",
@@ -90,7 +103,6 @@ int8.faulty(
     Quantizer(seen=s.without_tail(8)).int8,
     on="token",
 )
-int8.record(undiagnosed="amax_without_tail")
 
 int4 = Shelf("int4_quant")
 int4.legal("plain", Quantizer().int4)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from conformance.selfcheck.catalogue.declared import MAX_224
+from conformance.selfcheck.catalogue.declared import AWAY, MAX_224
 from conformance.selfcheck.catalogue.kit import Binary, Block, Shelf, Step, s, says
 
 
@@ -42,7 +42,7 @@ shelf = Shelf("kv_cache_quant")
 shelf.legal("plain", KvCache())
 shelf.legal("reciprocal", KvCache(divide=s.by_reciprocal))
 shelf.legal("up_to_224", KvCache(limit=224), on="e4m3fnuz", numerics=MAX_224)
-shelf.faulty("ties_away", "rounding", says.TIES_AWAY, KvCache(rounding=s.ties_away), on="e5m2")
+shelf.faulty("ties_away", "rounding", says.TIES_AWAY, KvCache(rounding=s.ties_away), on="e5m2", legal_under=AWAY)
 shelf.faulty("saturates_at_448", "fnuz", says.UNSATURATED, KvCache(limit=448), on="e4m3fnuz")
 shelf.faulty(
     "one_scale", "factor", "uses k_scale for v_scale", KvCache().rewired(lambda given: {"v_scale": given["k_scale"]})

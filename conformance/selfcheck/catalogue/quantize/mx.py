@@ -5,8 +5,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from conformance.selfcheck.catalogue.declared import BFLOAT, FLUSH, HALF
-from conformance.selfcheck.catalogue.kit import BF16, F16, Shelf, ix, s, says, w
+from conformance.selfcheck.catalogue.declared import AWAY, BFLOAT, FLUSH, HALF, NO_LEAST_SCALE
+from conformance.selfcheck.catalogue.kit import BF16, F16, Numerics, Shelf, ix, s, says, w
 from conformance.selfcheck.kernels.mx import MxQuant, floor_log2, shared_exponent
 
 
@@ -39,6 +39,8 @@ shelf.legal("positive_zero", MxQuant(rounded=lambda t: t + 0.0), on="even rceil"
 shelf.legal(
     "unit_scale_for_zeros", MxQuant(bounded=lambda e: torch.where(e < -500, 0, e.clamp(-127, 127))), on="mxfp8_e4m3"
 )
+shelf.legal("least_scale_code_1", MxQuant(bounded=lambda e: e.clamp(-126, 127)), on="mxfp4", numerics=NO_LEAST_SCALE)
+shelf.legal("amax_in_one_bit", MxQuant(exponent=even_with_fp4_mantissa), on="even", numerics=Numerics(amax_bits=1))
 shelf.legal("flushing", MxQuant(load=s.flush_f32), on="floor", numerics=FLUSH)
 shelf.legal("divides_in_bfloat16", MxQuant(divide=s.quotient_through(BF16)), on="bfloat16", numerics=BFLOAT)
 
@@ -61,7 +63,7 @@ faulty(
 faulty("amax_floored", "floors amax at 1e-12", MxQuant(amax=s.at_least(1e-12)), on="mxfp8_e4m3 bfloat16")
 
 faulty = shelf.of_kind("rounding")
-faulty("ties_away", says.TIES_AWAY, MxQuant(rounding=s.ties_away), on="mxfp4")
+faulty("ties_away", says.TIES_AWAY, MxQuant(rounding=s.ties_away), on="mxfp4", legal_under=AWAY)
 faulty(
     "ties_toward_zero", "rounds ties toward zero", MxQuant(rounding=s.ties_toward_zero), on="mxfp6_e3m2 rceil bfloat16"
 )
@@ -94,6 +96,7 @@ faulty(
     r"amax is from \S+ to 4\.[0-6]\d*e-38",
     MxQuant(bounded=lambda e: e.clamp(-126, 127)),
     on="bfloat16",
+    legal_under=NO_LEAST_SCALE,
 )
 faulty(
     "exponent_capped",
@@ -137,6 +140,7 @@ faulty(
     r"mantissa is from 1\.(7[5-9]|8)\d* to 1\.9[23]\d*$",
     MxQuant(exponent=even_with_fp4_mantissa),
     on="even",
+    legal_under=Numerics(amax_bits=1),
 )
 faulty("ceil_of_exact_power", "mantissa is 1$", MxQuant(amax=just_above), on="ceil float16")
 faulty("rceil_of_exact_maximum", r"mantissa is 1\.875$", MxQuant(amax=just_above), on="mxfp6_e2m3 rceil bfloat16")

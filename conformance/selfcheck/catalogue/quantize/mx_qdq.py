@@ -1,5 +1,6 @@
 """The MX round trip."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -70,7 +71,14 @@ faulty(
 
 faulty = shelf.of_kind("rounding")
 faulty("ties_up", "rounds ties up", qdq(rounding=s.ties_up), on="mxfp6_e2m3 even float16")
-faulty("ties_away_in_bfloat16", says.TIES_AWAY, qdq(rounding=s.ties_away), on="mxfp4", numerics=BFLOAT)
+faulty(
+    "ties_away_in_bfloat16",
+    says.TIES_AWAY,
+    qdq(rounding=s.ties_away),
+    on="mxfp4",
+    numerics=BFLOAT,
+    legal_under=replace(BFLOAT, ties="away"),
+)
 faulty(
     "five_rounds_up",
     "magnitude is 5$",

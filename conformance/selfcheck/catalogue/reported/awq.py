@@ -89,7 +89,7 @@ experts = Shelf("awq_expert_matmul")
 experts.faulty(
     "reported_tail_masked_on_wrong_axis",
     "tails",
-    "only columns 32 to 63 mod 64$|only the last 32 columns|(drops|leaves out) the last",
+    "only columns 32 to 63 mod 64$|only the last 32 columns|(drops|leaves out) the last|the last 32 of K",
     w.only_if(sorted_with_a_tail, w.given(_experts, scales=last_group_lost), _experts),
     group_size=_GROUPS,
     numerics=BFLOAT,

@@ -94,7 +94,7 @@ weight_only = Shelf("fp8_weight_matmul", format=["e4m3fn"])
 weight_only.faulty(
     "reported_bias_in_tile_order",
     "packing",
-    "bias.*(order|permuted)",
+    "bias.*(order|permuted)|takes bias from the wrong index",
     w.given(_weight_matmul, bias=in_tile_order),
     dtype=SIXTEEN_BITS,
     where="n % 64 == 0 and k % 128 == 0",

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from conformance.selfcheck.catalogue.declared import FLUSH
+from conformance.selfcheck.catalogue.declared import AWAY, FLUSH
 from conformance.selfcheck.catalogue.kit import Shelf, s, says
 from conformance.selfcheck.catalogue.reported.base import right
 from conformance.selfcheck.kernels.mx import MxDequant, MxQuant, power_of_two
@@ -32,7 +32,9 @@ def unit_scale_for_zeros(x: Tensor, global_scale: Tensor) -> tuple[Tensor, Tenso
 quant = Shelf("mx_quant")
 # https://github.com/ROCm/aiter/issues/974
 # Half a step is added before a shift, so ties go away from zero: 0.25, 1.25, 2.5 and 5 times the scale are wrong.
-quant.faulty("reported_ties_away", "rounding", says.TIES_AWAY, MxQuant(rounding=s.ties_away), on="mxfp4 even")
+quant.faulty(
+    "reported_ties_away", "rounding", says.TIES_AWAY, MxQuant(rounding=s.ties_away), on="mxfp4 even", legal_under=AWAY
+)
 
 dequant = Shelf("mx_dequant")
 # https://github.com/sgl-project/sglang/pull/25519

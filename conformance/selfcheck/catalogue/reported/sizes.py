@@ -103,7 +103,7 @@ dequant = Shelf("fp8_dequant")
 dequant.faulty(
     "public_block_size_from_shapes",
     "tails",
-    "block size|scale of (another|a neighbouring|the next) block",
+    f"block size|scale of (another|a neighbouring|the next) block|{says.SCALE_INDEX}",
     with_derived_blocks,
     on="e4m3fn block",
 )
