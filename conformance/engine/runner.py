@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from conformance.api import Unavailable
 from conformance.bounds import Measure
@@ -43,8 +43,12 @@ from conformance.references import JUDGE
 CASE_TIMEOUT = 300.0
 # A sampled case that fails is built whole, to show where, if that takes a few seconds.
 _MOST_COST_TO_DIAGNOSE = 1 << 25
+# A diagnosis in depth takes some hundred references.
+_MOST_COST_IN_DEPTH = 1 << 18
 
 _T = TypeVar("_T")
+# How a failure is diagnosed; None for not at all.
+_Depth = Literal["usual", "deep"] | None
 
 
 class NoSetup(Unavailable):
@@ -58,7 +62,7 @@ class Runner:
         pool: Its executor.
         descriptions: What each backend that was started says of itself, and the hardware that it ran on.
         backend_facts: The hardware facts that each of those gave.
-        in_depth: How many of a method's failures without a known cause are diagnosed in depth.
+        in_depth: How many of a method's cheap failures without a known cause are diagnosed in depth.
         advises: A method that fails may be measured, on cases of its own, for a declaration.
     """
 
@@ -109,9 +113,13 @@ class Runner:
 
         A `deep` one is diagnosed in depth, however many were before it.
         """
-        if deep:
-            del self._unexplained[task.key[1:], task.case.op_name]
-        return self.attempt(task, lambda: self._examine(task, problems, explain))
+        method = (task.key[1:], task.case.op_name)
+        is_due = self._unexplained[method] < self.in_depth and cost(task.case) <= _MOST_COST_IN_DEPTH
+        depth = ("deep" if deep or is_due else "usual") if explain else None
+        outcome = self.attempt(task, lambda: self._examine(task, problems, depth))
+        is_explained = any(each.cause and each.keyed for each in outcome.verdict.findings)
+        self._unexplained[method] += bool(depth == "deep" and outcome.verdict.call and not is_explained)
+        return outcome
 
     def attempt(self, task: Task, step: Callable[[], _T]) -> _T | Outcome:
         """What `step` gives, or else why it could not. Never raises: the harness's own faults are outcomes too."""
@@ -172,7 +180,7 @@ class Runner:
             }
         return started
 
-    def _examine(self, task: Task, given: Sequence[Problem] | None, explain: bool) -> Outcome:
+    def _examine(self, task: Task, given: Sequence[Problem] | None, depth: _Depth) -> Outcome:
         self.admit(task)
         case, method, problems = task.case, task.method, self.problems(task.case) if given is None else given
         assert method is not None
@@ -192,24 +200,27 @@ class Runner:
             claimed = [replace(problem, brief=list(POISONS)[zlib.crc32(case.id.encode()) % 2]) for problem in claimed]
         if case.params.call_sequence:
             claimed = [replace(problem, driver=sequel_of(case, method, self.seed)) for problem in claimed]
-        outcome = self._examine_each(task, claimed, standards, explain)
+        outcome = self._examine_each(task, claimed, standards, depth)
         if outcome.status == "unsupported" and case.params.call_sequence:
             self.pool.stop(task.backend.spec, gently=False)  # a capture that fails may leave the device in any state
-        if explain and outcome.status == "failed" and outcome.problem and outcome.problem.driver:
-            return self._without_driver(outcome, outcome.problem, standards[0])
+        if depth and outcome.status == "failed" and outcome.problem and outcome.problem.driver:
+            return self._without_driver(outcome, outcome.problem, standards[0], depth)
         return outcome
 
-    def _without_driver(self, failure: Outcome, problem: Problem, standard: Standard) -> Outcome:
+    def _without_driver(self, failure: Outcome, problem: Problem, standard: Standard, depth: _Depth) -> Outcome:
         """The diagnosis of a plain call that fails too; or else what it takes to fail."""
         task, plain = failure.task, replace(problem, driver=None)
         sequence, whole = plain.params.call_sequence, task.case.changed(sampled=None)
         if sequence:
             self.pool.stop(task.backend.spec, gently=False)  # which forgets the earlier calls
         is_claimed = task.method is not None and not task.method.refusal(plain.params)
-        if is_claimed and (alone := self._examine_each(task, [plain], [standard], explain=True)).status == "failed":
+        if is_claimed and (alone := self._examine_each(task, [plain], [standard], depth)).status == "failed":
             return alone
         is_affordable = not sequence and cost(whole) <= _MOST_COST_TO_DIAGNOSE
-        if is_affordable and (unsampled := self.examine(replace(task, case=whole))).status == "failed":
+        if (
+            is_affordable
+            and (unsampled := self.examine(replace(task, case=whole), deep=depth == "deep")).status == "failed"
+        ):
             return replace(unsampled, task=task)
         if not is_claimed:
             return failure
@@ -218,13 +229,12 @@ class Runner:
         return replace(failure, verdict=replace(failure.verdict, findings=findings))
 
     def _examine_each(
-        self, task: Task, problems: Sequence[Problem], standards: Sequence[Standard], explain: bool
+        self, task: Task, problems: Sequence[Problem], standards: Sequence[Standard], depth: _Depth
     ) -> Outcome:
         session, outcomes = self.session(task), list[Outcome]()
-        deep = self._unexplained[task.key[1:], task.case.op_name] < self.in_depth
         session.hook("before_case")
         for problem, standard in zip(problems, standards, strict=True):
-            check = partial(_verdict, task, problem, session, standard, not outcomes, explain, deep)
+            check = partial(_verdict, task, problem, session, standard, not outcomes, depth)
             if isinstance(verdict := self.attempt(task, check), Outcome):
                 return replace(verdict, problem=problem)
             outcomes.append(Outcome.of(task, verdict, problem))
@@ -241,9 +251,7 @@ class Runner:
         if session.overran:
             self.pool.stop(task.backend.spec, gently=False)
         outcome = replace(_decisive(outcomes), kernels=session.kernels or ())
-        if explain and outcome.verdict.call and not any(each.cause and each.keyed for each in outcome.verdict.findings):
-            self._unexplained[task.key[1:], task.case.op_name] += 1
-        return self._adviser.advised(outcome) if explain and self.advises and outcome.status == "failed" else outcome
+        return self._adviser.advised(outcome) if depth and self.advises and outcome.status == "failed" else outcome
 
     def _check_strays(self, task: Task, problem: Problem, session: Session) -> None:
         def restart() -> None:
@@ -294,9 +302,7 @@ def _decisive(outcomes: Sequence[Outcome]) -> Outcome:
     return max(passes if 2 * len(passes) >= len(outcomes) else outcomes, key=lambda each: each.verdict.measure.share)
 
 
-def _verdict(
-    task: Task, problem: Problem, session: Session, standard: Standard, first: bool, explain: bool, deep: bool
-) -> Verdict:
+def _verdict(task: Task, problem: Problem, session: Session, standard: Standard, first: bool, depth: _Depth) -> Verdict:
     """Relations and batch invariance are checked on a case's `first` problem."""
     verdict = examine(
         problem,

@@ -130,14 +130,14 @@ class Triggers:
         # One pass may be luck with the data.
         verdicts = [(case, self._run(case)) for cases in itertools.islice(filter(None, outside), 3) for case in cases]
         passed = [case for case, fails in verdicts if fails is False]
-        if any(fails for _, fails in verdicts):
+        if any(verdict for _, verdict in verdicts):
             if condition.kind in ("above", "below"):
                 self._bisect(self.failing[-1], condition)
         elif passed and condition.kind in ("above", "below"):
-            edges = [self.facts(case)[condition.name] for case in passed]
-            self._confirmed[condition] = replace(
-                condition, value=min(edges, key=lambda edge: abs(edge - condition.value))
-            )
+            passes = min((self.facts(case)[condition.name] for case in passed), key=lambda n: abs(n - condition.value))
+            fails = condition.value + (1 if condition.kind == "above" else -1)
+            is_rounder = fails & -fails > passes & -passes  # a kernel's threshold is the rounder of the two
+            self._confirmed[condition] = condition if is_rounder else replace(condition, value=passes)
         elif passed or chance < _CHANCE:
             self._confirmed[condition] = condition
         else:

@@ -19,7 +19,7 @@ from conformance.op import Op, Outputs, Problem, Refuted
 
 shipped_suites = functools.cache(read_suites)
 _SPARSE_SIZES = {"k": 256, "m": 16, "n": 64}
-_MOST_CRASHES, _BRIEFLY, _ENOUGH = 8, 3, 12
+_MOST_CRASHES, _BRIEFLY, _ENOUGH = 8, 2, 12
 
 
 @dataclass
@@ -107,9 +107,8 @@ class Workbench:
     def _is_plain(self, case: Case) -> bool:
         p = case.params
         is_special = case.source or case.requires or p.sampled or p.call_sequence or p.layout == "far"
-        return (
-            not (is_special or self.op.patterns[case.pattern].examiner or self.is_excused(case))
-            and cost(case) <= 2 * SMALL
+        return not (is_special or self.op.patterns[case.pattern].examiner or self.is_excused(case)) and cost(case) <= (
+            SMALL if self.is_brief else 2 * SMALL
         )
 
     def variants(self, pattern: str, sizes: Mapping[str, Any]) -> Iterator[Problem]:

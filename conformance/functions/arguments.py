@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.utils.dlpack import from_dlpack
 
-from conformance.errors import InputError, suggest
+from conformance.errors import InputError
 from conformance.executors.tensors import to_numpy
 from conformance.formats import Array, load
 from conformance.op import Op, Problem
@@ -36,7 +36,7 @@ def problem_of(op: Op, given: Mapping[str, Any], outputs: Sequence[Array] = ()) 
     """What is left out of the plain arguments is worked out from the tensors, `outputs` included, or is the default."""
     known, declared = (*op.arguments, *op.optional), op.bind().inputs()
     for name in given.keys() - {*known, *op.signature.fields}:
-        raise InputError(f"{op.name} has no argument {name!r}; {suggest(name, known)}")
+        raise InputError(f"{op.name} has no argument {name!r}; it takes {', '.join(known)}")
     given = {name: value for name, value in given.items() if value is not None}
     if missing := [name for name in op.arguments if name in declared and name not in given]:
         raise InputError(f"{op.name} also needs {', '.join(missing)}")
@@ -54,8 +54,8 @@ def problem_of(op: Op, given: Mapping[str, Any], outputs: Sequence[Array] = ()) 
     ]
     mistakes, params, fitted, guess = min(fits, key=lambda fit: sum(weight for weight, _ in fit[0]))
     if mistakes:
-        shapes = ", ".join(f"{name} {_described(array)}" for name, array in arrays.items())
-        raise InputError(f"{op.name}: {max(mistakes, key=lambda each: each[0])[1]}; the arguments are {shapes}")
+        shapes = "".join(f"\n  {name}{_axes(params, name)} is {_described(array)}" for name, array in arrays.items())
+        raise InputError(f"{op.name}: {max(mistakes, key=lambda each: each[0])[1]}{shapes}")
     for name in (name for name in guess if op.parameters[name].argument and guess[name] != op.parameters[name].default):
         rivals = dict.fromkeys(str(other[name]) for wrong, _, _, other in fits if not wrong)
         if len(rivals) > 1 and op.parameters[name].kind == "choice" and name != "granularity":
@@ -107,8 +107,7 @@ def _fitted(
         if (tensor := wanted[name]) is None:
             return [(50.0, f"{name} has no place beside {_settings(op, p)}")], p, {}
         if isinstance(tensor, Tensor) and array.ndim != len(tensor.lengths) and array.size != 1:
-            lengths = ", ".join(map(str, tensor.lengths))
-            return [(20.0, f"{name} must have the axes [{lengths}], not the shape {list(array.shape)}")], p, {}
+            return [(20.0, f"{name} must have {len(tensor.lengths)} axes, not the shape {list(array.shape)}")], p, {}
         if not isinstance(tensor, Tensor):
             if array.size != 1:
                 return [(20.0, f"{name} must be one number, not of the shape {list(array.shape)}")], p, {}
@@ -157,8 +156,15 @@ def _fitted(
 def _misfits(name: str, array: Array, dtype: str, shape: tuple[int, ...], weight: float) -> list[tuple[float, str]]:
     if (array.dtype.name, array.shape) == (dtype, shape):
         return []
+    if array.shape == shape:
+        return [(weight, f"{name} cannot be {array.dtype.name} here; {dtype} would fit")]
     count = (array.dtype.name != dtype) + (array.shape != shape)
     return [(weight * count, f"{name} must be {dtype}{list(shape)}, not {_described(array)}")]
+
+
+def _axes(p: Signature, name: str) -> str:
+    tensor = p.input_tensors.get(name)
+    return f"[{', '.join(map(str, tensor.lengths))}]" if tensor and list(tensor.extents) else ""
 
 
 def _described(array: Array) -> str:

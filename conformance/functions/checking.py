@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from copy import copy
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from conformance.engine import Outcome, Runner
 from conformance.errors import InputError, suggest
 from conformance.executors.in_process import InProcess
 from conformance.executors.inspection import named_arguments
+from conformance.formats import Array
 from conformance.functions.arguments import as_array, problem_of
 from conformance.judging.standard import Standard, checked_outputs
 from conformance.judging.vacuity import check_vacuity
@@ -41,10 +43,13 @@ def _message(op: Op, verdict: Verdict) -> str:
     return f"{op.name}: " + "\n".join(filter(None, ["; ".join(map(str, verdict.shown)), verdict.measure.message]))
 
 
+def _arrays(output: Any) -> list[Array]:
+    return [as_array("the output", each) for each in (output if isinstance(output, tuple | list) else [output])]
+
+
 def what_is_wrong_with_output(name: str, output: Any, numerics: Numerics | None, given: Mapping[str, Any]) -> str:
     op = _kernel_op(name)
-    arrays = [as_array("the output", each) for each in (output if isinstance(output, tuple | list) else [output])]
-    if not arrays:
+    if not (arrays := _arrays(output)):
         raise InputError(f"{op.name}: there is no output to judge")
     problem = problem_of(op, given, arrays)
     shaped = tuple(array.reshape(each.shape) for array, each in zip(arrays, op.outputs(problem), strict=True))
@@ -63,21 +68,37 @@ def what_is_wrong_with_kernel(
     name: str, kernel: Callable[..., Any], numerics: Numerics | None, given: Mapping[str, Any]
 ) -> str:
     op = _kernel_op(name)
-    problem = problem_of(op, given)
-    backend = _as_backend(op, kernel, _on(numerics, problem), problem, given)
-    with InProcess() as here:
-        (info,) = here.inspect([here.adopt(backend)])
-        runner, case = Runner(here), Case(op.name, vars(problem.params), next(iter(op.patterns)))
-        runner.advises = False  # that would call it on shapes which it has not claimed
-        outcome: Outcome = runner.examine(Task(case, info, info.methods[0]), [problem])
+    outcome = _examine(op, kernel, numerics, problem := problem_of(op, given), given)
+    if outcome.verdict.measure.check == "contract" and (refitted := _by_its_outputs(op, kernel, problem, given)):
+        outcome = _examine(op, kernel, numerics, refitted, given)
     if outcome.status in ("error", "gated", "unavailable"):
         raise InputError(f"{op.name} cannot be checked: {outcome.message}")
     return "" if outcome.passed else _message(op, outcome.verdict)
 
 
-def _as_backend(
-    op: Op, kernel: Callable[..., Any], numerics: Numerics, problem: Problem, given: Mapping[str, Any]
-) -> type[Backend]:
+def _by_its_outputs(op: Op, kernel: Callable[..., Any], problem: Problem, given: Mapping[str, Any]) -> Problem | None:
+    """A parameter that was not given, such as `out_dtype`, is what its results show, unless the kernel takes it."""
+    if not set(passed := _passed(op, kernel, problem, given)) <= given.keys():
+        return None
+    copies = {name: value.clone() if torch.is_tensor(value) else copy(value) for name, value in given.items()}
+    try:
+        return problem_of(op, given, _arrays(kernel(**{name: copies[name] for name in passed})))
+    except InputError:
+        return None
+
+
+def _examine(
+    op: Op, kernel: Callable[..., Any], numerics: Numerics | None, problem: Problem, given: Mapping[str, Any]
+) -> Outcome:
+    backend = _as_backend(op, kernel, _on(numerics, problem), problem, given)
+    with InProcess() as here:
+        (info,) = here.inspect([here.adopt(backend)])
+        runner, case = Runner(here), Case(op.name, vars(problem.params), next(iter(op.patterns)))
+        runner.advises = False  # that would call it on shapes which it has not claimed
+        return runner.examine(Task(case, info, info.methods[0]), [problem])
+
+
+def _passed(op: Op, kernel: Callable[..., Any], problem: Problem, given: Mapping[str, Any]) -> list[str]:
     """It gets the arguments that it names. If it takes any, it gets those that are set."""
     if not callable(kernel):
         raise InputError(f"the kernel must be a function, not {type(kernel).__name__}; for a result, use assert_output")
@@ -89,7 +110,13 @@ def _as_backend(
         n for n, each in named.items() if n not in problem.arguments and each.default is inspect.Parameter.empty
     ):
         raise InputError(f"the kernel needs {missing!r}, which {op.name} lacks; {suggest(missing, problem.arguments)}")
-    passed = [n for n in problem.arguments if n in named or (takes_all and given.get(n) is not None)]
+    return [n for n in problem.arguments if n in named or (takes_all and given.get(n) is not None)]
+
+
+def _as_backend(
+    op: Op, kernel: Callable[..., Any], numerics: Numerics, problem: Problem, given: Mapping[str, Any]
+) -> type[Backend]:
+    passed = _passed(op, kernel, problem, given)
     tensors = [value for value in given.values() if torch.is_tensor(value)]
     devices = sorted({str(tensor.device) for tensor in tensors if tensor.ndim}, key=lambda device: device == "cpu")
 

@@ -11,7 +11,7 @@ from conformance.bounds import Expected
 from conformance.diagnosis.factors import factor_range
 from conformance.formats import FLOAT32, Array, FloatFormat, float_format, store
 from conformance.measuring.samples import Sample, failed_outputs
-from conformance.op import Comparison
+from conformance.op import Comparison, Problem
 
 # A limit allows for up to about twenty roundings, so one of them takes up at least this share.
 _LEAST_SHARE = 0.04
@@ -20,6 +20,7 @@ _LEAST_SHARE = 0.04
 _MOST_UNITS, _MOST_IN_SOFTMAX = 4.5, 2.5
 # Rounding to nearest errs both ways. One scale may round one way, but not those of so many calls.
 _ONE_WAY, _CALLS, _MOST = 0.97, 10, 0.7
+_LEAST_ELEMENTS = 256
 # Four units of bfloat16 draw every rounding anew, and leave a wrong function or index much as it was.
 _JITTER, _PERSISTENT, _JITTERED = 2.0**-5, 0.75, ("float32", "float16", "bfloat16")
 
@@ -55,7 +56,10 @@ def against_rounding(samples: Sequence[Sample], numerics: Numerics, name: str) -
     ordinary = [sample for sample in samples if sample.is_ordinary][: 2 * _CALLS]
     common = [sample for sample in ordinary if not any(map(sample.passes, tighter))]
     is_common = len(common) > _MOST * len(ordinary) or not op.exact_patterns
-    telling = [*itertools.islice(needing([*op.exact_patterns, *op.shape_patterns]), _CALLS), *common * is_common]
+    probes = (
+        itertools.islice(needing([each]), _CALLS) for each in dict.fromkeys([*op.exact_patterns, *op.shape_patterns])
+    )
+    telling = [*itertools.chain(*probes), *common * is_common]
     if not telling:
         return "it is exact on most data that the type would round"
     measures = (measure for sample in telling for measure in sample.judge(numerics).measures)
@@ -68,7 +72,7 @@ def against_rounding(samples: Sequence[Sample], numerics: Numerics, name: str) -
     )
     if not is_truncating and any(_is_one_way(list(failed_outputs(group, tighter[0]))) for group in groups):
         return "they all go one way, which roundings to nearest do not"
-    if not is_truncating and np.median([_persistence(sample) for sample in telling[:3]]) > _PERSISTENT:
+    if not is_truncating and any(_persistence(each) > _PERSISTENT for each in _to_jitter(telling)):
         return "they stay as they are when its inputs move by a few units of that type"
     return ""
 
@@ -88,17 +92,27 @@ def _ways(expected: Expected, got: Array) -> Array:
     return np.stack([seen > value, np.abs(seen) > np.abs(value)])
 
 
+def _to_jitter(telling: Sequence[Sample]) -> Iterator[Sample]:
+    """One of each pattern, if all that it may round lies in float inputs. The weights of `exact` need no rounding."""
+    by_pattern = {each.pattern: each for each in reversed(telling) if each.outputs()[0].size >= _LEAST_ELEMENTS}
+    for sample in by_pattern.values():
+        tensors, floats = sample.problem.params.input_tensors, _floats(sample.problem)
+        weights = {name for name, tensor in tensors.items() if tensor.is_scale} or tensors.keys()
+        is_covered = weights <= set(floats) or all(each.pattern == "exact" for each in telling)
+        if is_covered and sample.problem.op.arguments[0] in floats:
+            yield sample
+
+
+def _floats(problem: Problem) -> list[str]:
+    return [name for name, tensor in problem.params.input_tensors.items() if tensor.dtype in _JITTERED]
+
+
 def _persistence(sample: Sample) -> float:
-    """How alike its errors are after every float input is jittered; 0 if what it rounds may be something else."""
+    """How alike its errors are after every float input is jittered."""
     problem, rng = sample.problem, np.random.default_rng(0)
-    tensors = problem.params.input_tensors
-    floats = {name for name, tensor in tensors.items() if tensor.dtype in _JITTERED}
-    scales = {name for name, tensor in tensors.items() if tensor.is_scale}
-    if problem.op.arguments[0] not in floats or not (scales or tensors.keys()) <= floats:
-        return 0.0
     jittered = {
-        name: store(values * rng.uniform(1 - _JITTER, 1, values.shape), tensors[name].dtype)
-        for name, values in ((name, problem.values(name)) for name in sorted(floats))
+        name: store(values * rng.uniform(1 - _JITTER, 1, values.shape), problem.arguments[name].dtype.name)
+        for name, values in ((name, problem.values(name)) for name in _floats(problem))
     }
     errors = []
     for each in (sample, Sample(sample.title, problem.changed(**jittered), sample.call)):

@@ -95,6 +95,7 @@ class _Search:
         for name in (name for name in ROUNDED if name in numerics.declared()):
             tighter = replace(numerics, **{name: "float32"})  # type: ignore[arg-type]
             if factor := evidence.wrong_constant(samples, tighter):
+                factor = evidence.wrong_constant(samples, self.declared) or factor
                 return Measured(None, count, reason=factor, has_wrong_constant=True)
             if doubt := against_rounding(samples, numerics, name):
                 return Measured(

@@ -22,7 +22,7 @@ _MOST_REASONS = 8
 def render(renderable: RenderableType, *, colour: bool = False) -> str:
     text = io.StringIO()
     width = max(shutil.get_terminal_size().columns, 120)
-    Console(file=text, force_terminal=colour, no_color=not colour, width=width).print(renderable)
+    Console(file=text, force_jupyter=False, force_terminal=colour, no_color=not colour, width=width).print(renderable)
     return "".join(line.rstrip() + "\n" for line in text.getvalue().splitlines())
 
 
