@@ -85,7 +85,7 @@ def _by_size(problem: Problem, passes: Passes) -> Iterator[str]:
     else:
         return
     if name and passes(**{name: smaller}):
-        yield f"an intermediate overflows or saturates: with {name} / {divisor} it passes"
+        yield f"is wrong only on large values, as when an intermediate overflows or saturates: with {name} / {divisor} it passes"
 
 
 def _by_factor(problem: Problem, passes: Passes) -> Iterator[str]:

@@ -115,7 +115,7 @@ class Runner:
         """
         method = (task.key[1:], task.case.op_name)
         is_due = self._unexplained[method] < self.in_depth and cost(task.case) <= _MOST_COST_IN_DEPTH
-        depth = ("deep" if deep or is_due else "usual") if explain else None
+        depth: _Depth = ("deep" if deep or is_due else "usual") if explain else None
         outcome = self.attempt(task, lambda: self._examine(task, problems, depth))
         is_explained = any(each.cause and each.keyed for each in outcome.verdict.findings)
         self._unexplained[method] += bool(depth == "deep" and outcome.verdict.call and not is_explained)
@@ -309,8 +309,8 @@ def _verdict(task: Task, problem: Problem, session: Session, standard: Standard,
         session.call,
         standard,
         relations=first,
-        explain=explain and problem.driver is None,
-        deep=deep,
+        explain=depth is not None and problem.driver is None,
+        deep=depth == "deep",
     )
     if (method := task.method) and method.numerics.batch_invariant and first and verdict.measure.passed:
         return check_invariance(problem, session.call, lambda p: not method.refusal(p)) or verdict

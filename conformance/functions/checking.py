@@ -95,7 +95,7 @@ def _examine(
         (info,) = here.inspect([here.adopt(backend)])
         runner, case = Runner(here), Case(op.name, vars(problem.params), next(iter(op.patterns)))
         runner.advises = False  # that would call it on shapes which it has not claimed
-        return runner.examine(Task(case, info, info.methods[0]), [problem])
+        return runner.examine(Task(case, info, info.methods[0]), [problem], deep=True)
 
 
 def _passed(op: Op, kernel: Callable[..., Any], problem: Problem, given: Mapping[str, Any]) -> list[str]:

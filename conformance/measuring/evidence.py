@@ -8,8 +8,9 @@ from typing import Literal
 import numpy as np
 
 from conformance.api import Numerics
+from conformance.bounds import Expected
 from conformance.diagnosis.factors import common_factor, factor_range
-from conformance.formats import FLOAT_DTYPES, Groups, float_format, store
+from conformance.formats import FLOAT_DTYPES, Array, Groups, float_format, store
 from conformance.judging.standard import Standard
 from conformance.measuring.samples import Bench, Sample, failed_outputs
 from conformance.op import LEAST_EVIDENCE, Problem
@@ -18,11 +19,15 @@ _BLOCKS, _WHOLE_ROW = (16, 32, 64, 128, 256, 512), 1 << 20
 _SIZES = {"k": 1024, "m": 8, "n": 32, "experts": 2, "topk": 1}
 # How far off int8 activations put an ordinary sum, with room to spare.
 _INT8_DISTANCES, _CALLS = (0.003, 0.06), 10
+# Other roundings come on top of these, and more of them on top of an offset's.
+_LIKE_BLOCKS, _LIKE_OFFSETS = 0.4, 0.25
 
 
 def activation_block(bench: Bench) -> int | None:
     """The longest block whose int8 roundings are the very errors that some format of the kernel makes."""
-    blocks = (_block_of(bench, problem) for problem in bench.variants("normal", _SIZES))
+    variant = bench.op.parameters.get(bench.op.variant)
+    most = 2 if variant and variant.kind == "count" else None  # sizes of groups share their code, and formats may not
+    blocks = (_block_of(bench, problem) for problem in itertools.islice(bench.variants("normal", _SIZES), most))
     return max(filter(None, blocks), default=None)
 
 
@@ -31,17 +36,33 @@ def _block_of(bench: Bench, problem: Problem) -> int | None:
     x, (exact, got) = problem.values(name), op.compare(problem, outputs, Numerics())[0]
     if not (exact.wrong(got).any() and _INT8_DISTANCES[0] < exact.distance(got) < _INT8_DISTANCES[1]):
         return None
-    errors, fits = got - exact.estimate.value, {}
+    fits = {}
     lengths = {*_BLOCKS, max(getattr(problem.params, "group_size", None) or 0, _BLOCKS[0])}
     for block in (*sorted(length for length in lengths if length < x.shape[1]), _WHOLE_ROW):
         groups = Groups(x.shape, 1, block)
         step = groups.spread(groups.amax(x)) / 127
         rounded = problem.changed(**{name: store(np.rint(x / step) * step, "float32")})
-        predicted = op.compare(rounded, outputs, Numerics())[0][0].estimate.value - exact.estimate.value
-        correlation = np.vdot(errors, predicted) / np.linalg.norm(errors) / np.linalg.norm(predicted)
-        if 0.6 < np.vdot(errors, predicted) / np.vdot(predicted, predicted) < 1.4 and correlation > 0.4:
-            fits[block] = correlation
-    return max(fits, key=lambda block: fits[block], default=None)
+        fits[block] = _likeness(got, exact, op.compare(rounded, outputs, Numerics())[0][0])
+    block = max(fits, key=lambda block: fits[block])
+    return block if fits[block] > _LIKE_BLOCKS else None
+
+
+def _likeness(got: Array, exact: Expected, rounded: Expected) -> float:
+    """The correlation of its errors with those that a rounding would make; 0 unless it makes those in full."""
+    errors, predicted = (np.nan_to_num(each - exact.estimate.value) for each in (got, rounded.estimate.value))
+    if not 0.6 < np.vdot(errors, predicted) / np.vdot(predicted, predicted) < 1.4:
+        return 0.0
+    return float(np.vdot(errors, predicted) / np.linalg.norm(errors) / np.linalg.norm(predicted))
+
+
+def offset_types(samples: Sequence[Sample], types: Sequence[str]) -> list[str]:
+    """Those whose roundings of the offsets are among the errors of some call."""
+
+    def likeness(name: str, sample: Sample) -> float:
+        (exact, got), (rounded, _) = (sample.judge(Numerics(offsets=each)).comparisons[0] for each in (None, name))
+        return _likeness(got, exact, rounded)
+
+    return [name for name in types if any(likeness(name, sample) > _LIKE_OFFSETS for sample in samples)]
 
 
 def stand_ins(samples: Sequence[Sample], known: Sequence[float]) -> list[float]:

@@ -21,6 +21,7 @@ _MOST_UNITS, _MOST_IN_SOFTMAX = 4.5, 2.5
 # Rounding to nearest errs both ways. One scale may round one way, but not those of so many calls.
 _ONE_WAY, _CALLS, _MOST = 0.97, 10, 0.7
 _LEAST_ELEMENTS = 256
+_PLAIN = ("normal", "uniform", "outliers")
 # Four units of bfloat16 draw every rounding anew, and leave a wrong function or index much as it was.
 _JITTER, _PERSISTENT, _JITTERED = 2.0**-5, 0.75, ("float32", "float16", "bfloat16")
 
@@ -43,7 +44,7 @@ def loses_more(sample: Sample, numerics: Numerics) -> bool:
 def against_rounding(samples: Sequence[Sample], numerics: Numerics, name: str) -> str:
     """Why errors that need the narrow type in the field `name` are not its roundings; empty if they are.
 
-    Roundings show on an op's probes, on most ordinary data, or on both. A fault that hides under them keeps to a few
+    Roundings show on an op's probes, or on several kinds of plain data. A fault that hides under them keeps to a few
     inputs, or errs one way.
     """
     op, narrow = samples[0].problem.op, getattr(numerics, name)
@@ -53,18 +54,15 @@ def against_rounding(samples: Sequence[Sample], numerics: Numerics, name: str) -
     def needing(patterns: Sequence[str]) -> Iterator[Sample]:
         return (s for s in samples if s.pattern in patterns and not any(map(s.passes, tighter)))
 
-    ordinary = [sample for sample in samples if sample.is_ordinary][: 2 * _CALLS]
-    common = [sample for sample in ordinary if not any(map(sample.passes, tighter))]
-    is_common = len(common) > _MOST * len(ordinary) or not op.exact_patterns
-    probes = (
-        itertools.islice(needing([each]), _CALLS) for each in dict.fromkeys([*op.exact_patterns, *op.shape_patterns])
-    )
-    telling = [*itertools.chain(*probes), *common * is_common]
-    if not telling:
-        return "it is exact on most data that the type would round"
-    measures = (measure for sample in telling for measure in sample.judge(numerics).measures)
-    if not any(measure.check == "elements" and measure.share >= _LEAST_SHARE for measure in measures):
-        return "they are too small for that type"
+    patterns = dict.fromkeys([*op.exact_patterns, next(iter(op.patterns)), *_PLAIN])
+    telling = [sample for pattern in patterns for sample in itertools.islice(needing([pattern]), _CALLS)]
+    clear = {sample.pattern for sample in telling if _loses_its_bits(sample, numerics)}
+    if not (clear.intersection(op.exact_patterns) or len(clear) > bool(op.exact_patterns)):
+        return (
+            "they are too small for that type"
+            if telling and not clear
+            else "it is exact on most data that the type would round"
+        )
     is_truncating = numerics.accumulator_bits < FLOAT32.precision or numerics.activation_block
     groups = (
         telling,
@@ -75,6 +73,10 @@ def against_rounding(samples: Sequence[Sample], numerics: Numerics, name: str) -
     if not is_truncating and any(_persistence(each) > _PERSISTENT for each in _to_jitter(telling)):
         return "they stay as they are when its inputs move by a few units of that type"
     return ""
+
+
+def _loses_its_bits(sample: Sample, numerics: Numerics) -> bool:
+    return any(each.check == "elements" and each.share >= _LEAST_SHARE for each in sample.judge(numerics).measures)
 
 
 def _is_one_way(failed: Sequence[Comparison]) -> bool:
@@ -98,7 +100,7 @@ def _to_jitter(telling: Sequence[Sample]) -> Iterator[Sample]:
     for sample in by_pattern.values():
         tensors, floats = sample.problem.params.input_tensors, _floats(sample.problem)
         weights = {name for name, tensor in tensors.items() if tensor.is_scale} or tensors.keys()
-        is_covered = weights <= set(floats) or all(each.pattern == "exact" for each in telling)
+        is_covered = weights <= set(floats) or (sample.pattern == "exact" and "one_hot" not in by_pattern)
         if is_covered and sample.problem.op.arguments[0] in floats:
             yield sample
 

@@ -31,8 +31,6 @@ _COSTS = {
 # Each later value of these admits all that an earlier one does.
 _NESTED = ("flush_subnormals", "split_k", "normalized_probabilities", "accumulator_bits", "activation_block")
 _HOPPER_BITS = 14
-# A field is clearly needed if a limit is missed so widely without it.
-_CLEAR_SHARE = 1.5
 # Activations in 8 bits lose a small term beside a large one too.
 _LEAST_BESIDE_INT8 = 10
 
@@ -105,9 +103,7 @@ class _Search:
         if flushing == "in part":
             return Measured(None, count, reason="it makes some subnormal results zero, and keeps others")
         unseen = ["flush_subnormals"] * (flushing == "unseen") + ["split_k"] * ((numerics.split_k or 0) > DEFAULT_PARTS)
-        # Rounded offsets move each limit a little, which may let a small fault through by chance.
-        if numerics.offsets and all(each.share(replace(numerics, offsets=None)) < _CLEAR_SHARE for each in self.hard):
-            unseen.append("offsets")
+        unseen += ["normalized_probabilities"] * numerics.normalized_probabilities
         return Measured(numerics, count, follows_input=self._follows_input(numerics), unseen=unseen)
 
     def _varied(self, sample: Sample) -> list[Sample]:
@@ -166,8 +162,8 @@ class _Search:
             return self._accumulators if name == "accumulator_bits" else []
         if name == "activation_block":
             values = self._blocks
-        elif name == "offsets":  # they are stored beside the scales, in the input's type
-            values = sorted(values, key=lambda value: value != vars(self.hard[0].problem.params).get("dtype"))
+        elif name == "offsets":
+            values = evidence.offset_types(self.hard, values)
         elif name in ("min_scale", "zero_scale"):
             values = [value for value in evidence.stand_ins(self.hard, values) if value <= 1]
         return [{name: value} for value in values]

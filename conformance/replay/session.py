@@ -73,7 +73,7 @@ class Replay:
         if script and problems:  # now, so that the script is there even if the kernel takes this process down
             pending = Outcome.undecided(task, "crashed", "Written before the kernel was called.")
             write_script(script, pending, problems[0])
-        outcome = runner.examine(task)
+        outcome = runner.examine(task, deep=True)
         if outcome.status == "error":
             raise InputError(outcome.message)
         self.statuses += (outcome.status,)

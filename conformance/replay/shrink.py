@@ -35,7 +35,7 @@ def shrink(runner: Runner, failure: Outcome, problem: Problem, seconds: float) -
     if _options(searches[0].case) != _options(failure.task.case):  # an option, as a static scale, may need less data
         searches.append(_Search(runner, failure, problem, deadline, drops_options=False).run())
     search = min(searches, key=lambda each: problem.op.elements(each.problem.params))
-    finished, explained = not search.late, runner.examine(search.best.task, [search.problem])
+    finished, explained = not search.late, runner.examine(search.best.task, [search.problem], deep=True)
     smallest = explained if explained.status in BACKEND_FAULTS else search.best
     if not any(finding.cause for finding in smallest.verdict.findings):  # too little evidence may be left
         causes = [replace(each, text=f"in the whole case: {each}") for each in failure.verdict.findings if each.cause]

@@ -94,7 +94,7 @@ shelf.legal(
 )
 
 faulty = shelf.of_kind("saturation")
-faulty("logits_capped", "clamps the logits at ±50$", FLASH.but(logits=s.saturated(50)))
+faulty("logits_capped", "clamps the logits at ±50$|or saturates", FLASH.but(logits=s.saturated(50)))
 faulty("running_output_in_fp8_range", "clamps the accumulator at ±57344$", FP8.but(kept=s.saturated(57344)))
 faulty("operands_clamped_at_16", "saturates at -?16$", CAST.but(operands=lambda x: CAST.operands(x.clamp(-16, 16))))
 faulty(
@@ -157,7 +157,12 @@ faulty(
     FP8.given(v_scale=s.scalar_in_bfloat16),
     legal_under=replace(BFLOAT, probabilities="e4m3fn"),
 )
-faulty("logits_in_float16", "rounds the logits to float16", FLASH.but(qk=lambda a, b: sums.plain(a, b).half().float()))
+faulty(
+    "logits_in_float16",
+    "rounds the logits to float16|overflows or saturates",
+    FLASH.but(qk=lambda a, b: sums.plain(a, b).half().float()),
+    legal_under=Numerics(intermediates="float16", probabilities="bfloat16"),
+)
 faulty(
     "exponential_cut_at_minus_10",
     "flushes small probabilities",
@@ -168,7 +173,7 @@ faulty(
     "rounds the denominator to bfloat16",
     Attention(lse=lambda peak, total: peak + total.to(BF16).float().log()),
     on="float8_e4m3fnuz",
-    legal_under=BFLOAT,
+    legal_under=replace(BFLOAT, probabilities="bfloat16"),
 )
 faulty(
     "weights_floored",

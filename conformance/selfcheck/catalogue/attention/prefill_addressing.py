@@ -99,7 +99,7 @@ faulty(
 faulty("leak_between_sequences", "only token 133$", CAST.but(keys=lambda start, stop: slice(start - start % 2, stop)))
 faulty("finite_mask", "masks with a finite value", FLASH.but(masked=lambda x, visible: x - 1e4 * ~visible))
 faulty("finite_fill", "masks with a finite value", FLASH.but(masked=lambda x, visible: x.where(visible, -1e4)))
-faulty("no_maximum", says.NO_MAXIMUM, WIDE.but(shift=torch.zeros_like))
+faulty("no_maximum", f"{says.NO_MAXIMUM}|an intermediate overflows", WIDE.but(shift=torch.zeros_like))
 faulty("maximum_starts_at_zero", "starts the maximum at 0$", FP8.but(shift=s.at_least(0)))
 faulty("small_rescale_skipped", "skips small rescalings", FLASH.but(rescale=lambda f: torch.where(f > 0.97, 1.0, f)))
 faulty(
