@@ -4,8 +4,8 @@ edition: 3
 sealed:
   1: "d49d26a2850ac16350ad3854aefe9c5e81473635fa9c3a7038d18d221f2a11fb"
   2: "f2b86f0618a9dd7a02c9fe0b4db1d91e926e64ca403ea01806f8d0a8d644587c"
-  3: "da15824b910341d739a09f8cb830e60898ff07ad0312fe072ecc3afca6965f76"
-fitting: "dcfb8ccddcc46311a1d9dd9173d61a95b2275cfccd019ee55151c8a6cc165109"
+  3: "70187a0f59e5d652aa68e4ee0d3f02f3baa7df530c540cf790a61c891632f389"
+fitting: "848d01895d34ba662d07292e17caa2b49e5d0e30cbfbee3db96ac663cea74501"
 ops: [attention_merge, awq_dequant, awq_expert_matmul, awq_matmul, awq_moe, fp8_dequant, fp8_quant, fp8_to_fnuz,
  fp8_weight_matmul, generate, gguf_dequant, gguf_matmul, gguf_matvec, int4_dequant, int4_quant, int8_quant,
  kv_cache_quant, lm_eval, load_checkpoint, mla_prefill, moe_topk, mx_dequant, mx_matmul, mx_qdq, mx_quant,

@@ -85,7 +85,8 @@ def _by_size(problem: Problem, passes: Passes) -> Iterator[str]:
     else:
         return
     if name and passes(**{name: smaller}):
-        yield f"is wrong only on large values, as when an intermediate overflows or saturates: with {name} / {divisor} it passes"
+        cause = "is wrong only on large values, as when an intermediate overflows or saturates"
+        yield f"{cause}: with {name} / {divisor} it passes"
 
 
 def _by_factor(problem: Problem, passes: Passes) -> Iterator[str]:

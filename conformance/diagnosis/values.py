@@ -13,7 +13,9 @@ from conformance.formats import Array
 from conformance.formats.numbers import BFLOAT16, E4M3FN, FLOAT16, IntFormat, Rounding, ties_away
 from conformance.op import LEAST_EVIDENCE, Finding
 
+_TO_EVEN = "rounds ties to even"
 _ROUNDINGS: dict[str, Rounding] = {
+    _TO_EVEN: np.rint,
     "rounds ties away from zero": ties_away,
     "rounds ties toward zero": lambda x: np.copysign(np.ceil(np.abs(x) - 0.5), x),
     "rounds ties up": lambda x: np.floor(x + 0.5),
@@ -103,7 +105,7 @@ def _describe_rounding(expected: Expected, got: Array, wrong: Array) -> Finding 
         for first in (FLOAT16, BFLOAT16, E4M3FN)
         if fits(lambda x, first=first: fmt.round(first.round(x), saturate=saturate))  # type: ignore[misc]
     ]
-    found += [f"rounds twice, first to {' or '.join(twice)}"] if twice else []
+    found += [f"rounds twice, first to {' or '.join(twice)}"] if twice and _TO_EVEN not in found else []
     if found:
         return Finding(found[0], ", or ".join(found), cause=True)
     on_ties = np.abs(value - expected.ideal)[wrong] == step / 2

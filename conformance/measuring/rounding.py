@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -41,15 +40,13 @@ def loses_more(sample: Sample, numerics: Numerics) -> bool:
     return min(got.shape[-1], got.size // got.shape[-1]) >= 8 and expected.distance(got) > most * unit
 
 
-def against_rounding(samples: Sequence[Sample], numerics: Numerics, name: str) -> str:
-    """Why errors that need the narrow type in the field `name` are not its roundings; empty if they are.
+def against_rounding(samples: Sequence[Sample], numerics: Numerics, tighter: Sequence[Numerics]) -> str:
+    """Why errors that fit under a narrow type, and under none of the `tighter` ones, are not its roundings.
 
     Roundings show on an op's probes, or on several kinds of plain data. A fault that hides under them keeps to a few
     inputs, or errs one way.
     """
-    op, narrow = samples[0].problem.op, getattr(numerics, name)
-    types = ("float32", "float16") if narrow == "bfloat16" else ("float32",)
-    tighter = [replace(numerics, **{name: each}) for each in types]  # type: ignore[arg-type]
+    op = samples[0].problem.op
 
     def needing(patterns: Sequence[str]) -> Iterator[Sample]:
         return (s for s in samples if s.pattern in patterns and not any(map(s.passes, tighter)))
@@ -95,13 +92,13 @@ def _ways(expected: Expected, got: Array) -> Array:
 
 
 def _to_jitter(telling: Sequence[Sample]) -> Iterator[Sample]:
-    """One of each pattern, if all that it may round lies in float inputs. The weights of `exact` need no rounding."""
+    """One sum of each pattern, if all that it may round lies in float inputs. `exact` has no weights to round."""
     by_pattern = {each.pattern: each for each in reversed(telling) if each.outputs()[0].size >= _LEAST_ELEMENTS}
     for sample in by_pattern.values():
         tensors, floats = sample.problem.params.input_tensors, _floats(sample.problem)
         weights = {name for name, tensor in tensors.items() if tensor.is_scale} or tensors.keys()
         is_covered = weights <= set(floats) or (sample.pattern == "exact" and "one_hot" not in by_pattern)
-        if is_covered and sample.problem.op.arguments[0] in floats:
+        if is_covered and sample.problem.params.flops() and sample.problem.op.arguments[0] in floats:
             yield sample
 
 
@@ -122,4 +119,6 @@ def _persistence(sample: Sample) -> float:
         errors.append(np.nan_to_num(got - expected.ideal, posinf=0, neginf=0))
     size = np.abs(expected.ideal) + np.sqrt(np.mean(expected.ideal**2))
     one, other = (np.nan_to_num(each / size) for each in errors)
+    if np.unique(one * other).size < _LEAST_ELEMENTS // 4:
+        return 0.0
     return float(np.nan_to_num(np.vdot(one, other) / np.linalg.norm(one) / np.linalg.norm(other)))

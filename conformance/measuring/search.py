@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 
 from conformance.api import Numerics
-from conformance.bounds.sums import DEFAULT_PARTS
 from conformance.diagnosis.declarations import ROUNDED, is_gross
 from conformance.judging.standard import identical
 from conformance.measuring import evidence
@@ -90,19 +89,24 @@ class _Search:
     def _on_evidence(self, numerics: Numerics) -> Measured:
         """Every sample passes under it, which a small fault may do too."""
         samples, count = list(dict.fromkeys([*self.hard, *self.seen])), len(self.seen)
+        unseen = list[str]()
         for name in (name for name in ROUNDED if name in numerics.declared()):
-            tighter = replace(numerics, **{name: "float32"})  # type: ignore[arg-type]
+            tighter, half = (replace(numerics, **{name: each}) for each in ("float32", "float16"))  # type: ignore[arg-type]
             if factor := evidence.wrong_constant(samples, tighter):
                 factor = evidence.wrong_constant(samples, self.declared) or factor
                 return Measured(None, count, reason=factor, has_wrong_constant=True)
-            if doubt := against_rounding(samples, numerics, name):
+            if doubt := against_rounding(samples, numerics, [tighter]):
                 return Measured(
                     None, count, reason=f"its errors fit under {name}={getattr(numerics, name)!r}, but {doubt}"
                 )
+            if getattr(numerics, name) == "bfloat16" and against_rounding(samples, numerics, [tighter, half]):
+                unseen.append(name)
         flushing = evidence.flushing(samples, numerics) if numerics.flush_subnormals else "seen"
         if flushing == "in part":
             return Measured(None, count, reason="it makes some subnormal results zero, and keeps others")
-        unseen = ["flush_subnormals"] * (flushing == "unseen") + ["split_k"] * ((numerics.split_k or 0) > DEFAULT_PARTS)
+        unseen += ["flush_subnormals"] * (flushing == "unseen") + ["split_k"] * (
+            (numerics.split_k or 0) > DEFAULT_PARTS
+        )
         unseen += ["normalized_probabilities"] * numerics.normalized_probabilities
         return Measured(numerics, count, follows_input=self._follows_input(numerics), unseen=unseen)
 

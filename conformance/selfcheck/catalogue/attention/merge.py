@@ -57,4 +57,3 @@ shelf.faulty("base_2", "mask", "takes the log-sum-exps to be in base 2", Merge(e
 shelf.faulty("no_peak_taken_off", "mask", says.NO_MAXIMUM, Merge(peak=lambda lse: torch.zeros_like(lse[0])))
 shelf.faulty("whole_vectors", "tails", says.UNWRITTEN, Merge().then(w.unwritten_tail(2, 16)))
 shelf.faulty("dense_lse", "strides", says.STRIDES, Merge().given(lse_b=w.as_if_contiguous))
-shelf.record(undiagnosed="multiplies_empty_part both_empty no_peak_taken_off")

@@ -71,7 +71,7 @@ nvfp4.faulty(
     Nvfp4Dequant(lambda q, scale, whole: q * scale / whole),
 )
 nvfp4.faulty("dense_scales", "strides", says.STRIDES, Nvfp4Dequant().given(scale=w.as_if_contiguous))
-nvfp4.record(undiagnosed="flushes_scales", misdiagnosed="flushes_scales")
+nvfp4.record(undiagnosed="flushes_scales")
 
 awq = Shelf("awq_dequant")
 awq.legal("plain", Awq().dequant)
@@ -86,4 +86,3 @@ awq.faulty(
     "only (rows 31 mod 32|row 127)$",
     Awq(Layer(group=lambda row, size: (row + 1) // size)).dequant,
 )
-awq.record(misdiagnosed="truncates")

@@ -173,7 +173,6 @@ faulty(
 shelf.faulty("overrun", "memory", says.OVERRUN, Decoder().then(w.overrunning(256)), on="Q8_0")
 
 shelf.record(
-    undiagnosed="""zero_scale_skips_the_block subnormal_minimum unsigned_sub_scales codebook_entry
-        minimum_without_sign minimum_never_positive minimum_slightly_high""",
-    misdiagnosed="minimum_without_sign truncates minimum_slightly_high scale_as_bfloat16",
+    undiagnosed="""large_scales_clamped zero_scale_skips_the_block subnormal_minimum unsigned_sub_scales
+        codebook_entry least_exponents minimum_without_sign minimum_never_positive minimum_slightly_high"""
 )

@@ -149,6 +149,6 @@ shelf.faulty("scale_stride", "strides", says.STRIDES, MxDequant().given(scale=w.
 shelf.faulty("scales_of_the_last_call", "memory", says.EARLIER_CALL, MxDequant().remembering("scale"), on="mxfp4")
 
 shelf.record(
-    undiagnosed="through_bfloat16_subnormals exponents_added scale_in_float16 scales_of_the_last_call",
-    misdiagnosed="flushes through_bfloat16_subnormals",
+    undiagnosed="""through_bfloat16_subnormals exponents_added scale_in_float16 scale_saturates_in_float16
+        scales_of_the_last_call"""
 )

@@ -49,7 +49,7 @@ matmul.faulty(
     group_size=[-1],
 )
 matmul.faulty("unaligned", "strides", says.UNALIGNED, w.given(Awq().matmul, x=w.aligned_down))
-matmul.record(undiagnosed="one_group_as_128", misdiagnosed="bfloat16_accumulator")
+matmul.record(undiagnosed="bfloat16_accumulator")
 
 experts = Shelf("awq_expert_matmul")
 experts.legal("plain", Awq().experts)

@@ -248,10 +248,7 @@ faulty("undeclared_atomics", says.RACE, Product(dot=sums.atomics(8)), on="Q6_K",
 faulty("race", says.RACE, Product(dot=sums.racing(2048, 0.25)), numerics=UNORDERED)
 
 shelf.record(
-    undiagnosed="""partial_sums_clamped truncates never_promoted tf32 weights_in_fp8 two_to_eight_tokens
-        weights_in_e4m3 last_minimum high_bits_of_last_run one_activation_of_4096 blocks_along_the_tokens
-        activations_of_the_last_call bfloat16_accumulator minimum_of_the_first_row three_stages_of_k
-        full_last_tile_dropped""",
-    misdiagnosed="""faint_weights_skipped bfloat16_accumulator never_promoted tf32 two_to_eight_tokens
-        first_part_counted_in_16_bits one_activation_of_4096 blocks_along_the_tokens result_through_float16""",
+    undiagnosed="""bfloat16_accumulator weights_in_fp8 two_to_eight_tokens weights_in_e4m3 full_last_tile_dropped
+        three_stages_of_k blocks_along_the_tokens activations_of_the_last_call""",
+    misdiagnosed="first_part_counted_in_16_bits one_activation_of_4096",
 )

@@ -234,14 +234,10 @@ faulty("reads_past_x", says.STALE, w.masking_by_product(Product(), "x", 256), on
 faulty("weights_of_the_last_call", says.EARLIER_CALL, int8().remembering("blocks"), on="Q8_0")
 
 shelf.record(
-    undiagnosed="""activation_of_128 activations_clamped infinity_becomes_zero zero_block
-        zero_sub_scale_skips_its_minimum faint_blocks_skipped activations_round_down table_entry codebook_entry
-        greatest_sub_scale int16_sums longer_blocks block_sums_saturated levels_of_int7 activation_scale_in_bfloat16
-        one_activation_scale warps_joined_in_bfloat16 amax_without_abs epsilon_in_the_activation_scale delta_dropped
-        scale_for_128_levels last_row_repeats tail_overlaps activations_past_8192 weights_of_the_last_call""",
-    misdiagnosed="""activation_of_128 activation_minus_127 zero_sub_scale_skips_its_minimum faint_blocks_skipped
-        activations_round_down activation_scale_flushed codebook_entry int16_sums longer_blocks levels_of_int7
-        activation_scale_in_bfloat16 one_activation_scale warps_joined_in_bfloat16 amax_without_abs
-        epsilon_in_the_activation_scale one_term_twice activation_2048
-        greatest_sub_scale undeclared_int8 fifth_minimum""",
+    undiagnosed="""activation_of_128 infinity_becomes_zero zero_block zero_sub_scale_skips_its_minimum
+        faint_blocks_skipped activations_round_down activation_scale_flushed table_entry codebook_entry
+        greatest_sub_scale int16_sums levels_of_int7 one_activation_scale amax_without_abs
+        epsilon_in_the_activation_scale delta_dropped last_row_repeats activations_past_8192
+        weights_of_the_last_call""",
+    misdiagnosed="zero_sub_scale_skips_its_minimum codebook_entry",
 )

@@ -157,7 +157,7 @@ scaled.faulty(
     ScaledMm().then(persistent.carrying(lambda tile, before: tile[:1].copy_(before[:1]))),
     on="int8 token",
 )
-scaled.record(undiagnosed="int16_pairs", misdiagnosed="truncates_output")
+scaled.record(undiagnosed="stores_a_stale_row")
 
 
 @dataclass(frozen=True)
@@ -199,7 +199,7 @@ weight_only.faulty(
 )
 weight_only.faulty("drops_bias", "factor", "ignores the bias", WeightMatmul().given(bias=torch.zeros_like))
 weight_only.faulty("drops_tail", "tails", "leaves the last 11 of K out", WeightMatmul().given(x=s.without_tail(16)))
-weight_only.record(undiagnosed="flushes_subnormal_codes half_accumulator")
+weight_only.record(undiagnosed="flushes_subnormal_codes", misdiagnosed="half_accumulator")
 
 
 @dataclass(frozen=True)

@@ -70,7 +70,7 @@ int8.legal(
     on="asymmetric bfloat16",
     numerics=replace(BFLOAT, zero_point_first=True),
 )
-int8.faulty("declares_ties_away", "rounding", "only on ties", Quantizer().int8, on="symmetric", numerics=AWAY)
+int8.faulty("declares_ties_away", "rounding", "rounds ties to even$", Quantizer().int8, on="symmetric", numerics=AWAY)
 int8.faulty("wraps", "saturation", says.UNSATURATED, Quantizer(clamp=lambda q, *_: q).int8)
 int8.faulty(
     "stops_at_minus_127",
@@ -119,3 +119,4 @@ int4.faulty("nibbles_swapped", "packing", says.NIBBLES, Quantizer(order=s.swap_p
 int4.faulty(
     "offset_binary", "packing", "stores codes with an offset of 8$", Quantizer(order=lambda q: q + 8).int4, on="int4"
 )
+int8.record(undiagnosed="amax_without_tail", misdiagnosed="declares_ties_away")

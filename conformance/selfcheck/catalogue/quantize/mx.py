@@ -236,7 +236,6 @@ faulty("square_scales_transposed", "exponent is stored transposed", MxQuant().th
 shelf.faulty("scale_overrun", "memory", says.OVERRUN, MxQuant().then(w.overrunning(4), output=1), where="k % 64 == 0")
 
 shelf.record(
-    undiagnosed="""amax_floored no_carry rounds_before_scaling subnormal_amax blocks_of_64 exponent_within_float16
-        long_rows_wrap block_32_of_a_row""",
-    misdiagnosed="least_element_flushed",
+    undiagnosed="""amax_floored no_carry rounds_before_scaling sign_of_rounded_up_subnormal subnormal_amax
+        blocks_of_64 exponent_within_float16 block_32_of_a_row"""
 )

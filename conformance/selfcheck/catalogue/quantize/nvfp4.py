@@ -50,4 +50,3 @@ shelf.faulty("scale_overflows", "saturation", says.UNSATURATED, Nvfp4Quant(scale
 shelf.faulty("ties_away", "rounding", says.TIES_AWAY, Nvfp4Quant(rounding=s.ties_away), on="bfloat16", legal_under=AWAY)
 shelf.faulty("scale_rounds_up", "scale", "rounds up instead of to nearest", Nvfp4Quant(scale_rounding=torch.ceil))
 shelf.faulty("unrounded_scale", "scale", "divides by the unrounded scale", Nvfp4Quant(rounded_scale=False))
-shelf.record(undiagnosed="unrounded_scale")

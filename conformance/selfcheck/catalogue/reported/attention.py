@@ -87,5 +87,5 @@ merge.faulty(
     where="head_size == 64 or head_size == 128 or head_size == 256 or head_size == 512",
 )
 
-prefill.record(undiagnosed="reported_maximum_starts_finite reported_lse_path_drops_scales")
+prefill.record(undiagnosed="reported_maximum_starts_finite")
 merge.record(undiagnosed="reported_all_heads_in_one_block")

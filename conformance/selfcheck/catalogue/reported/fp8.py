@@ -85,5 +85,5 @@ cache.faulty(
     w.rewired(right("kv_cache_quant"), lambda given: {"slot_mapping": given["slot_mapping"] % given["slots"]}),
 )
 
-quant.record(undiagnosed="reported_truncates_to_half_first", misdiagnosed="reported_truncates_to_half_first")
+quant.record(undiagnosed="reported_truncates_to_half_first")
 dequant.record(undiagnosed="reported_nan_is_480")

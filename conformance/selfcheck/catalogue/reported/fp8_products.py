@@ -107,5 +107,5 @@ weight_only.faulty(
     "reported_cache_key_without_dtype", "memory", f"{says.EARLIER_CALL}|{_WRONG_PRIMITIVE}", CachedByShape()
 )
 
-scaled.record(undiagnosed="reported_split_ends_inside_tile reported_pairs_saturate_int16")
-weight_only.record(undiagnosed="reported_bias_in_tile_order reported_cache_key_without_dtype")
+scaled.record(undiagnosed="reported_split_ends_inside_tile")
+weight_only.record(undiagnosed="reported_cache_key_without_dtype")

@@ -69,3 +69,4 @@ nvfp4.faulty("reported_zero_block_is_nan", "zero", f"{says.UNSATURATED}|(block|g
 
 dequant.record(undiagnosed="reported_scale_128_is_nan")
 nvfp4.record(undiagnosed="reported_zero_block_is_nan")
+matmul.record(undiagnosed="reported_least_scale_is_zero")

@@ -225,12 +225,11 @@ merge.faulty(
     where="head_size % 8 == 0",
 )
 
-dequant.record(undiagnosed="public_block_size_from_shapes")
 cache.record(undiagnosed="public_misaligned_cache_row")
-scaled.record(undiagnosed="public_last_block_unscaled")
+scaled.record(undiagnosed="public_last_block_unscaled", misdiagnosed="public_last_block_unscaled")
 mx.record(undiagnosed="public_scale_rows_not_padded")
 decoder.record(undiagnosed="public_returns_after_first_block")
 matmul.record(undiagnosed="public_row_sized_as_q8_k")
 awq.record(undiagnosed="public_split_k_grid_rounds_down")
 moe.record(undiagnosed="public_counters_exceed_shared_memory")
-merge.record(undiagnosed="public_head_spans_two_blocks")
+merge.record(undiagnosed="public_head_spans_two_blocks", misdiagnosed="public_head_spans_two_blocks")
