@@ -104,10 +104,8 @@ class _Search:
         flushing = evidence.flushing(samples, numerics) if numerics.flush_subnormals else "seen"
         if flushing == "in part":
             return Measured(None, count, reason="it makes some subnormal results zero, and keeps others")
-        unseen += ["flush_subnormals"] * (flushing == "unseen") + ["split_k"] * (
-            (numerics.split_k or 0) > DEFAULT_PARTS
-        )
-        unseen += ["normalized_probabilities"] * numerics.normalized_probabilities
+        unseen += ["flush_subnormals"] * (flushing == "unseen")
+        unseen += [name for name in ("split_k", "normalized_probabilities") if getattr(numerics, name)]
         return Measured(numerics, count, follows_input=self._follows_input(numerics), unseen=unseen)
 
     def _varied(self, sample: Sample) -> list[Sample]:
