@@ -229,10 +229,7 @@ shelf.record(
     undiagnosed="""running_output_in_fp8_range empty_chunk_is_nan probabilities_truncated probabilities_flushed
         probabilities_in_e5m2 undeclared_accumulator total_in_bfloat16 partial_outputs_in_fp8
         exponential_cut_at_minus_10 weights_floored faint_tiles_skipped v_scale_folded_into_fp8 scaled_q_in_fp8
-        total_not_rescaled_in_float16 softmax_scale_2_percent log2_e_of_three_digits lse_offset
-        epsilon_in_denominator v_scale_in_lse scale_of_576 rope_of_head_0 channel_128_of_keys finite_mask
-        finite_fill maximum_starts_at_zero small_rescale_skipped key_offsets_from_queries excess_of_the_longest
-        lse_by_place_in_sequence values_of_the_last_call keeps_weighted_values""",
-    misdiagnosed="""running_output_in_fp8_range truncates exponential_cut_at_minus_10 finite_mask finite_fill
-        excess_of_the_longest""",
+        total_not_rescaled_in_float16 softmax_scale_2_percent log2_e_of_three_digits lse_offset epsilon_in_denominator
+        v_scale_in_lse scale_of_576""",
+    misdiagnosed="running_output_in_fp8_range truncates exponential_cut_at_minus_10",
 )

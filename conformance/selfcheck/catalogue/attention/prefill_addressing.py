@@ -172,8 +172,8 @@ faulty("values_of_the_last_call", says.EARLIER_CALL, FLASH.remembering("v"))
 faulty("keeps_weighted_values", "only tiles from 132 on", keeps_weighted_values, **BF16_P)
 
 shelf.record(
-    undiagnosed="""rope_of_head_0 channel_128_of_keys finite_mask finite_fill no_maximum maximum_starts_at_zero
+    undiagnosed="""rope_of_head_0 channel_128_of_keys finite_mask finite_fill maximum_starts_at_zero
         small_rescale_skipped key_offsets_from_queries excess_of_the_longest lse_by_place_in_sequence
         values_of_the_last_call keeps_weighted_values""",
-    misdiagnosed="excess_of_the_longest",
+    misdiagnosed="finite_mask finite_fill excess_of_the_longest",
 )

@@ -180,11 +180,8 @@ faulty("weight_before_the_gate", "applies the top-k weight to the input", IN_F16
 shelf.record(
     undiagnosed="""hidden_saturates large_gates_pass_a_table hidden_clamped_at_100 exponent_clamped_at_minus_5
         lone_token_dropped faint_hidden_skipped truncates_in_bfloat16 int8_hidden_truncated negative_gates_dropped
-        zero_point_of_zero zero_point_15 code_15 bfloat16_accumulator magic_number_in_bfloat16
-        sigmoid_by_a_coarse_table scales_floored no_weight_for_top_1 small_weights_skipped quick_sigmoid
-        gate_of_swiglu_oai scale_before_the_zero_point weights_floored one_group_a_tile group_edge
-        second_layer_first_group zero_points_clamped_to_1 scales_prefetched_late map_applied_twice
-        last_expert_skipped groups_past_8 ids_in_int8 sixth_weight experts_stop_at_255 hidden_unit_1024
-        ids_of_the_last_call first_slot_stores""",
-    misdiagnosed="bfloat16_accumulator first_slot_stores",
+        zero_point_of_zero zero_point_15 code_15 bfloat16_accumulator magic_number_in_bfloat16 sigmoid_by_a_coarse_table
+        scales_floored no_weight_for_top_1 small_weights_skipped quick_sigmoid gate_of_swiglu_oai
+        scale_before_the_zero_point weights_floored""",
+    misdiagnosed="bfloat16_accumulator",
 )

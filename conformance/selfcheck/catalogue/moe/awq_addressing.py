@@ -144,8 +144,8 @@ faulty("first_slot_stores", says.STALE, IN_BF16.but(combine=first_slot_overwritt
 shelf.faulty("race", "race", says.RACE, Moe(first=Layer(dot=sums.racing(1024, 0.1))))
 
 shelf.record(
-    undiagnosed="""one_group_a_tile group_edge second_layer_first_group zero_points_clamped_to_1
-        scales_prefetched_late map_applied_twice last_expert_skipped groups_past_8 ids_in_int8 sixth_weight
-        experts_stop_at_255 hidden_unit_1024 ids_of_the_last_call first_slot_stores""",
-    misdiagnosed="group_edge hidden_unit_1024 first_slot_stores",
+    undiagnosed="""one_group_a_tile group_edge second_layer_first_group zero_points_clamped_to_1 scales_prefetched_late
+        map_applied_twice last_expert_skipped groups_past_8 ids_in_int8 sixth_weight experts_stop_at_255
+        hidden_unit_1024 ids_of_the_last_call first_slot_stores""",
+    misdiagnosed="first_slot_stores",
 )

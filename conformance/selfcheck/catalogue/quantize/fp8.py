@@ -216,9 +216,5 @@ faulty(
 
 shelf.record(
     undiagnosed="""low_negative_clamp clamps_before_scaling bound_taken_for_amax no_rows no_carry coarse_reciprocal
-        clamps_224_at_240 amax_in_float16 reciprocal_in_float16 epsilon_added static_scale_floored maximum_of_447
-        bound_as_a_floor_too floor_before_the_division outliers_clipped scale_capped_at_one epsilon_in_the_divisor
-        bound_ignored bound_on_scale bound_in_groups bound_in_16_bits bound_ignored_in_blocks row_128
-        padding_counts_as_ones padding_before_the_rows amax_of_every_other amax_never_reset""",
-    misdiagnosed="maximum_of_447",
+        clamps_224_at_240 amax_in_float16 reciprocal_in_float16""",
 )

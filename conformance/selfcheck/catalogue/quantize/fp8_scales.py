@@ -251,11 +251,9 @@ faulty("overrun", says.OVERRUN, Fp8Quant().then(w.overrunning(16)), on="e4m3fn")
 faulty("amax_never_reset", says.EARLIER_CALL, never_reset(), on="tensor")
 
 shelf.record(
-    undiagnosed="""epsilon_added static_scale_floored maximum_of_447 floor_on_amax bound_as_a_floor_too
-        floor_before_the_division outliers_clipped scale_capped_at_one epsilon_in_the_divisor
-        scale_shared_by_two_rows margin_on_amax bound_ignored bound_on_scale bound_in_groups scale_of_row_0
-        bound_ignored_in_blocks row_128 padding_counts_as_ones padding_before_the_rows amax_of_every_other
-        amax_never_reset""",
-    misdiagnosed="""epsilon_added lane_31 static_scale_floored maximum_of_447 floor_on_amax bound_as_a_floor_too
-        floor_before_the_division epsilon_in_the_divisor margin_on_amax padding_counts_as_ones""",
+    undiagnosed="""epsilon_added static_scale_floored maximum_of_447 bound_as_a_floor_too floor_before_the_division
+        outliers_clipped scale_capped_at_one epsilon_in_the_divisor bound_ignored bound_on_scale bound_in_groups
+        bound_in_16_bits bound_ignored_in_blocks row_128 padding_counts_as_ones padding_before_the_rows
+        amax_of_every_other amax_never_reset""",
+    misdiagnosed="maximum_of_447",
 )
