@@ -24,7 +24,9 @@ def examine(monkeypatch):
 
     def run(case, change=lambda arguments: arguments, numerics=None, explain=False):
         prepared = type(backend.host).prepared
-        monkeypatch.setattr(type(backend.host), "prepared", lambda host, key, given: prepared(host, key, change(given)))
+        monkeypatch.setattr(
+            type(backend.host), "prepared", lambda h, k, given, *rest: prepared(h, k, change(given), *rest)
+        )
         method = backend.info.claiming(case.op_name, case.params)[0][0]
         method = replace(method, numerics=numerics or method.numerics)
         outcome = backend.runner.examine(Task(case, backend.info, method), explain=explain)
