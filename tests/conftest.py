@@ -125,9 +125,17 @@ def module_project(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def pool():
-    """Workers for tests that use `Runner` directly. torch is imported once for all of them."""
+def shared_pool():
+    """torch is imported once for all tests that use `Runner` directly."""
     from conformance.executors.pool import Pool
 
     with Pool(threads=1) as shared:
         yield shared
+
+
+@pytest.fixture(scope="module")
+def pool(shared_pool):
+    """How one module's workers end is no result of the next."""
+    yield shared_pool
+    shared_pool.stop_all()
+    shared_pool.late_faults.clear()

@@ -116,7 +116,7 @@ class Reporter:
         if self.option("resume"):
             kept = finished_cases(earlier)
             self.refuse(*(f"--resume: {self._path} {each}; leave out --resume" for each in other_plan(earlier, plan)))
-            head.environment["date"] = earlier.environment.get("date")
+            head.environment["date"], head.diagnoses = earlier.environment.get("date"), earlier.diagnoses
         elif kept := [case for case in earlier.cases if case.key not in rerun]:
             unlike = [*other_options(earlier, self._options()), *other_plan(earlier, plan)]
             self._notes |= dict.fromkeys(f"--lf: {self._path} {each}; so it is now incomplete" for each in unlike[:1])
@@ -243,7 +243,7 @@ class Reporter:
             self._head.complete = (
                 missing <= 0 and not (self.mistakes or self._is_mixed) and exitstatus != pytest.ExitCode.USAGE_ERROR
             )
-            if self._failures and not self.mistakes:
+            if self._failures and not self.mistakes and (self._cases or not self._head.diagnoses):
                 calls = exitstatus != pytest.ExitCode.INTERRUPTED and bool(self._cases)
                 self._head.diagnoses = self.config.stash[RUN].sum_up(
                     self._all_cases, list(self._failures.values()), calls=calls

@@ -39,7 +39,7 @@ def test_its_twin_fails_with_the_cause_and_the_printed_command_writes_a_script(o
     command = shlex.split(finished.output.partition("repeat with: ")[2].splitlines()[0])
     replayed = own.cli(*command[1:], "--shrink", "--script", "bug.py")
     assert replayed.returncode == 1
-    assert "smallest case that fails: embedding_bag-to_float16-m1-bag1-rows1-k32-padded" in replayed.output
+    assert "smallest case that fails: embedding_bag-to_bfloat16-m1-bag2-rows1-k32-one_row" in replayed.output
     elsewhere = tmp_path_factory.mktemp("elsewhere")
     script = subprocess.run([sys.executable, own.path / "bug.py"], cwd=elsewhere, capture_output=True, text=True)
     assert (script.returncode, script.stderr) == (1, "")

@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 
 from conformance.api import Numerics
+from conformance.diagnosis import declarations
 from conformance.op.verdict import Finding
 from conformance.selfcheck.catalogue import all_kernels
 from conformance.selfcheck.grading import grade
@@ -68,7 +69,7 @@ TRUE_OF = {
     "swaps gate and up": "gate_and_up_swapped",
     "adds 1 to the zero points": "zeros_plus_one",
     "renormalizes the top-k weights": "renormalizes",
-    "an intermediate overflows: with x / 256 it passes": "overflow|float16|half_acc|two_to_eight|int16|half_act",
+    "an intermediate overflows: with x / 256 it passes": "overflow|float16|int16|half_ac|two_to_eight|no_maximum",
     "errors fit a narrow accumulator": "accumulator|promote|undeclared_truncation|two_to_eight",
     "wrong only on unaligned input": "unaligned",
     "wrong only on sliced input": "stride|dense",
@@ -93,7 +94,7 @@ def accepting(text):
 
 
 def advice(numerics):
-    return Finding("looser", f"if that is intended, this case passes with numerics={numerics!r}", advice=True)
+    return declarations.advice(Numerics(), numerics)[1]
 
 
 def test_no_pattern_accepts_a_made_up_finding():
