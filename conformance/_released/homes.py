@@ -97,6 +97,7 @@ HOMES = {
 
 # Modules that are still there, with the one that holds the names that have left them.
 EXTENDED = {
+    "certify.rules": "cases.precision",
     "plugin.session": "plugin.items",
     "ops.attention.prefill": "ops.attention.mla",
     "references.checkpoint.tensors": "files.tensors.headers",

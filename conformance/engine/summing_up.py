@@ -88,7 +88,7 @@ def _diagnosis(failures: list[CaseResult], passed: list[str], caller: _Caller) -
     failing = _cases(each.id for each in failures)
     named = [each for each in failures if each.mechanism]
     if 2 * len(named) < len(failures):
-        unnamed = {each.id for each in failures if not each.mechanism}
+        unnamed = {each.id for each in failures if each.status == "failed" and not each.mechanism}
         chosen = sorted((case for case in failing if case.id in unnamed), key=_aptness)[:_IN_DEPTH]
         deeper = filter(None, (caller.run(case, explain=True) for case in chosen))
         named += [each for each in deeper if each.mechanism] * max(len(unnamed) // _IN_DEPTH, 1)

@@ -19,7 +19,7 @@ _LEAST_SHARE = 0.04
 _MOST_UNITS, _MOST_IN_SOFTMAX = 4.5, 2.5
 # Rounding to nearest errs both ways. One scale may round one way, but not those of so many calls.
 _ONE_WAY, _CALLS, _MOST = 0.97, 10, 0.7
-_LEAST_ELEMENTS = 256
+_LEAST_ELEMENTS = 128
 _PLAIN = ("normal", "uniform", "outliers")
 # Four units of bfloat16 draw every rounding anew, and leave a wrong function or index much as it was.
 _JITTER, _PERSISTENT, _JITTERED = 2.0**-5, 0.75, ("float32", "float16", "bfloat16")
@@ -67,7 +67,7 @@ def against_rounding(samples: Sequence[Sample], numerics: Numerics, tighter: Seq
     )
     if not is_truncating and any(_is_one_way(list(failed_outputs(group, tighter[0]))) for group in groups):
         return "they all go one way, which roundings to nearest do not"
-    if not is_truncating and any(_persistence(each) > _PERSISTENT for each in _to_jitter(telling)):
+    if not is_truncating and any(_persistence(each) > _PERSISTENT for each in _to_jitter(telling, numerics)):
         return "they stay as they are when its inputs move by a few units of that type"
     return ""
 
@@ -91,15 +91,24 @@ def _ways(expected: Expected, got: Array) -> Array:
     return np.stack([seen > value, np.abs(seen) > np.abs(value)])
 
 
-def _to_jitter(telling: Sequence[Sample]) -> Iterator[Sample]:
-    """One sum of each pattern, if all that it may round lies in float inputs. `exact` has no weights to round."""
+def _to_jitter(telling: Sequence[Sample], numerics: Numerics) -> Iterator[Sample]:
+    """One sum of each pattern, if all that it may round lies in float inputs.
+
+    `exact` has no weights to round, and `one_hot` would show their roundings in an output of a finer type.
+    """
+    precision, needing = float_format(numerics.intermediates).precision, {each.pattern for each in telling}
     by_pattern = {each.pattern: each for each in reversed(telling) if each.outputs()[0].size >= _LEAST_ELEMENTS}
     for sample in by_pattern.values():
         tensors, floats = sample.problem.params.input_tensors, _floats(sample.problem)
         weights = {name for name, tensor in tensors.items() if tensor.is_scale} or tensors.keys()
-        is_covered = weights <= set(floats) or (sample.pattern == "exact" and "one_hot" not in by_pattern)
+        is_finer = "one_hot" in sample.problem.op.patterns.keys() - needing and _precision(sample) > precision
+        is_covered = weights <= set(floats) or is_finer or (sample.pattern == "exact" and "one_hot" not in by_pattern)
         if is_covered and sample.problem.params.flops() and sample.problem.op.arguments[0] in floats:
             yield sample
+
+
+def _precision(sample: Sample) -> int:
+    return float_format(sample.outputs()[0].dtype.name).precision
 
 
 def _floats(problem: Problem) -> list[str]:
@@ -119,6 +128,6 @@ def _persistence(sample: Sample) -> float:
         errors.append(np.nan_to_num(got - expected.ideal, posinf=0, neginf=0))
     size = np.abs(expected.ideal) + np.sqrt(np.mean(expected.ideal**2))
     one, other = (np.nan_to_num(each / size) for each in errors)
-    if np.unique(one * other).size < _LEAST_ELEMENTS // 4:
+    if np.unique(one * other).size < _LEAST_ELEMENTS // 2:
         return 0.0
     return float(np.nan_to_num(np.vdot(one, other) / np.linalg.norm(one) / np.linalg.norm(other)))

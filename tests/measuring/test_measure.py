@@ -40,7 +40,7 @@ def test_an_arithmetic_is_recovered(name, numerics):
     ("name", "reason"),
     [
         ("fp8_quant_margin_on_amax", "scale is 1.000015× the reference"),
-        ("gguf_matmul_one_activation_of_4096", "it is exact on most data that the type would round"),
+        ("gguf_matmul_one_activation_of_4096", "they stay as they are when its inputs move"),
         ("fp8_quant_least_code", "it makes some subnormal results zero, and keeps others"),
         ("gguf_dequant_truncates", "they all go one way"),
     ],

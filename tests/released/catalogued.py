@@ -8,6 +8,7 @@ import re
 from pathlib import Path
 
 from conformance import Backend
+from conformance.engine import Runner, summing_up
 
 KERNELS = json.loads(Path(__file__).with_name("pinned.json").read_text())
 
@@ -27,3 +28,7 @@ def pytest_collection_modifyitems(items):
         return any(case in KERNELS[name]["cases"] for name in names[0].split(".") if name in KERNELS)
 
     items[:] = filter(is_pinned, items)
+
+
+# What only some runs look for is never a `cause`, and would take minutes for so many failing methods.
+Runner.advises, Runner.in_depth, summing_up._SECONDS = False, 0, 0

@@ -5,6 +5,16 @@ import os
 import pytest
 from released import pins
 
+from conformance.files.known_failures.matching import has_cause
+from conformance.files.results import CaseResult, is_inconclusive
+
+# The release passed these, though their legal arithmetic loses the whole answer.
+VACUOUS = {
+    ("gguf_dequant_integer_product_in_float16", "gguf_dequant-Q6_K-to_float32-n43-k768-every_scale"),
+    ("gguf_dequant_float16_stages", "gguf_dequant-Q6_K-to_float16-n43-k768-every_scale"),
+    ("awq_matmul_bfloat16_parts", "awq_matmul-g128-bfloat16-m2-n64-k2048-cancelling"),
+}
+
 
 def cases_of(files):
     from conformance.suite.shipped import load_cases
@@ -51,9 +61,9 @@ def test_catalogue_kernels_keep_their_verdicts_and_causes(project):
     results, changes = pins.run_kernels(project, pinned), []
     for name, kernel in pinned["kernels"].items():
         for case in kernel["cases"]:
-            now, status = results[name, case], "failed" if kernel["faulty"] else "passed"
-            if now["status"] != status or kernel["cause"] not in (None, now.get("cause")):
-                changes.append(
-                    f"{name} on {case}: was {status}: {kernel['cause']}; is {now['status']}: {now['message']}"
-                )
+            now, status = CaseResult(**results[name, case]), "failed" if kernel["faulty"] else "passed"
+            if (name, case) in VACUOUS:
+                assert is_inconclusive(now)
+            elif now.status != status or (kernel["cause"] and not has_cause(now, kernel["cause"])):
+                changes.append(f"{name} on {case}: was {status}: {kernel['cause']}; is {now.status}: {now.message}")
     assert not changes, "\n".join(changes)

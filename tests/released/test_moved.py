@@ -19,7 +19,7 @@ REMOVED = {
     "bench.sample": "Axis Sample build_sample",
     "bench.work": "flop_ceiling",
     "certify.executing": "Job execute",
-    "checks.diagnosis": "AMBIGUOUS",
+    "checks.diagnosis": "AMBIGUOUS falls_short is_gross",
     "models.plan": "locate_case",
     "ops.attention": "OPS",
     "ops.attention.inputs": "DEFAULT_SCALE HUGE QK_SIZE V_SIZE",
@@ -35,9 +35,11 @@ REMOVED = {
     "ops.models": "LAYER_KERNELS",
     "ops.mx.dequant": "misread_packing",
     "ops.mx.inputs": "FORMAT scale_edges scaled_groups scaled_groups_values whole_blocks",
+    "plugin.messages": "Earlier",
     "references.numpy.nvfp4": "BLOCK",
     "running.foreground": "Examined",
     "sources.headers": "Header",
+    "verdict.looser": "looser_declaration",
     "worker.tensors": "integers_of",
 }
 

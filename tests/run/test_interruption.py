@@ -14,9 +14,10 @@ class Stuck(Doubled):
     name = "stuck"
 
     def quantize(self, x, format, granularity):
+        case = f"{format} {granularity}" if x.shape == (3, 32) and x.dtype == torch.float16 else "diagnosis"
         with open("calls.log", "a") as log:
-            print(format, granularity, file=log)
-        if (format, granularity) == ("e5m2", "token") and not pathlib.Path("reached").exists():
+            print(case, file=log)
+        if case == "e5m2 token" and not pathlib.Path("reached").exists():
             pathlib.Path("reached").touch()
             time.sleep(1e6)
         return super().quantize(x, format, granularity) if granularity == "tensor" else quantize(x, format, granularity)
@@ -24,7 +25,7 @@ class Stuck(Doubled):
 
 
 def wait_until(condition):
-    deadline = time.monotonic() + 300
+    deadline = time.monotonic() + 90
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.05)
@@ -73,6 +74,7 @@ def test_a_killed_run_is_resumed(project):
     other_backend = project.run("--resume")
     assert other_backend.returncode == 4 and "a run of other cases" in other_backend.output
     done = project.run("--resume", backends=["Stuck"])
-    assert set((project.path / "calls.log").read_text().splitlines()) == {"e5m2 token"}
+    calls = (project.path / "calls.log").read_text().splitlines()
+    assert calls[0] == "e5m2 token" and not any(call.startswith("e4m3fn ") for call in calls)
     assert done.statuses() == ["passed", "passed", "failed", "passed"] and done.results["complete"]
     assert done.returncode == 1 and "failed before the run was resumed" in done.output

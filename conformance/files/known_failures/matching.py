@@ -26,7 +26,7 @@ def _is_glob(pattern: str) -> bool:
     return any(character in pattern for character in "*?[")
 
 
-def _has_cause(result: CaseResult, listed: str) -> bool:
+def has_cause(result: CaseResult, listed: str) -> bool:
     if matches_any(result.cause, [listed]) or is_alike(result.symptom, listed):
         return True
     is_unnamed = result.check in ("elements", "noise", "gain") and not result.mechanism.startswith(result.cause)
@@ -68,7 +68,7 @@ class KnownFailures:
                 message = f"{cause}: {entry.reason}\ntake it off the list, or narrow the entry"
                 update = {"status": "unexpected_pass", "cause": cause, "message": message}
                 return result.model_copy(update=update | {"observed": result.status, "known_reason": entry.reason})
-            if result.status in entry.statuses and _has_cause(result, entry.cause):
+            if result.status in entry.statuses and has_cause(result, entry.cause):
                 update = {"status": "known_failure", "message": f"{entry.reason}\n{result.message}"}
                 return result.model_copy(update=update | {"observed": result.status, "known_reason": entry.reason})
         if entries and result.status != "passed":
