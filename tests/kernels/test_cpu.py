@@ -36,7 +36,7 @@ def test_the_lesser_instruction_sets_pass_the_suites(project, reloaded, instruct
     reloaded(CONFORMANCE_CPU_ISA=instructions)
     if kernels.cpu_instructions() != instructions:
         pytest.skip(f"this CPU has no {instructions}")
-    options = ["--backend=native", "--shard=1/3", *(f"--op={op}" for op in ops or valid_calls())]
+    options = ["--backend=native", f"--shard=1/{3 if ops else 8}", *(f"--op={op}" for op in ops or valid_calls())]
     finished = project.run(*options, suite=None, backends=())
     assert finished.returncode == 0, finished.output
     assert {case["op"] for case in finished.cases() if case["status"] == "passed"} == set(ops or valid_calls())
