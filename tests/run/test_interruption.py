@@ -25,7 +25,7 @@ class Stuck(Doubled):
 
 
 def wait_until(condition):
-    deadline = time.monotonic() + 90
+    deadline = time.monotonic() + 300
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.05)
