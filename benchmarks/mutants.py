@@ -1,27 +1,39 @@
 """Score `quick` on mechanical mutants of our own kernels: one comparison, bound, constant or barrier changed.
 
-    python benchmarks/mutants.py cpu|cuda|torch COUNT [--seed N] [-j PROCESSES]
+    python benchmarks/mutants.py cpu|cuda|torch COUNT [--seed N] [-j PROCESSES] [--standard-seconds S]
 
-A mutant counts as faulty if `quick` or `standard` fails it. Read those that survive: most are equivalent to the
-kernel, and the rest are on paths that no case takes. `cpu` and `cuda` need cmake and ninja.
+A mutant counts as faulty if `quick`, compute-sanitizer or `standard` fails it. Read those that survive: most are
+equivalent to the kernel, and the rest are on paths that no case takes. `cpu` and `cuda` need cmake and ninja.
 """
 
 import argparse
-import contextlib
-import os
+import atexit
+import json
+import math
 import random
 import re
 import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from collections import Counter
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from dataclasses import dataclass, replace
+from functools import cache
+from multiprocessing import get_context
 from pathlib import Path
 
+from threadpoolctl import threadpool_limits
+
+from conformance.cases import Task, each_once, fitted_tasks, read_suites, tasks_of
+from conformance.engine import Runner
+from conformance.engine.sanitizing import Sanitizing
+from conformance.errors import InputError
+from conformance.executors.pool import Pool
+from conformance.executors.sanitizer import TOOLS, SanitizedPool
+from conformance.files.results import BACKEND_FAULTS
 from conformance.ops import all_ops
 from conformance.ops.models import ModelOp
 
@@ -31,34 +43,46 @@ SOURCES = {
     "cuda": ["csrc/cuda/**/*.cu", "csrc/cuda/**/*.cuh"],
     "torch": ["conformance/backends/torch/[!_]*.py"],
 }
-BACKENDS = {"cpu": "native", "cuda": "native-cuda", "torch": "backend.py:Torch"}
+BACKENDS = {"cpu": "native", "cuda": "native-cuda", "torch": "torch"}
+TARGETS = {"cpu": "kernels_cpu_avx2", "cuda": "kernels_cuda"}
 SWAPS = {
     " < ": " <= ", " <= ": " < ", " > ": " >= ", " >= ": " > ", " == ": " != ", " != ": " == ", " + ": " - ",
     " - ": " + ", "min(": "max(", "max(": "min(", " && ": " || ", "__syncthreads();": ";", "__syncwarp();": ";",
 }  # fmt: skip
 NUMBER = re.compile(r"(?<![\w.\"])\d+(?![\w.\"])")
 NOT_CODE = re.compile(r'^\s*(#|//|"""|@|from |import |template|static_assert|class |def )|where=|requires=|Numerics\(')
-# It loads the mutated module in place of the real one.
+CASE_SECONDS = 20.0
+# Backends that load the mutated module or library in place of the real one.
 TORCH_BACKEND = """\
 import importlib.util, sys
 
 class Finder:
     def find_spec(self, name, *_):
-        if name == "conformance.backends.torch.{stem}":
-            return importlib.util.spec_from_file_location(name, {path!r})
+        if name == "conformance.backends.torch.{path.stem}":
+            return importlib.util.spec_from_file_location(name, "{path}")
 
 sys.meta_path.insert(0, Finder())
-from conformance.backends.torch import Torch
+from conformance.backends.torch import Torch as Mutated
+"""
+NATIVE_BACKEND = """\
+import os
+
+os.environ["CONFORMANCE_KERNELS_DIR"] = "{folder}"
+from conformance.backends.native import {name} as Mutated
 """
 
 
 @dataclass(frozen=True)
 class Mutant:
+    """A changed line of a header is seen by one `unit` that includes it, so that only that is compiled again."""
+
     file: Path
     number: int
     line: str
+    unit: Path = Path()
 
     def write(self, tree: Path) -> Path:
+        shutil.copytree(ROOT / self.file.parts[0], tree / self.file.parts[0])
         lines = (ROOT / self.file).read_text().splitlines()
         lines[self.number - 1] = self.line
         (tree / self.file).write_text("\n".join(lines) + "\n")
@@ -67,74 +91,131 @@ class Mutant:
 
 def all_mutants(files: list[Path]) -> Iterator[Mutant]:
     for file in files:
-        for number, line in enumerate(file.read_text().splitlines(), 1):
+        for number, line in enumerate((ROOT / file).read_text().splitlines(), 1):
             code = "" if NOT_CODE.search(line) else line.partition("  // ")[0].partition("  # ")[0]
             edits = [(match, new) for old, new in SWAPS.items() for match in re.finditer(re.escape(old), code)]
             edits += [(match, str(int(match[0]) + 1)) for match in NUMBER.finditer(code)]
             for match, new in edits:
-                yield Mutant(file.relative_to(ROOT), number, line[: match.start()] + new + line[match.end() :])
+                yield Mutant(file, number, line[: match.start()] + new + line[match.end() :])
 
 
-def ops_using(file: Path, files: list[Path]) -> list[str]:
-    """Those that are named in the file, or in one that includes or imports it."""
-    texts, users = {each: each.read_text() for each in files}, [file]
+def users_of(file: Path, files: list[Path]) -> list[Path]:
+    """The file and those that include or import it, the nearest first."""
+    users = [file]
     for used in users:
-        mention = re.compile(rf'(include "(.*/)?|torch\.){used.stem}\b')
-        users += [each for each in files if each not in users and mention.search(texts[each])]
-    ops = [name for name, op in all_ops().items() if not isinstance(op, ModelOp)]
-    return [op for op in ops if any(re.search(rf'\b{op}["(]', texts[user]) for user in users)] or ops
+        mention = re.compile(rf'include "(.*/)?{used.name}"|torch\.{used.stem}\b')
+        users += [each for each in files if each not in users and mention.search((ROOT / each).read_text())]
+    return users
 
 
-def quietly(*command: object, **options: object) -> int:
-    return subprocess.run(list(map(str, command)), capture_output=True, check=False, **options).returncode
+def output(*command: object, **options: object) -> str:
+    return subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True, **options).stdout
 
 
-def build(kind: str, tree: Path) -> bool:
-    target = "kernels_cuda" if kind == "cuda" else "kernels_cpu_avx2"
-    return kind == "torch" or quietly("cmake", "--build", tree / "build", "--target", target) == 0
+@dataclass(frozen=True)
+class Build:
+    """The kernels as they are, and the commands that made them."""
+
+    folder: Path
+    target: str
+
+    def make(self, kind: str) -> None:
+        flags = [f"-DCONFORMANCE_{name.upper()}={'ON' if name == kind else 'OFF'}" for name in TARGETS]
+        flags += [f"-DPython_EXECUTABLE={sys.executable}", "-DCMAKE_EXPORT_COMPILE_COMMANDS=ON"]
+        if kind == "cuda":
+            capability = output("nvidia-smi", "-i0", "--query-gpu=compute_cap", "--format=csv,noheader")
+            flags.append(f"-DCMAKE_CUDA_ARCHITECTURES={capability.strip().replace('.', '')}")
+        output("cmake", "-S", ROOT, "-B", self.folder, "-GNinja", *flags)
+        output("cmake", "--build", self.folder, "--target", self.target)
+
+    def commands(self) -> dict[Path, tuple[str, str]]:
+        """For each unit, its command and its object."""
+        entries = json.loads((self.folder / "compile_commands.json").read_text())
+        found = ((Path(each["file"]), each["command"], re.search(r"-o (\S+)", each["command"])[1]) for each in entries)
+        return {file.relative_to(ROOT): (command, to) for file, command, to in found if f"/{self.target}.dir/" in to}
+
+    def entry_points(self, unit: Path) -> str:
+        """The names that the unit defines, and those of the units that call it."""
+        listed = {each: output("nm", "-C", to, cwd=self.folder) for each, (_, to) in self.commands().items()}
+        users, defined = [unit], set[str]()
+        for used in users:
+            defined |= set(re.findall(r" T (.*)", listed[used]))
+            users += [
+                each for each in listed if each not in users and defined & set(re.findall(r" U (.*)", listed[each]))
+            ]
+        return "\n".join(defined)
+
+    def relink(self, unit: Path, tree: Path) -> None:
+        """The library in `tree`, with that one unit from its sources."""
+        (command, to), link = (
+            self.commands()[unit],
+            output("ninja", "-t", "commands", "-s", self.target, cwd=self.folder),
+        )
+        both = f"{command.replace(f'{ROOT}/csrc', f'{tree}/csrc')} && {link}".replace(to, f"{tree}/unit.o")
+        output("sh", "-c", both.replace(f"-o lib/{self.target}", f"-o {tree}/{self.target}"), cwd=self.folder)
 
 
-@contextlib.contextmanager
-def copied_tree(kind: str) -> Iterator[Path]:
+@cache
+def pools() -> tuple[Pool, dict[str, SanitizedPool]]:
+    threadpool_limits(1)
+    pool, sanitized = Pool(threads=1), dict[str, SanitizedPool]()
+    atexit.register(lambda: [each.close() for each in (pool, *sanitized.values())])
+    return pool, sanitized
+
+
+suites = cache(read_suites)
+
+
+@cache
+def tasks_for(backend: str, op: str, profile: str) -> list[Task]:
+    """Those that the profile adds."""
+    infos, suite = pools()[0].inspect([backend]), suites()
+    fixed = (case for case in suite.cases if case.op_name == op and case.in_profile(profile))
+    tasks = [task for case in fixed for task in tasks_of(case, infos) if task.method and not case.source]
+    tasks += [task for fit in suite.fits if fit.like.op_name == op for task in fitted_tasks(fit, infos, profile)]
+    return list(
+        each_once(tasks, {task.key for task in tasks_for(backend, op, "quick")} if profile != "quick" else set())
+    )
+
+
+def first_failure(runner: Runner, tasks: Sequence[Task], seconds: float) -> str | None:
+    deadline = time.monotonic() + seconds
+    for task in random.Random(0).sample(tasks, len(tasks)):
+        outcome = runner.examine(task, explain=False)
+        if outcome.status in BACKEND_FAULTS:
+            return f"{task.case.id}: {outcome.message.partition(chr(10))[0][:100]}"
+        if outcome.status == "error":
+            raise RuntimeError(outcome.message)
+        if time.monotonic() > deadline:
+            break
+    return None
+
+
+def fate(kind: str, mutant: Mutant, ops: list[str], build: Build | None, standard_seconds: float) -> tuple[str, str]:
+    """The first stage that fails it, and how."""
+    pool, sanitized = pools()
     with tempfile.TemporaryDirectory() as folder:
-        tree = Path(folder)
-        for part in ("csrc", "conformance/backends/torch"):
-            shutil.copytree(ROOT / part, tree / part)
-        shutil.copy(ROOT / "CMakeLists.txt", tree)
-        if kind != "torch":
-            flags = [f"-DCONFORMANCE_{name.upper()}={'ON' if name == kind else 'OFF'}" for name in ("cpu", "cuda")]
-            flags += [f"-DPython_EXECUTABLE={sys.executable}", "-DCMAKE_CUDA_ARCHITECTURES=native"]
-            if quietly("cmake", "-S", tree, "-B", tree / "build", "-GNinja", *flags) or not build(kind, tree):
-                sys.exit("the kernels do not build as they are")
-        yield tree
-
-
-def fate(kind: str, tree: Path, mutant: Mutant, ops: list[str]) -> str:
-    """The first profile that fails it."""
-    path = mutant.write(tree)
-    (tree / "backend.py").write_text(TORCH_BACKEND.format(stem=path.stem, path=str(path)))
-    env = os.environ | {"OMP_NUM_THREADS": "2", "PYTHONDONTWRITEBYTECODE": "1"}
-    env |= {"CONFORMANCE_KERNELS_DIR": str(tree / "build/lib")} if kind != "torch" else {}
-    try:
-        if not build(kind, tree):
-            return "invalid"
-        for profile in ("quick", "standard"):
-            flags = ["-x", f"--backend={BACKENDS[kind]}", f"--profile={profile}", "--case-timeout=30"]
-            flags += [f"--op={op}" for op in ops]
-            if status := quietly(sys.executable, "-m", "conformance", "run", *flags, cwd=tree, env=env):
-                return profile if status == 1 else "invalid"
-        return "survived"
-    finally:
-        shutil.copyfile(ROOT / mutant.file, path)
-
-
-def try_each(kind: str, files: list[Path], mutants: list[Mutant]) -> Counter[str]:
-    fates = Counter[str]()
-    with copied_tree(kind) as tree:
-        for mutant in mutants:
-            fates[found := fate(kind, tree, mutant, ops_using(ROOT / mutant.file, files))] += 1
-            print(f"{found:9} {mutant.file}:{mutant.number}: {mutant.line.strip()}", flush=True)
-    return fates
+        path, name = mutant.write(Path(folder)), "NativeCuda" if kind == "cuda" else "Native"
+        text = NATIVE_BACKEND.format(folder=folder, name=name) if build else TORCH_BACKEND.format(path=path)
+        Path(folder, "backend.py").write_text(text)
+        try:
+            if build:
+                build.relink(mutant.unit, Path(folder))
+            (backend,) = pool.inspect([f"{folder}/backend.py:Mutated"])
+        except (subprocess.CalledProcessError, InputError):
+            return "invalid", ""
+        for stage in ("quick", *["sanitize"] * (kind == "cuda"), "standard"):
+            profile, runner = stage.replace("sanitize", "quick"), Runner(pool, case_timeout=CASE_SECONDS)
+            runner.traces = stage == "sanitize"
+            if runner.traces:
+                sanitized |= {tool: SanitizedPool(tool, pool) for tool in TOOLS if tool not in sanitized}
+                runner.sanitizers = [Sanitizing(each, 3 * CASE_SECONDS) for each in sanitized.values()]
+            tasks = [replace(task, backend=backend) for op in ops for task in tasks_for(BACKENDS[kind], op, profile)]
+            if failure := first_failure(runner, tasks, standard_seconds if stage == "standard" else math.inf):
+                break
+        for each in (pool, *sanitized.values()):
+            each.stop(backend.spec, gently=False)
+    return (stage, failure) if failure else ("survived", "")
 
 
 def main() -> None:
@@ -143,14 +224,31 @@ def main() -> None:
     parser.add_argument("count", type=int)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("-j", type=int, default=1)
+    parser.add_argument("--standard-seconds", type=float, default=math.inf, help="its cases come in a random order")
     options = parser.parse_args()
-    files = sorted(file for pattern in SOURCES[options.kind] for file in ROOT.glob(pattern))
-    drawn = random.Random(options.seed).sample(list(all_mutants(files)), options.count)
-    with ThreadPoolExecutor(options.j) as threads:
-        shares = (drawn[start :: options.j] for start in range(options.j))
-        fates = sum(threads.map(partial(try_each, options.kind, files), shares), Counter[str]())
-    faulty = fates["quick"] + fates["standard"]
-    print(f"quick fails {fates['quick']} of {faulty} faulty; {fates['survived']} survive; {fates['invalid']} invalid")
+    kind, rng = options.kind, random.Random(options.seed)
+    files = sorted(file.relative_to(ROOT) for pattern in SOURCES[kind] for file in ROOT.glob(pattern))
+    build = Build(ROOT / "build" / f"mutants-{kind}", TARGETS[kind]) if kind in TARGETS else None
+    if build:
+        build.make(kind)
+    ops, fates = [name for name, op in all_ops().items() if not isinstance(op, ModelOp)], Counter[str]()
+    with ProcessPoolExecutor(options.j, get_context("spawn")) as processes:
+        running = {}
+        for index, mutant in enumerate(rng.sample(list(all_mutants(files)), options.count)):
+            users = users_of(mutant.file, files)
+            units = [each for each in users if each.suffix != ".cuh"]
+            mutant = replace(mutant, unit=rng.choice(units[:3]) if mutant.file.suffix == ".cuh" else mutant.file)
+            names = build.entry_points(mutant.unit) if build else "".join((ROOT / each).read_text() for each in users)
+            own = [op for op in ops if re.search(rf'\b{op}["(]', names)] or ops
+            running[processes.submit(fate, kind, mutant, own, build, options.standard_seconds)] = index, mutant
+        for future in as_completed(running):
+            (index, mutant), (found, how) = running[future], future.result()
+            fates[found] += 1
+            place = f"{mutant.file}:{mutant.number}" + f" in {mutant.unit.name}" * (mutant.unit != mutant.file)
+            print(f"{index:3} {found:9} {place}: {mutant.line.strip()}" + f"\n{'':14}{how}" * bool(how), flush=True)
+    faulty = fates["quick"] + fates["sanitize"] + fates["standard"]
+    print(f"of {faulty} faulty, quick fails {fates['quick']}, and with --sanitize {faulty - fates['standard']}")
+    print(f"{fates['survived']} survive, and {fates['invalid']} do not compile")
 
 
 if __name__ == "__main__":

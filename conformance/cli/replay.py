@@ -1,5 +1,6 @@
 """`conformance replay`."""
 
+import contextlib
 from pathlib import Path
 from typing import Annotated
 
@@ -18,10 +19,11 @@ def replay(
     shrink_seconds: Annotated[float, typer.Option(min=0.1, help="How long to search.")] = 60.0,
     script: Annotated[Path | None, typer.Option(help="Write a stand-alone FILE.py, with tensors in FILE.npz.")] = None,
     extend: Extend = None,
+    sanitize: Annotated[list[str] | None, typer.Option(help="As for `run`: memcheck or racecheck. Repeatable.")] = None,
 ) -> None:
     """Rerun one case in this process, where a debugger or compute-sanitizer can follow it.
 
-    With --shrink it runs in a worker, so that a crash can be shrunk too.
+    With --shrink or --sanitize it runs in a worker, so that a crash can be shrunk too.
     Exits with 0 if it passes, 1 if it fails, and 2 if it did not run.
     """
     from conformance.cases.ids import find_case
@@ -30,6 +32,7 @@ def replay(
     case = find_case(case_id, suite or ())
 
     from conformance.engine.runner import Runner
+    from conformance.engine.sanitizing import check_sanitizable, sanitizers
     from conformance.executors.in_process import InProcess
     from conformance.executors.pool import Pool
     from conformance.replay.script import check_destination
@@ -37,8 +40,12 @@ def replay(
 
     if script is not None:
         check_destination(script)
-    with Pool() if shrink else InProcess() as executor:
-        session = Replay(Runner(executor, seed), case, method, shrink_seconds if shrink else None, script)
+    with Pool() if shrink or sanitize else InProcess() as executor, contextlib.ExitStack() as held:
+        runner = Runner(executor, seed)
+        if sanitize and isinstance(executor, Pool):
+            check_sanitizable(executor.inspect(backend or default_backends()))
+            runner.sanitizers = held.enter_context(sanitizers(sanitize, executor, runner.case_timeout, every_case=True))
+        session = Replay(runner, case, method, shrink_seconds if shrink else None, script)
         for spec in backend or default_backends():
             for text in session.run(spec):
                 typer.echo(text)

@@ -21,6 +21,7 @@ class Outcome:
     Attributes:
         cause: Where the harness is at fault or gave up, what the tasks that share that have in common.
         kernels: The GPU kernels that the method launched.
+        sanitized: The tools of compute-sanitizer that watched a call of it.
     """
 
     task: Task
@@ -29,6 +30,7 @@ class Outcome:
     problem: Problem | None = None
     cause: str = ""
     kernels: tuple[str, ...] = ()
+    sanitized: tuple[str, ...] = ()
 
     @classmethod
     def undecided(cls, task: Task, status: Status, reason: str, cause: str = "") -> "Outcome":
@@ -56,7 +58,7 @@ class Outcome:
 
     def result(self, seed: int) -> CaseResult:
         case, measure, findings = self.task.case, self.verdict.measure, self.verdict.findings
-        details: dict[str, Any] = {"cause": self.cause}
+        details: dict[str, Any] = {"cause": self.cause, "sanitized": list(self.sanitized)}
         if self.problem is not None and self.status in ("passed", "failed"):
             details["share"] = float(f"{measure.share:.4g}") if math.isfinite(measure.share) else None
             details["not_observed"] = ["memory", "strides"] if self.task.backend.staged else []
@@ -68,7 +70,8 @@ class Outcome:
             details["symptom"] = "no answer" if self.status == "timeout" else symptom_of(self.verdict)
             details["advice"] = next((str(each) for each in findings if each.advice), "")
             details["ambiguous"] = any(finding.ambiguous for finding in findings)
-            details |= {"diagnosis": list(map(str, self.verdict.shown)), "replay": _replay_command(self.task, seed)}
+            details["diagnosis"] = list(map(str, self.verdict.shown))
+            details["replay"] = _replay_command(self.task, seed, self.sanitized[-1:])
         return CaseResult(
             id=case.id,
             backend=self.task.backend.name,
@@ -85,11 +88,12 @@ class Outcome:
         )
 
 
-def _replay_command(task: Task, seed: int) -> str:
+def _replay_command(task: Task, seed: int, tools: tuple[str, ...]) -> str:
     words = ["conformance", "replay", task.case.id, "--backend", task.backend.spec]
     if task.method and sum(method.op == task.method.op for method in task.backend.methods) > 1:
         words += ["--method", task.method.name]
     if task.case.file and not is_shipped(Path(task.case.file)):
         words += ["--suite", task.case.file]
     words += [word for place in registry.loaded() for word in ("--extend", place)]
+    words += [word for tool in tools for word in ("--sanitize", tool)]
     return shlex.join(words + (["--seed", str(seed)] if seed else []))

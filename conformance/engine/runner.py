@@ -21,6 +21,7 @@ from conformance.diagnosis.examine import examine
 from conformance.engine.advice import Adviser
 from conformance.engine.outcome import Outcome
 from conformance.engine.patience import Patience
+from conformance.engine.sanitizing import Sanitizing
 from conformance.engine.scheduler import BATCH_CASES, BATCH_ELEMENTS, weight
 from conformance.engine.session import Session
 from conformance.engine.strays import Strays
@@ -64,10 +65,13 @@ class Runner:
         backend_facts: The hardware facts that each of those gave.
         in_depth: How many of a method's cheap failures without a known cause are diagnosed in depth.
         advises: A method that fails may be measured, on cases of its own, for a declaration.
+        traces: The GPU kernels that a case launches are recorded.
+        sanitizers: They see the cases that have passed.
     """
 
     in_depth: float = 2
-    advises = True
+    advises = traces = True
+    sanitizers: Sequence[Sanitizing] = ()
 
     def __init__(
         self, pool: Executor, seed: int = 0, case_timeout: float = CASE_TIMEOUT, keep: int = BATCH_CASES
@@ -117,6 +121,8 @@ class Runner:
         is_due = self._unexplained[method] < self.in_depth and cost(task.case) <= _MOST_COST_IN_DEPTH
         depth: _Depth = ("deep" if deep or is_due else "usual") if explain else None
         outcome = self.attempt(task, lambda: self._examine(task, problems, depth))
+        for sanitizer in self.sanitizers:
+            outcome = self.attempt(task, partial(sanitizer.check, outcome)) if outcome.passed else outcome
         is_explained = any(each.cause and each.keyed for each in outcome.verdict.findings)
         self._unexplained[method] += bool(depth == "deep" and outcome.verdict.call and not is_explained)
         return outcome
@@ -162,8 +168,10 @@ class Runner:
         return task.method.key
 
     def session(self, task: Task, *, traced: bool = True) -> Session:
-        key, traced = task.method.key if task.method else 0, traced and task.backend.device.startswith("cuda")
-        return Session(self._start(task.backend), key, self.case_timeout, traced)
+        key, traced = task.method.key if task.method else 0, traced and self.traces
+        return Session(
+            self._start(task.backend), key, self.case_timeout, traced and task.backend.device.startswith("cuda")
+        )
 
     def _start(self, backend: BackendInfo) -> Started:
         try:
@@ -258,9 +266,7 @@ class Runner:
             self.pool.stop(task.backend.spec, gently=False)
             session.move_to(self._start(task.backend))
 
-        # A crash on a tensor that is not aligned is told from a stray read in a worker, but would end this process.
-        exact = self.pool.is_isolated and task.method is not None and "unaligned" in task.method.layouts
-        strays = self._strays.setdefault(task.key[1:], Strays(not self.pool.is_isolated, exact))
+        strays = self._strays.setdefault(task.key[1:], Strays.of(task, is_isolated=self.pool.is_isolated))
         strays.check(task, problem, session, restart)
 
     def problems(self, case: Case) -> list[Problem]:

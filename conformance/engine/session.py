@@ -37,19 +37,19 @@ class Session:
 
     def hook(self, name: str) -> None:
         if name in self._started.hooks:
-            self._request("hook", name)
+            self.request("hook", name)
 
     def call(self, call: Call) -> Reply:
-        reply: Reply = self._request("call", self._key, replace(call, traced=self.kernels is None))
+        reply: Reply = self.request("call", self._key, replace(call, traced=self.kernels is None))
         self.kernels = reply.kernels if self.kernels is None else self.kernels
         self.overran |= reply.overran
         return reply
 
     def apply(self, function: Callable[..., _T], *arguments: Any) -> _T:
         """`function(host, *arguments)`, next to the device."""
-        return self._request("apply", function, *arguments)
+        return self.request("apply", function, *arguments)
 
-    def _request(self, name: str, *arguments: Any) -> Any:
+    def request(self, name: str, *arguments: Any) -> Any:
         started = time.monotonic()
         try:
             return self._started.worker.request(name, *arguments, timeout=max(self._left, 0.0))

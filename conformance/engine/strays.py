@@ -14,6 +14,8 @@ from conformance.executors.process import WorkerLost
 from conformance.op import Fence, Problem, Refuted
 
 _MOST_BYTES = 1 << 23
+# What torch's allocator gives on a CPU. On a GPU, the widest load, and then what cudaMalloc gives.
+_ALIGNMENTS = {"cpu": (64,), "cuda": (16, 256)}
 
 
 @dataclass
@@ -22,19 +24,27 @@ class Strays:
 
     Attributes:
         soft: The backend runs in this process, which a crash would end.
-        exact: Tensors end at the very fence, however that aligns them. It is given up if the method needs alignment.
+        alignments: Those to try, the least first. One is given up if the method needs more.
+        suspect: The side and the tensor of its last stray read. Each crash costs a worker, so they are tried first.
     """
 
     soft: bool
-    exact: bool
+    alignments: list[int]
+    suspect: Fence | None = None
+
+    @classmethod
+    def of(cls, task: Task, *, is_isolated: bool) -> "Strays":
+        """A crash on a tensor that is not aligned is told from a stray read in a worker, but would end this process."""
+        device = task.backend.device.partition(":")[0]
+        exact = is_isolated and task.method is not None and "unaligned" in task.method.layouts
+        can_fence = not task.backend.staged and device in _ALIGNMENTS and (is_isolated or device == "cpu")
+        return cls(not is_isolated, [*[1] * exact, *_ALIGNMENTS[device]] if can_fence else [])
 
     def check(self, task: Task, problem: Problem, session: Session, restart: Callable[[], None]) -> None:
         """Raises `Refuted`. `restart` gives the session a new worker."""
         arrays = {name: value for name, value in problem.arguments.items() if isinstance(value, np.ndarray)}
-        is_plain = not (problem.driver or problem.examiner or problem.params.layout == "far" or task.backend.staged)
-        if not (
-            is_plain and task.backend.device == "cpu" and 0 < sum(a.nbytes for a in arrays.values()) <= _MOST_BYTES
-        ):
+        is_plain = not (problem.driver or problem.examiner or problem.params.layout == "far")
+        if not (self.alignments and is_plain and 0 < sum(a.nbytes for a in arrays.values()) <= _MOST_BYTES):
             return
 
         def fault(fence: Fence) -> Refuted | WorkerLost | None:
@@ -49,28 +59,36 @@ class Strays:
                 raise _stray(faults[0])
             return None
 
+        def blame(fence: Fence) -> None:
+            if fence.only and isinstance(fault(fence), WorkerLost) and not fault(replace(fence, only="")):
+                self.suspect = fence
+                raise _stray(fence.fault(fence.only))
+
         def try_side(fence: Fence) -> None:
+            if self.suspect and self.suspect.side == fence.side:
+                blame(replace(fence, only=self.suspect.only))
             if (first := fault(fence)) is None:
                 return None
             if isinstance(first, WorkerLost) and not fault(replace(fence, only="")):
                 for name in (*arrays, Fence.BUFFER):
-                    if isinstance(fault(replace(fence, only=name)), WorkerLost):
-                        raise _stray(fence.fault(name))
-            elif fence.exact:
-                self.exact = False
-                return try_side(replace(fence, exact=False))
+                    blame(replace(fence, only=name))
+            elif fence.alignment != self.alignments[-1]:
+                self.alignments = [each for each in self.alignments if each > fence.alignment]
+                return try_side(replace(fence, alignment=self.alignments[0]))
             raise first
 
-        for side in _sides(task.case):
-            try_side(Fence(side, self.exact and side == "end", self.soft))
+        turn, on_gpu = zlib.crc32(task.case.id.encode()) // 2, task.backend.device != "cpu"
+        for side in _sides(task.case, turn % 8, on_gpu):
+            # A GPU kernel may take another path, or a copy, for a tensor that is not aligned, so half the cases are.
+            place = -1 if side == "start" else int(on_gpu and self.alignments[0] == 1 and turn // 8 % 2)
+            try_side(Fence(side, self.alignments[place], self.soft))
 
 
-def _sides(case: Case) -> list[Literal["start", "end"]]:
+def _sides(case: Case, turn: int, on_gpu: bool) -> list[Literal["start", "end"]]:
     """A shipped suite has many cases of each shape, so some go without. Reads before a tensor hang less on it."""
-    turn = zlib.crc32(case.id.encode()) // 2 % 8
-    if not (case.fitted or (case.file and is_shipped(Path(case.file)))) or turn == 0:
+    if not (case.fitted or (case.file and is_shipped(Path(case.file)))) or turn < 1 + on_gpu:
         return ["start", "end"]
-    return ["end"] if case.fitted or turn == 1 else []
+    return ["end"] if case.fitted or on_gpu or turn == 1 else []
 
 
 def _stray(cause: str) -> Refuted:

@@ -94,7 +94,7 @@ def _diagnosis(failures: list[CaseResult], passed: list[str], caller: _Caller) -
         named += [each for each in deeper if each.mechanism] * max(len(unnamed) // _IN_DEPTH, 1)
     example, cause = _headline(failures, named)
     conditions = []
-    if len(failing) == len(failures):
+    if len(failing) == len(failures) and not any(each.sanitized for each in failures):  # a sanitizer sees few cases
         triggers = Triggers(failing, _cases(passed), lambda case: bool(caller.task(case)), caller.fails)
         conditions = list(map(str, triggers.find()))
     advice = next((each.advice for each in failures if each.advice), "")

@@ -91,7 +91,7 @@ def _odd_tiles(outputs: list[torch.Tensor], count: int, axes: tuple[int, ...]) -
 def burst(host: Host, key: int, call: Call, calls: Burst) -> Reply:
     arena = host.arena(key, call.poison)
     arguments = host.placed(call, arena)
-    first, *others = (host.outputs(host.run(key, arguments)) for _ in range(calls.count))
+    first, *others = (host.outputs(host.run(key, arguments, contended=turn % 2 == 1)) for turn in range(calls.count))
     return Reply(first, tuple(arena.faults()), overran=arena.overran, copies=tuple(others))
 
 

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
+from conformance.executors.custom_ops import InnerAllocations, is_custom_op
 from conformance.executors.tensors import as_integers, to_torch
 from conformance.formats import Array
 from conformance.op import POISONS, TooLarge
@@ -41,7 +42,7 @@ class _Guarded:
 
 
 class Arena(TorchFunctionMode):
-    """The memory of one call. While it is entered, torch's factory functions allocate from it.
+    """The memory of one call. While it is entered, torch's factory functions allocate from it, in custom ops too.
 
     Attributes:
         in_place: The inputs that the call may write.
@@ -139,12 +140,19 @@ class Arena(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        if is_custom_op(func) and not torch.compiler.is_compiling():
+            with InnerAllocations(self._in_place_of):
+                return func(*args, **kwargs)
         result = func(*args, **kwargs)
-        if (func not in _UNINITIALIZED and func not in _FILLED) or not self._can_guard(result, kwargs):
-            return result
-        guarded = self.empty(result.shape, result.dtype, like=result)
-        if func in _FILLED:
-            as_integers(guarded).copy_(as_integers(result))
+        is_new = func in _UNINITIALIZED or func in _FILLED
+        return self._in_place_of(result, kwargs, func in _FILLED) if is_new else result
+
+    def _in_place_of(self, new: torch.Tensor, kwargs: dict[str, Any], is_filled: bool) -> torch.Tensor:
+        if not self._can_guard(new, kwargs):
+            return new
+        guarded = self.empty(new.shape, new.dtype, like=new)
+        if is_filled:
+            as_integers(guarded).copy_(as_integers(new))
         return guarded
 
     def _can_guard(self, tensor: torch.Tensor, kwargs: dict[str, Any]) -> bool:

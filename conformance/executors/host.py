@@ -17,7 +17,8 @@ from torch.utils.dlpack import from_dlpack
 from conformance.api import Backend, Unavailable
 from conformance.cases import BackendInfo
 from conformance.errors import InputError
-from conformance.executors import drivers, fences, sequences
+from conformance.executors import drivers, fences, sanitized, sequences
+from conformance.executors.contention import contend
 from conformance.executors.copies import cut_back
 from conformance.executors.devices import is_out_of_memory
 from conformance.executors.discovery import find_backend
@@ -128,14 +129,24 @@ class Host:
             return drivers.alone(self.device, step)
         return drivers.within_memory(step) if call.driver else step()
 
+    def call_exactly(self, key: int, call: Call) -> None:
+        sanitized.call_exactly(self, key, call)
+
+    def mark(self, tool: str) -> None:
+        sanitized.mark(tool)
+
     def arena(self, key: int, poison: str) -> Arena:
         return Arena(poison, self.device, self.in_place(key), self.padding(key))
 
-    def within(self, arena: Arena, key: int, arguments: Arguments) -> tuple[Callable[[], Any], Any]:
+    def within(
+        self, arena: Arena, key: int, arguments: Arguments, *, contended: bool = False
+    ) -> tuple[Callable[[], Any], Any]:
         """The prepared method and its result. Both steps allocate from the `arena`."""
         self.backend.conformance_allocate = lambda shape, dtype: self._own_kind(arena.empty(shape, torch_dtype(dtype)))
         try:
             run = self.prepared(key, arguments, arena)
+            if contended:
+                contend(self.device)
             with arena:
                 result = self.guarded("", run)
             self.synchronize()
@@ -148,7 +159,7 @@ class Host:
         size = sum(value.nbytes for value in arguments.values() if torch.is_tensor(value))
         heap = poisoned_malloc(call.poison) if size <= _MOST_BYTES_FOR_MALLOC_POISON else contextlib.nullcontext()
         with heap:
-            run, result = self.within(arena, key, arguments)
+            run, result = self.within(arena, key, arguments, contended=call.contended)
         faults = tuple(arena.faults())
         results = cut_back(self._tensors(result), call.driver) if isinstance(call.driver, Copies) else [result]
         outputs, *copies = map(self.outputs, results)
@@ -159,9 +170,12 @@ class Host:
         kernels = launched_by(lambda: self.guarded("", run)) if call.traced and not faults else ()
         return Reply(outputs, faults, overran=arena.overran, copies=tuple(copies), kernels=kernels)
 
-    def run(self, key: int, arguments: Arguments) -> list[torch.Tensor]:
+    def run(self, key: int, arguments: Arguments, *, contended: bool = False) -> list[torch.Tensor]:
         """A plain call on tensors, whose outputs are left where they are."""
-        result = self.guarded("", self.prepared(key, arguments))
+        run = self.prepared(key, arguments)
+        if contended:
+            contend(self.device)
+        result = self.guarded("", run)
         self.synchronize()
         return [
             tensor.clone() if self.methods[key][1].returns_workspace else tensor for tensor in self._tensors(result)

@@ -33,8 +33,11 @@ class Pool(Executor):
         start_seconds: float = START_SECONDS,
     ) -> None:
         super().__init__(threads, max_alive, rank, start_seconds)
-        self._server = ForkServer()
+        self._server = self._new_server()
         self._own_servers: dict[str, ForkServer] = {}
+
+    def _new_server(self, env: Mapping[str, str] = {}) -> ForkServer:
+        return ForkServer(env)
 
     def _new_worker(self, spec: str = "", env: Mapping[str, str] = {}) -> Worker:
         worker = self._server_for(spec, env).fork()
@@ -75,7 +78,7 @@ class Pool(Executor):
         if spec not in self._own_servers:
             for idle in self._own_servers.keys() - self._started.keys():
                 self._own_servers.pop(idle).close()
-            self._own_servers[spec] = ForkServer(env)
+            self._own_servers[spec] = self._new_server(env)
         return self._own_servers[spec]
 
     def close(self) -> None:

@@ -12,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import IO, Any, Literal
 
 from conformance.errors import InputError
@@ -38,9 +38,10 @@ class WorkerLost(Exception):
 
 
 class ForkServer:
-    """Starts importing torch at once, in the background, with `env` added to its environment."""
+    """Starts importing torch at once, in the background, with `env` added to its environment, under a `launcher`."""
 
-    def __init__(self, env: Mapping[str, str] | None = None) -> None:
+    def __init__(self, env: Mapping[str, str] | None = None, launcher: Sequence[str] = ()) -> None:
+        self._launcher = launcher
         # An idle worker's threads must sleep, not spin: the harness needs their cores between calls.
         self._environment = {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_THREAD_TIMEOUT": "4", **os.environ, **(env or {})}
         folders = [(env or {}).get("PYTHONPATH"), *sys.path]
@@ -52,7 +53,7 @@ class ForkServer:
         self._log, self._has_workers = _log_file(), False
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _SERVER, str(theirs.fileno())],
+                [*self._launcher, sys.executable, "-P", "-c", _SERVER, str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
@@ -92,7 +93,8 @@ class ForkServer:
         self._control.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(_EXIT_SECONDS if self._has_workers else 0)
-        self._process.kill()
+        if self._process.poll() is None:
+            os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
         self._log.close()
 

@@ -48,9 +48,8 @@ class _Examination:
         judgement = self.standard.judge(problem, outputs)
         if not judgement.passed:
             return _outside_limits(judgement, first, outputs)
-        for copy in reply.copies:  # these gather the greatest errors, so they are no fair sample
-            if not (of_copy := replace(self.standard, statistical=False).judge(problem, copy)).passed:
-                return _outside_limits(of_copy, first, copy)
+        if failure := self.check_copies(first, reply):
+            return failure
         small = op.elements(problem.params) <= SMALL_ELEMENTS and not (problem.driver or problem.brief)
         failure = self.check_repeats(first, outputs, problem.params.repeat or int(small))
         if failure is None and small and relations:
@@ -58,9 +57,19 @@ class _Examination:
         failure = failure or check_vacuity(judgement, outputs, self.standard)
         return failure or Verdict(judgement.worst, details={"behaviour": op.behaviour(problem, outputs)})
 
+    def check_copies(self, call: Call, reply: Reply) -> Verdict | None:
+        """Those of a sample. They gather the greatest errors, so they are no fair sample themselves."""
+        for copy in reply.copies:
+            if not (judgement := replace(self.standard, statistical=False).judge(self.problem, copy)).passed:
+                return _outside_limits(judgement, call, copy)
+        return None
+
     def check_repeats(self, first: Call, outputs: Outputs, count: int) -> Verdict | None:
-        """The same call again, with the other poison in the memory around it."""
-        for call, again in self.repeats(first, count):
+        """The same call again, with the other poison in the memory around it, and on a busy device."""
+        for call, reply in self.repeats(first, count):
+            again = _sound_outputs(self.problem, reply)
+            if failure := self.check_copies(call, reply):
+                return failure
             if identical(outputs, again):
                 continue
             judgement = self.standard.judge(self.problem, again)
@@ -71,18 +80,18 @@ class _Examination:
                 return Verdict(Measure("repeat", np.inf, "the same call gave different results"), findings)
         return None
 
-    def repeats(self, first: Call, count: int) -> Iterator[tuple[Call, Outputs]]:
+    def repeats(self, first: Call, count: int) -> Iterator[tuple[Call, Reply]]:
         """Many are made in bursts, which cost a device far fewer round trips."""
         can_burst = first.driver is None and not (first.layouts or self.problem.params.in_place)
         is_small = self.problem.op.elements(self.problem.params) <= SMALL_ELEMENTS
         single = min(count, _BURST) if can_burst and is_small else count
         for index in range(single):
-            call = replace(first, poison=first.poison if index % 2 else other_poison(first))
-            yield call, self.call(call)
+            call = replace(first, poison=first.poison if index % 2 else other_poison(first), contended=index % 4 < 2)
+            yield call, self.caller(call)
         for done in range(single, count, _BURST):
             reply = self.caller(replace(first, driver=Burst(min(count - done, _BURST))))
             for outputs in (reply.outputs, *reply.copies):
-                yield first, _sound_outputs(self.problem, replace(reply, outputs=outputs))
+                yield first, replace(reply, outputs=outputs, copies=())
 
     def check_relations(self, first: Call, outputs: Outputs) -> Verdict | None:
         problem = self.problem

@@ -90,7 +90,7 @@ class Sequel:
 
 @dataclass(frozen=True)
 class Burst:
-    """`count` calls on the same tensors, with no guard checked between them. The reply has each one's outputs."""
+    """`count` calls on the same tensors, half of them contended, with no guard checked between them."""
 
     count: int
 
@@ -100,7 +100,7 @@ class Fence:
     """The call's tensors have unmapped pages at one `side`. The reply has no outputs.
 
     Attributes:
-        exact: No byte lies between a tensor and those pages, so it is aligned only to its element.
+        alignment: Of a tensor, in bytes, if its element needs no more. Fewer than that lie between it and those pages.
         soft: The pages are mapped by an access, which the reply reports. Otherwise that is a crash.
         only: The one argument, or `BUFFER`, whose pages are unmapped.
     """
@@ -108,7 +108,7 @@ class Fence:
     BUFFER: ClassVar[str] = "a buffer that it allocates"
 
     side: Literal["start", "end"]
-    exact: bool = False
+    alignment: int = 64
     soft: bool = False
     only: str | None = None
 
@@ -127,6 +127,7 @@ class Call:
         driver: What makes the reply next to the device, in place of the plain call. A function is given the host,
             the method's key and the call.
         traced: The reply is to name the GPU kernels that the method launches.
+        contended: On a GPU, it finds the caches cold and another stream at work.
     """
 
     arguments: Arguments
@@ -134,6 +135,7 @@ class Call:
     layouts: Mapping[str, str] = field(default_factory=dict)
     driver: "Tiling | Sweep | Copies | Sequel | Burst | Fence | Callable[[Any, int, Call], Reply] | None" = None
     traced: bool = False
+    contended: bool = False
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ def finished_cases(earlier: Results) -> list[CaseResult]:
 
 def other_options(earlier: Results, options: Mapping[str, Any]) -> Iterator[str]:
     """How the command lines differ, each as the end of a sentence on the file."""
-    for name in ("seed", "profile", "shard"):
+    for name in ("seed", "profile", "shard", "sanitize"):
         then, now = earlier.environment.get(name), options.get(name)
         if then != now:
             yield f"was run with {_flag(name, then)}, not {_flag(name, now)}"

@@ -9,6 +9,7 @@ import pytest
 
 from conformance.cases import PROFILES
 from conformance.engine import CASE_TIMEOUT
+from conformance.executors.sanitizer import TOOLS
 
 _PREFIX = "--conformance-"
 _MOST_SECONDS = 1e6
@@ -88,6 +89,13 @@ def add_options(add: Callable[..., object]) -> None:
     add("--profile", choices=PROFILES, default=PROFILES[0], help="which cases to run (default: quick)")
     add("--seed", type=int, default=0, metavar="N", help="the seed of all generated inputs (default: 0)")
     add("--explore", type=_seconds, metavar="SECONDS", help="then draw random cases inside the claims for this long")
+    add(
+        "--sanitize",
+        action="append",
+        default=[],
+        choices=TOOLS,
+        help="also run each kernel of a CUDA backend under this tool of compute-sanitizer; repeatable",
+    )
     add("--results", metavar="FILE", help="write the results as JSON, case by case; compressed if it ends in .gz")
     add("--resume", action="store_true", help="run only the cases that the --results file lacks")
     add("--shard", type=_shard, metavar="I/N", help="run the I-th of N stable parts, counted from 1")

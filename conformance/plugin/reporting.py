@@ -139,6 +139,8 @@ class Reporter:
             (list(e.cases), e.model_dump(exclude={"place", "cases", "reason"})) for e in self.briefing.known_failures
         ]
         options[KNOWN_DIGEST] = digest([(json.dumps(entries), str(self.option("no_known_failures")), "")])
+        if tools := self.option("sanitize"):
+            options["sanitize"] = sorted(set(tools))
         if shard := self.option("shard"):
             options["shard"] = {"index": shard[0], "count": shard[1]}
         return options

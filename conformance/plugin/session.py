@@ -18,6 +18,7 @@ from conformance.cases.fitting import Fit
 from conformance.cases.shipped import built_in_entries, is_shipped, read_suites, shipped_files
 from conformance.cases.suites import add_case, read_suite
 from conformance.engine import Runner, describe_backend, describe_environment, late_results
+from conformance.engine.sanitizing import check_sanitizable, sanitizers
 from conformance.engine.scheduler import BATCH_CASES, Scheduler, in_batches
 from conformance.engine.selection import digest, shard_of
 from conformance.engine.summing_up import sum_up
@@ -84,7 +85,10 @@ class Run:
     def backends(self) -> list[BackendInfo]:
         specs = self.option("backend") or self.briefing.default_backends
         try:
-            return self.pool.inspect(map(self._from_users_folder, specs))
+            backends = self.pool.inspect(map(self._from_users_folder, specs))
+            if self.option("sanitize"):
+                check_sanitizable(backends)
+            return backends
         except InputError as error:
             self._plan.mistakes.append(str(error))
             return []
@@ -111,9 +115,11 @@ class Run:
 
     @cached_property
     def runner(self) -> Runner:
-        return Runner(
-            self.pool, self.option("seed"), self.option("case_timeout"), BATCH_CASES if self._is_crowded else 1
-        )
+        seconds, held = self.option("case_timeout"), contextlib.ExitStack()
+        self.config.add_cleanup(held.close)
+        runner = Runner(self.pool, self.option("seed"), seconds, BATCH_CASES if self._is_crowded else 1)
+        runner.sanitizers = held.enter_context(sanitizers(self.option("sanitize"), self.pool, seconds))
+        return runner
 
     def tasks(self, path: Path) -> list[Task]:
         """A suite file's tasks. A case that two files declare runs once. Mistakes are kept for the plan."""
@@ -222,7 +228,7 @@ class Run:
         """In the reporting process. What other machines have found is not tried again here."""
         if not calls or any(failure.machine for failure in failures):
             return list(sum_up(results, failures, (), None))
-        self.runner.advises = False
+        self.runner.advises, self.runner.sanitizers = False, ()
         return list(sum_up(results, failures, self.backends, self.runner))
 
     def _stamped(self, result: CaseResult) -> CaseResult:

@@ -12,6 +12,7 @@ from conformance.cases import Case, Task, tasks_of
 from conformance.engine import Outcome, Runner
 from conformance.engine.exploring import shrunk
 from conformance.errors import InputError, suggest
+from conformance.executors.pool import Pool
 from conformance.files.results import BACKEND_FAULTS, Status
 from conformance.formats import load
 from conformance.op import Problem
@@ -74,6 +75,9 @@ class Replay:
             pending = Outcome.undecided(task, "crashed", "Written before the kernel was called.")
             write_script(script, pending, problems[0])
         outcome = runner.examine(task, deep=True)
+        if outcome.passed and task.backend.is_given_cuda and not runner.pool.is_isolated:
+            with Pool() as pool:  # on a GPU, only a worker has fences
+                outcome = Runner(pool, runner.seed).examine(task, deep=True)
         if outcome.status == "error":
             raise InputError(outcome.message)
         self.statuses += (outcome.status,)

@@ -41,6 +41,8 @@ def summary(
     lines = [*_conventions(backends), *skip_reasons(results), *_left_out(results, backends)]
     if explored := sum(result.explored for result in results):
         lines.append(f"--explore drew {counted(explored, 'case')} of these")
+    watched = Counter(tool for result in results for tool in result.sanitized)
+    lines += [f"{tool} watched {counted(count, 'case')} of these" for tool, count in watched.items()]
     table = summary_table(results, backends, coverage)
     return (render(table, colour=colour) if table.rows else "") + "".join(f"{one_line(line)}\n" for line in lines)
 

@@ -1,8 +1,13 @@
 """Needs an NVIDIA GPU and Triton, which comes with torch's CUDA builds."""
 
+import re
+import shlex
+import shutil
+
 import pytest
 import torch
 
+import conformance
 from conformance.cases.suites import make_case
 from conformance.cases.tasks import tasks_of
 from conformance.engine.runner import Runner
@@ -121,3 +126,111 @@ def test_a_kernel_is_recorded_where_it_is_first_launched(pool, project):
     runner = Runner(pool)
     assert any("reduce_kernel" in name for name in runner.run(task).kernels)
     assert runner.run(task).kernels == []
+
+
+KERNELS = '''
+import functools
+
+SOURCE = """
+extern "C" __global__ void peek(const volatile char* x, int offset) { (void)x[offset]; }
+
+extern "C" __global__ void rotate(float* out, int waits) {
+  __shared__ float values[64];
+  values[threadIdx.x] = threadIdx.x;
+  if (waits) __syncthreads();
+  out[threadIdx.x] = values[63 - threadIdx.x];
+}
+"""
+
+
+@functools.cache
+def kernel(name):
+    return torch.cuda._compile_kernel(SOURCE, name, nvcc_options=["-lineinfo"])
+
+
+class Extra(Good):
+    device = "cuda"
+
+    def quantize(self, x, format, granularity):
+        self.extra(x)
+        return quantize(x, format, granularity)
+
+
+class Sound(Extra):
+    def extra(self, x):
+        kernel("peek")(args=[x, x.nbytes - 1])
+        kernel("rotate")(block=(64, 1, 1), args=[torch.empty(64, device="cuda"), 1])
+
+
+class PastX(Extra):
+    def extra(self, x):
+        kernel("peek")(args=[x, x.nbytes])
+
+
+class BeforeX(Extra):
+    def extra(self, x):
+        kernel("peek")(args=[x, -1])
+
+
+class PastBuffer(Extra):
+    def extra(self, x):
+        kernel("peek")(args=[torch.empty(64, device="cuda"), 256])
+
+
+class PastCopy(Extra):
+    def extra(self, x):
+        kernel("peek")(args=[x.clone(), x.nbytes])
+
+
+class Racing(Extra):
+    def extra(self, x):
+        kernel("rotate")(block=(64, 1, 1), args=[torch.empty(64, device="cuda"), 0])
+'''
+
+
+@pytest.mark.skipif(gpu_driver() != "nvidia", reason="needs an NVIDIA GPU")
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("Sound", ""),
+        ("PastX", "reads past the end of x"),
+        ("BeforeX", "reads before the start of x"),
+        ("PastBuffer", "reads past the end of a buffer that it allocates"),
+    ],
+)
+def test_a_discarded_read_fails_with_its_tensor_and_side(pool, project, name, cause):
+    project.add_backends(KERNELS)
+    (task,) = tasks_of(make_case("fp8_quant", m=3, k=32), pool.inspect([f"{project.path}/backends.py:{name}"]))
+    result = Runner(pool).run(task)
+    assert (result.status, result.cause) == ("failed" if cause else "passed", cause), result.message
+
+
+@pytest.mark.skipif(gpu_driver() != "nvidia" or not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+def test_what_the_sanitizer_finds_fails_with_kernel_and_line(project):
+    project.add_backends(KERNELS)
+    tools = ["--sanitize=memcheck", "--sanitize=racecheck", "-k", "e5m2 and token"]
+    finished = project.run(*tools, backends=("Sound", "PastCopy", "Racing"))
+    print(finished.output)
+    sound, past, racing = (finished.cases(name)[0] for name in ("Sound", "PastCopy", "Racing"))
+    assert (sound["status"], sound["sanitized"]) == ("passed", ["memcheck", "racecheck"])
+    assert re.fullmatch(r"memcheck: invalid __global__ read in peek, at \S+:\d+", past["cause"])
+    assert re.fullmatch(r"racecheck: a race in shared memory in rotate, at \S+:\d+ and \S+:\d+", racing["cause"])
+    assert racing["replay"].endswith("--sanitize racecheck")
+    again = project.cli(*shlex.split(racing["replay"])[1:])
+    assert again.returncode == 1 and racing["cause"] in again.output
+
+
+@pytest.mark.skipif(gpu_driver() != "nvidia", reason="needs an NVIDIA GPU")
+def test_the_functions_take_tensors_on_a_gpu():
+    def product(a, b, a_scale, b_scale, out_dtype):
+        return (a.float() @ b.float().T * a_scale * b_scale).to(out_dtype)
+
+    a, b = (torch.randn(rows, 256, device="cuda").to(torch.float8_e4m3fn) for rows in (33, 64))
+    scale = torch.full((1, 1), 0.37, device="cuda")
+    given = {"a": a, "b": b, "a_scale": scale, "b_scale": scale, "out_dtype": torch.bfloat16}
+    conformance.check("scaled_mm", product, **given)
+    conformance.assert_output("scaled_mm", product(**given), **given)
+    with pytest.raises(AssertionError, match="2× the reference"):
+        conformance.assert_output("scaled_mm", 2 * product(**given), **given)
+    with pytest.raises(AssertionError, match="changed its input a"):
+        conformance.check("scaled_mm", lambda **named: (product(**given), named["a"].zero_())[0], **given)

@@ -13,6 +13,8 @@ STEPS = {
     "BeforeX": "peek(x, -1)",
     "PastScale": "peek(scale, scale.nbytes)",
     "PastBuffer": "buffer = torch.empty(64); peek(buffer, 256)",
+    "PastOwnBuffer": "torch.ops.acme.scratch(x, 256)",
+    "InsideOwnBuffer": "torch.ops.acme.scratch(x, 255)",
     "WholeVectors": "peek(x, -(-x.nbytes // 16) * 16 - 1)",
     "NeedsAlignment": "x.data_ptr() % 16 == 0 or os.abort()",
     "Resizing": "torch.add(x, x, out=torch.empty(1, dtype=x.dtype).resize_(0)); torch.empty(1).resize_(1 << 16)",
@@ -29,6 +31,14 @@ import ctypes, os
 
 def peek(tensor, offset, count=1):
     return ctypes.string_at(tensor.data_ptr() + offset, count)
+
+def scratch(x, offset):
+    """Its allocation reaches the dispatcher as one from C++ does."""
+    assert not torch._C._is_torch_function_mode_enabled()
+    peek(x.new_empty(256, dtype=torch.uint8), offset)
+
+torch.library.define("acme::scratch", "(Tensor x, int offset) -> ()")
+torch.library.impl("acme::scratch", "cpu", scratch)
 
 class Reusing(Good):
     turns, kept = 0, {}
@@ -78,6 +88,7 @@ def run(module_project, pool):
         ("BeforeX", "reads before the start of x"),
         ("PastScale", "reads past the end of scale"),
         ("PastBuffer", "reads past the end of a buffer that it allocates"),
+        ("PastOwnBuffer", "reads past the end of a buffer that it allocates"),
         ("WholeVectors", "reads past the end of x"),
         ("PaddedTooLittle", "reads past the end of x"),
     ],
@@ -87,7 +98,7 @@ def test_a_discarded_read_fails_with_its_tensor_and_side(run, name, cause):
     assert (result.status, result.check, result.cause) == ("failed", "memory", cause)
 
 
-@pytest.mark.parametrize("name", ["NeedsAlignment", "Resizing", "Padded", "Declared", "Constant"])
+@pytest.mark.parametrize("name", ["NeedsAlignment", "InsideOwnBuffer", "Resizing", "Padded", "Declared", "Constant"])
 def test_what_is_legal_passes(run, name):
     result = run(name, static=name != "Declared")
     assert result.status == "passed", result.message

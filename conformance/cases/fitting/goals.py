@@ -23,7 +23,7 @@ _LONG_TILES = (512, 1024, 2048, 4096, 8192)
 _LONG = ((3 << 15) + 3, (1 << 15) + 3, (1 << 16) + 3)
 _SEQUENCES = (("after_larger", 2), ("after_larger", 35), ("same_address", 4))
 _GPU_SEQUENCES = (("side_stream", 2), ("side_stream", 35), ("graph_replay", 4))
-_FULL_BATCH = 8195
+_FULL_BATCH, _MANY = 8195, 12288
 _SERVED_TOKENS = (1, 8, 16, 24, 48, 64, 96, 256, 1000, 8192)
 # A race that shows in one call of 50 gets past this many with a chance of 1 in 400.
 RACE_CALLS = 300
@@ -186,6 +186,17 @@ class Goals:
                 size = (tokens,) if isinstance(usual[op.tokens], tuple) else tokens
                 yield Goal(Aim({op.tokens: size, **usual} | {op.tokens: size}), pattern=pattern, budget=2 * SMALL)
 
+    def occupancy(self) -> Iterator[Goal]:
+        """Several waves of blocks on any GPU, with loops that go round their pipelines, so that races can strike."""
+        op, p = self.space.op, self.space.op.bind()
+        many = {name: _MANY if name in self.wide else 32 for name in p.independent() if name != op.tokens}
+        is_product = p.flops() > 0 and op.tokens in self.wide
+        for tokens in ((1, 24, 1024) if is_product else (2048,)) if self.on_gpu and p.independent() else ():
+            values = {"sampled": True, "repeat": 3}
+            shorter = Goal(self.aim(many, tokens, 512), values, budget=2 * LARGE, optional=True, brief=False)
+            meets: Any = "one" if tokens == 24 else "variant"
+            yield replace(shorter, aim=self.aim(many, tokens, 2048), budget=LARGE, meets=meets, otherwise=shorter)
+
     def multiples(self, least: Case) -> Iterator[Goal]:
         """Each axis in turn at a multiple of its least length, for claims so narrow that other goals fall together."""
         sizes = {name: size for name, size in self._sizes(least).items() if isinstance(size, int)}
@@ -270,6 +281,7 @@ KINDS: Mapping[str, tuple[str, Callable[[Goals], Iterable[Goal]]]] = {
     "sequences": ("quick", Goals.sequences),
     "paths": ("quick", Goals.paths),
     "pairs": ("quick", lambda goals: ()),
+    "occupancy": ("quick", Goals.occupancy),
     "variants": ("standard", Goals.every_variant),
     "all_pairs": ("standard", lambda goals: ()),
     "races": ("standard", Goals.races),

@@ -59,6 +59,7 @@ class CaseResult(_Open):
         default_factory=list,
         description="The GPU kernels that it launched; after a pass, only those that are new to the method.",
     )
+    sanitized: list[str] = Field(default_factory=list, description="The tools of `--sanitize` that watched it.")
     explored: bool = Field(default=False, description="`--explore` drew it, so it is in no suite.")
     error_map: dict[str, Any] | None = None
     replay: str = Field(default="", description="The command that repeats a failure.")
@@ -92,6 +93,7 @@ class Brief(NamedTuple):
     method: str = ""
     explored: bool = False
     check: str = ""
+    sanitized: tuple[str, ...] = ()
 
     @property
     def key(self) -> Key:
@@ -103,7 +105,8 @@ class Brief(NamedTuple):
         backend, suite, message, op, method, check = map(
             sys.intern, (result.backend, result.suite, message, result.op, result.method, result.check)
         )
-        return cls(result.id, backend, suite, result.status, result.share, message, op, method, result.explored, check)
+        more = (op, method, result.explored, check, tuple(result.sanitized))
+        return cls(result.id, backend, suite, result.status, result.share, message, *more)
 
 
 class Diagnosis(_Open):
