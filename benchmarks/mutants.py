@@ -21,7 +21,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 from multiprocessing import get_context
 from pathlib import Path
 
@@ -132,12 +132,19 @@ class Build:
         """For each unit, its command and its object."""
         entries = json.loads((self.folder / "compile_commands.json").read_text())
         found = ((Path(each["file"]), each["command"], re.search(r"-o (\S+)", each["command"])[1]) for each in entries)
-        return {file.relative_to(ROOT): (command, to) for file, command, to in found if f"/{self.target}.dir/" in to}
+        return {
+            file.relative_to(ROOT): (command, to)
+            for file, command, to in found
+            if re.search(rf"/{self.target}.dir/.*\.o$", to)
+        }
+
+    @cached_property
+    def symbols(self) -> dict[Path, str]:
+        return {each: output("nm", "-C", to, cwd=self.folder) for each, (_, to) in self.commands().items()}
 
     def entry_points(self, unit: Path) -> str:
         """The names that the unit defines, and those of the units that call it."""
-        listed = {each: output("nm", "-C", to, cwd=self.folder) for each, (_, to) in self.commands().items()}
-        users, defined = [unit], set[str]()
+        listed, users, defined = self.symbols, [unit], set[str]()
         for used in users:
             defined |= set(re.findall(r" T (.*)", listed[used]))
             users += [
@@ -149,7 +156,7 @@ class Build:
         """The library in `tree`, with that one unit from its sources."""
         (command, to), link = (
             self.commands()[unit],
-            output("ninja", "-t", "commands", "-s", self.target, cwd=self.folder),
+            output("ninja", "-t", "commands", "-s", f"lib/{self.target}.so", cwd=self.folder),
         )
         both = f"{command.replace(f'{ROOT}/csrc', f'{tree}/csrc')} && {link}".replace(to, f"{tree}/unit.o")
         output("sh", "-c", both.replace(f"-o lib/{self.target}", f"-o {tree}/{self.target}"), cwd=self.folder)

@@ -33,7 +33,7 @@ def peek(tensor, offset, count=1):
     return ctypes.string_at(tensor.data_ptr() + offset, count)
 
 def scratch(x, offset):
-    """Its allocation reaches the dispatcher as one from C++ does."""
+    # Its allocation reaches the dispatcher as one from C++ does.
     assert not torch._C._is_torch_function_mode_enabled()
     peek(x.new_empty(256, dtype=torch.uint8), offset)
 
