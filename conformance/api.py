@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from conformance.errors import InputError, suggest
 
-API_VERSION = 1
+API_VERSION = 2
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 _WIDE = ("float32", "float16", "bfloat16")

@@ -15,6 +15,8 @@ Error = Array | float
 
 # Three float32 roundings: enough for a division done as a product with a reciprocal.
 RECIPROCAL_ERROR = 3 * FLOAT32.unit
+# No independent error is taken to go beyond this many of its greatest deviations.
+_DEVIATIONS = 6
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,11 @@ class Estimate:
     @property
     def errors(self) -> tuple[Error, Error]:
         return self.bound, self.variance
+
+    @property
+    def reach(self) -> Error:
+        """The most that it may be off."""
+        return self.bound + _DEVIATIONS * np.sqrt(self.variance)
 
     def widened(self, bound: Error) -> Estimate:
         """With a further systematic error of at most `bound`."""

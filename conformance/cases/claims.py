@@ -49,7 +49,7 @@ class Method:
             if value is not None and value not in allowed:
                 return f"{name} {value} is not claimed"
             if value is None and value not in allowed and get_op(self.op).parameters[name].exclusive:
-                return f"only {name} is claimed"
+                return f"only {name}{''.join(f' {each}' for each in allowed if each is not True)} is claimed"
         return None
 
     def _unclaimed_use(self, params: Signature) -> str | None:

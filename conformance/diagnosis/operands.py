@@ -60,6 +60,7 @@ class Factor:
 def factors(problem: Problem) -> list[Factor]:
     declared, given = problem.params.arguments(), problem.arguments
     tensors = {name: each for name, each in problem.params.input_tensors.items() if each.is_scale or each.is_added}
+    tensors = {name: each for name, each in tensors.items() if not each.layout}
     found = [Factor(name, given[name], tensor) for name, tensor in tensors.items() if np.size(given.get(name, ()))]
     found = [factor for factor in found if factor.value is not None]
     return found + [Factor(name, given[name]) for name, kind in declared.items() if kind is float and given.get(name)]
@@ -71,7 +72,9 @@ def summed_axes(problem: Problem) -> Iterator[tuple[str, int, str, int]]:
     kept = {extent.axis for tensor in p.output_tensors.values() for _, extent in tensor.extents}
     seen = set[str]()
     for name, tensor in p.input_tensors.items():
-        for place, extent in () if tensor.is_scale or tensor.is_added or tensor.indexes else tensor.extents:
+        for place, extent in (
+            () if tensor.is_scale or tensor.is_added or tensor.indexes or tensor.splits else tensor.extents
+        ):
             if extent.axis not in kept | seen and not extent.plus and p.flops() and not _has_zero_point(problem, name):
                 seen.add(extent.axis)
                 yield extent.axis, problem.size_of(extent.axis) or 0, name, place

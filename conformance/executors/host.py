@@ -77,6 +77,7 @@ class Host:
         os.environ.update(info.env)
         if threads and not info.env.keys() & {"OMP_NUM_THREADS", "MKL_NUM_THREADS"}:
             torch.set_num_threads(threads)
+        self._withheld = [set(registry.get_op(each.op).later_than(info.api)) - each.accepts for each in info.methods]
         self.methods, self._earlier = list(declarations(self._class)), EarlierResults()
         self.device = torch.device("cpu" if self._class.arrays == "numpy" else info.device)
         self.backend = self.guarded("__init__", self._class)
@@ -201,6 +202,7 @@ class Host:
     def prepared(self, key: int, given: Arguments, arena: Arena | None = None) -> Callable[[], Any]:
         """A method, bound to its arguments after its `prepare` step. It also gives those that it writes in place."""
         arguments = {name: self._own_kind(value) if torch.is_tensor(value) else value for name, value in given.items()}
+        arguments = {name: value for name, value in arguments.items() if name not in self._withheld[key]}
         if (dtype := arguments.get("out_dtype")) is not None:
             dtype = torch_dtype(dtype)
             arguments["out_dtype"] = array_dtype(dtype) if self.backend.arrays == "numpy" else dtype

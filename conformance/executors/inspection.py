@@ -125,10 +125,13 @@ def _method(backend: type[Backend], key: int, name: str, declaration: Declaratio
         attempt(where.check, str(declaration.where), op.dimensions(op.bind()))
     if mistakes:
         raise InputError("\n".join(mistakes))
-    named = _named(backend, name, declaration)
-    for param in op.parameters.values():  # what a later api brought is claimed only by name
-        asked_for = isinstance(param.since, int) and param.name in {op.optional.get(each) for each in named}
-        if param.name not in claims and not asked_for and (known := param.known_to(backend.api)) is not None:
+    # What a later api brought is claimed only by name. One that is no argument at all needs a claim to hold it off.
+    asked_for = {op.optional.get(each) for each in _named(backend, name, declaration)} | claims.keys()
+    accepts -= {each for each in op.later_than(backend.api) if op.optional[each] not in asked_for}
+    accepts |= {each for each in claims if each in op.optional and op.parameters[each].exclusive}
+    for param in op.parameters.values():
+        is_argument = isinstance(param.since, int) and param.name in op.optional.values()
+        if param.name not in claims and not is_argument and (known := param.known_to(backend.api)) is not None:
             claims[param.name] = known
     return Method(
         key,

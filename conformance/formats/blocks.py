@@ -1,12 +1,12 @@
 """Block formats as values. `references.numpy.blocks` decodes and quantizes any of them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
 from conformance.formats.gguf import BlockType
 from conformance.formats.groups import Groups, block_of
 from conformance.formats.mx import BLOCK, MX_FORMATS
-from conformance.formats.numbers import E2M1, UINT4, Array, NumberFormat
+from conformance.formats.numbers import E2M1, NF4, UINT4, Array, IntFormat, NumberFormat
 from conformance.formats.packing import AWQ_ORDER, BYTES, UNPACKED, Packing
 
 
@@ -82,6 +82,31 @@ def microscaling(name: str, element: NumberFormat) -> BlockFormat:
 
 
 NVFP4 = BlockFormat("nvfp4", E2M1, (1, 16), "float8_e4m3fn", BYTES, global_scale=True)
+
+
+def _weight_formats() -> dict[str, BlockFormat]:
+    formats = []
+    for bits in range(2, 9):
+        half, unsigned = 1 << bits - 1, IntFormat(f"uint{bits}", 0, (1 << bits) - 1)
+        biased = IntFormat(f"uint{bits}b{half}", -half, half - 1, biased=True)
+        formats.append(BlockFormat(biased.name, biased, packing=BYTES))
+        formats.append(BlockFormat(unsigned.name, unsigned, packing=BYTES, zero_point=UNPACKED))
+        formats.append(BlockFormat(f"affine{bits}", unsigned, packing=BYTES, offset=True))
+    formats.append(BlockFormat(NF4.name, NF4, packing=Packing("uint8", order=(1, 0))))
+    return {fmt.name: fmt for fmt in formats}
+
+
+# Those whose groups may have any length.
+GROUPED_FORMATS = _weight_formats()
+
+
+def grouped(name: str, group_size: int | None, dtype: str) -> BlockFormat:
+    """Without a `group_size` a row is one group. The scales of integers are of the type `dtype`."""
+    fmt = GROUPED_FORMATS[name]
+    return replace(
+        fmt, block=(1, group_size), scale=dtype if isinstance(fmt.element, IntFormat) else fmt.scale, ragged=True
+    )
+
 
 # The formats that a parameter can name. An extension's `FORMATS` are added.
 FORMATS = {NVFP4.name: NVFP4} | {name: microscaling(name, element) for name, element in MX_FORMATS.items()}

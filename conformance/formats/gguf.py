@@ -28,8 +28,8 @@ class BlockType:
     code_mask: tuple[int, int, int] | None = None
 
     def split(self, rows: Array) -> Array:
-        """A copy of rows of bytes, as `[rows, blocks, size]`."""
-        return np.array(rows).reshape(len(rows), rows.shape[1] // self.size, self.size)
+        """A copy of rows of bytes, as `[..., blocks, size]`."""
+        return np.array(rows).reshape(*rows.shape[:-1], rows.shape[-1] // self.size, self.size)
 
     @property
     def has_minimum(self) -> bool:

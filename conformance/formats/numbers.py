@@ -146,11 +146,12 @@ class FloatFormat:
 
 @dataclass(frozen=True)
 class IntFormat:
-    """The integers from `min` to `max`."""
+    """The integers from `min` to `max`. `biased` ones are stored less `min`, and others in two's complement."""
 
     name: str
     min: int
     max: int
+    biased: bool = False
 
     @property
     def bits(self) -> int:
@@ -168,11 +169,14 @@ class IntFormat:
         return np.asarray(np.clip(rounding(np.asarray(x, np.float64)), self.min, self.max))
 
     def encode(self, x: ArrayLike, *, saturate: bool = True) -> Array:
-        """The nearest integer's lowest bits, in two's complement. For formats of up to 8 bits."""
+        """The nearest integer's code. For formats of up to 8 bits."""
         whole = np.rint(x) if np.asarray(x).dtype.kind == "f" else x
-        return np.clip(whole, self.min, self.max).astype(np.int16).astype(np.uint8) & np.uint8(2**self.bits - 1)
+        codes = np.clip(whole, self.min, self.max).astype(np.int16) - self.min * self.biased
+        return codes.astype(np.uint8) & np.uint8(2**self.bits - 1)
 
     def decode(self, codes: Array) -> Array:
+        if self.biased:
+            return codes.astype(np.int16) + self.min
         unused = 8 - self.bits
         return (codes << unused).view(np.int8) >> unused if self.min < 0 else codes
 
@@ -233,6 +237,13 @@ E2M1 = FloatFormat("e2m1", 2, 1, 1, "none")
 
 FP8_FORMATS = {fmt.name: fmt for fmt in (E4M3FN, E4M3FNUZ, E5M2, E5M2FNUZ)}
 FLOAT_FORMATS = {fmt.name: fmt for fmt in (FLOAT32, FLOAT16, BFLOAT16, *FP8_FORMATS.values(), E2M3, E3M2, E2M1)}
+
+# The quantiles of a normal distribution from QLoRA (Dettmers et al., 2023), in float32.
+NF4 = Codebook("nf4", tuple(np.array([
+    -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635, -0.18477343022823334,
+    -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224,
+    0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
+], np.float32).tolist()))  # fmt: skip
 
 INT4 = IntFormat("int4", -8, 7)
 UINT4 = IntFormat("uint4", 0, 15)

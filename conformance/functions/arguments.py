@@ -91,7 +91,7 @@ def _guesses(op: Op, arrays: Mapping[str, Array], stated: Mapping[str, Any]) -> 
             return ratios if param.name == "group_size" else [*sorted(lengths)][: 8 * (param.name == "topk")]
         return param.choices if param.kind == "choice" else [True] * (param.kind == "flag" and param.argument)
 
-    free = [param for param in op.params if param.name not in stated and param.claimable]
+    free = [param for param in op.params if param.name not in stated and param.claimable and param.guessed]
     domains = [dict.fromkeys([param.default, *values(param)]) for param in free]
     return (dict(zip((param.name for param in free), each, strict=True)) for each in itertools.product(*domains))
 
@@ -136,6 +136,8 @@ def _fitted(
             and array.max() >= (count := fitted.get(tensor.indexes) or p.size_of(tensor.indexes))
         ):
             mistakes.append((0.5, f"{name} holds {array.max()}, and there are {count} {tensor.indexes}"))
+        if tensor.splits and array.size and not mistakes and array.max() > (length := getattr(p, tensor.splits)):
+            mistakes.append((0.5, f"{name} holds {array.max()}, and {tensor.splits} is {length}"))
     if outputs and not mistakes:
         expected = op.outputs(Problem(op, p, fitted, dense=False))
         if len(expected) != len(outputs):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from conformance.api import Backend, Numerics, implements
+from conformance.api import API_VERSION, Backend, Numerics, implements
 from conformance.cases import Case, Task
 from conformance.cases.precision import precision_class
 from conformance.diagnosis.causes import diagnose
@@ -20,7 +20,7 @@ from conformance.formats import Array
 from conformance.functions.arguments import as_array, problem_of
 from conformance.judging.standard import Standard, checked_outputs
 from conformance.judging.vacuity import check_vacuity
-from conformance.op import Op, Problem, Reply, Verdict
+from conformance.op import Op, Problem, Refuted, Reply, Verdict
 from conformance.ops import get_op
 from conformance.ops.models import ModelOp
 
@@ -53,7 +53,10 @@ def what_is_wrong_with_output(name: str, output: Any, numerics: Numerics | None,
         raise InputError(f"{op.name}: there is no output to judge")
     problem = problem_of(op, given, arrays)
     shaped = tuple(array.reshape(each.shape) for array, each in zip(arrays, op.outputs(problem), strict=True))
-    outputs, numerics = checked_outputs(problem, Reply(shaped)), _on(numerics, problem)
+    try:
+        outputs, numerics = checked_outputs(problem, Reply(shaped)), _on(numerics, problem)
+    except Refuted as refuted:
+        return f"{op.name}: {refuted.cause}"
     standard = Standard(numerics, has_class=bool(precision_class(numerics, op.name)))
     with np.errstate(all="ignore"):
         judgement = standard.judge(problem, outputs)
@@ -123,5 +126,5 @@ def _as_backend(
     def method(self: Backend, **arguments: Any) -> Any:
         return kernel(**{name: arguments[name] for name in passed})
 
-    settings = {"device": next(iter(devices), "cpu"), "arrays": "torch" if tensors else "numpy"}
+    settings = {"device": next(iter(devices), "cpu"), "arrays": "torch" if tensors else "numpy", "api": API_VERSION}
     return type("Kernel", (Backend,), {"kernel": implements(op.name, numerics=numerics)(method), **settings})

@@ -97,7 +97,7 @@ def checked_outputs(problem: Problem, reply: Reply) -> Outputs:
         if got.shape != output.shape:
             detail = f"got {list(got.shape)}, expected {list(output.shape)}"
             raise Refuted("contract", f"{output.name} has the wrong shape", detail)
-    return tuple(got[: output.rows] for output, got in zip(wanted, reply.outputs, strict=True))
+    return problem.op.judged(problem, tuple(got[: each.rows] for each, got in zip(wanted, reply.outputs, strict=True)))
 
 
 def identical(first: Outputs, second: Outputs) -> bool:

@@ -74,6 +74,10 @@ class Op(Generic[S]):
         each = [expected] if isinstance(expected, Expected) else expected
         return list(zip(each, map(load, outputs), strict=True))
 
+    def judged(self, problem: Problem[S], outputs: Outputs) -> Outputs:
+        """What all checks see of the outputs: no padding, and a plain order."""
+        return outputs
+
     def distance(self, problem: Problem[S], outputs: Outputs, comparisons: Sequence[Comparison]) -> float:
         """How far the outputs are from the right answer as a whole, relative to its size. Zeros are at 1."""
         return max(expected.distance(got) for expected, got in comparisons)
@@ -177,6 +181,14 @@ class Op(Generic[S]):
     def laid_out(self) -> tuple[str, ...]:
         """The arguments that a case's `layout` applies to."""
         return self.arguments[:1] if self.signature is not Signature else ("x",)
+
+    def later_than(self, api: int) -> list[str]:
+        """The optional arguments that a later `api` brought."""
+        return [
+            name
+            for name, by in self.optional.items()
+            if by in self.parameters and self.parameters[by].is_later_than(api)
+        ]
 
     def needs(self, p: S) -> list[str]:
         """The optional arguments that a case sets."""

@@ -89,7 +89,11 @@ def _placement(name: str, array: Array, layout: str | None) -> tuple[str, tuple[
 def _limits(failure: Outcome) -> tuple[int | None, dict[str, Array]]:
     """Which output has wrong elements, and their limits; None where only the harness can see the fault."""
     verdict = failure.verdict
-    if verdict.measure.check != "elements" or failure.task.case.reference != JUDGE:
+    if (
+        verdict.measure.check != "elements"
+        or failure.task.case.reference != JUDGE
+        or failure.task.case.params.has_padding
+    ):
         return None, {}
     if any(finding.between_calls for finding in verdict.findings):
         return None, {}

@@ -140,7 +140,7 @@ class _Search:
 
     def crops(self) -> Iterator[_Candidate]:
         """Any window of the tensors is a valid input too, but along an axis that ids would then point outside of."""
-        problem, named = self.problem, {tensor.indexes for tensor in self.problem.params.tensors}
+        problem, named = self.problem, {tensor.indexes or tensor.splits for tensor in self.problem.params.tensors}
         axes = (name for name, param in problem.op.parameters.items() if param.kind == "count" and param.from_source)
         sizes = [(name, problem.size_of(name) or 0) for name in axes if name not in named]
         changes = ({name: smaller} for name, size in sizes for smaller in _smaller_sizes(size))

@@ -35,7 +35,7 @@ class Kernel:
         says: A regular expression for the findings that state its own cause or its true place, and no other.
         profile: The smallest profile that must fail it.
         without: Optional arguments that it does not take.
-        declaration: The keywords of `implements`.
+        declaration: The keywords of `implements`, and the `api` whose arguments a function of any is given.
         legal_under: If its only fault is arithmetic that it does not declare, the declaration that it should give.
         undiagnosed: The record: no finding states its cause or place.
         misdiagnosed: The record: some finding gives it a wrong cause.
@@ -59,7 +59,9 @@ class Kernel:
         op, run = get_op(self.op), self.run
         known = (*op.arguments, *op.optional)
         named, takes_all = named_arguments(run)
-        passed = [name for name in known if takes_all or name in named]
+        declaration = dict(self.declaration)
+        later = op.later_than(declaration.pop("api", 1))
+        passed = [name for name in known if (takes_all and name not in later) or name in named]
 
         def kernel(self: Backend, **arguments: Any) -> Any:
             return run(**{name: arguments.get(name) for name in passed})
@@ -67,7 +69,7 @@ class Kernel:
         names = ["self", *(name for name in passed if name not in self.without)]
         parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
         kernel.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        return type(self.name, (Backend,), {"kernel": implements(self.op, **self.declaration)(kernel)})
+        return type(self.name, (Backend,), {"kernel": implements(self.op, **declaration)(kernel)})
 
 
 class Shelf:

@@ -4,26 +4,37 @@ from collections.abc import Mapping
 
 import torch
 
+from conformance.api import API_VERSION
 from conformance.backends.torch.attention import AttentionOps, CudaAttentionKernels
 from conformance.backends.torch.awq import AwqOps, CpuAwqKernels
 from conformance.backends.torch.fp8 import Fp8Ops
+from conformance.backends.torch.fused import FusedOps
 from conformance.backends.torch.gguf import GgufOps
 from conformance.backends.torch.integers import IntegerOps
+from conformance.backends.torch.moe import MoeOps
 from conformance.backends.torch.mx import MxOps
+from conformance.backends.torch.scale_layouts import LayoutOps
 from conformance.backends.torch.scaled_mm import CpuScaledMmKernels, CudaScaledMmKernels, ScaledMmOps
+from conformance.backends.torch.weights import WeightOps
 
 
 class TorchOps(Fp8Ops, ScaledMmOps, IntegerOps, MxOps, GgufOps, AwqOps, AttentionOps):
-    """What runs on any torch device, with float32 arithmetic."""
+    """The ops and arguments of `api` 1, on any torch device, with float32 arithmetic."""
 
     def describe(self) -> Mapping[str, str]:
         return {"library": f"torch {torch.__version__}"}
 
 
-class Torch(TorchOps, CpuScaledMmKernels, CpuAwqKernels):
+class AllTorchOps(LayoutOps, WeightOps, FusedOps, MoeOps, TorchOps):
+    """Every op and argument. It gains those of each later release."""
+
+    api = API_VERSION
+
+
+class Torch(AllTorchOps, CpuScaledMmKernels, CpuAwqKernels):
     name = "torch"
 
 
-class TorchCuda(TorchOps, CudaScaledMmKernels, CudaAttentionKernels):
+class TorchCuda(AllTorchOps, CudaScaledMmKernels, CudaAttentionKernels):
     name = "torch-cuda"
     device = "cuda"

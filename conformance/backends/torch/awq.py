@@ -21,7 +21,7 @@ def _weights(weight: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
     return (steps * scales.float()[:, None]).flatten(0, 1)
 
 
-def _routes(ids: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
+def routes(ids: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
     """Each expert that is used, with its tokens and its place among each token's choices."""
     for expert in ids.unique().tolist():
         if expert >= 0:
@@ -41,7 +41,7 @@ class AwqOps(Backend):
     @implements("awq_expert_matmul")
     def awq_expert_matmul(self, x: Tensor, weight: Tensor, scales: Tensor, zeros: Tensor, topk_ids: Tensor) -> Tensor:
         y = x.new_zeros((*topk_ids.shape, scales.shape[-1]))
-        for e, tokens, places in _routes(topk_ids):
+        for e, tokens, places in routes(topk_ids):
             y[tokens, places] = (x[tokens].float() @ _weights(weight[e], scales[e], zeros[e])).to(x.dtype)
         return y
 
@@ -61,7 +61,7 @@ class AwqOps(Backend):
     ) -> Tensor:
         ids = topk_ids if expert_map is None else torch.where(topk_ids < 0, -1, expert_map[topk_ids])
         y = x.new_zeros((*ids.shape, x.shape[1]), dtype=torch.float32)
-        for e, tokens, places in _routes(ids):
+        for e, tokens, places in routes(ids):
             gate, up = (x[tokens].float() @ _weights(w13[e], w13_scales[e], w13_zeros[e])).chunk(2, dim=1)
             down = (F.silu(gate) * up) @ _weights(w2[e], w2_scales[e], w2_zeros[e])
             y[tokens, places] = topk_weights[tokens, places, None] * down

@@ -8,7 +8,7 @@ from conformance.api import Backend, implements
 from conformance.backends.torch.layout import LEAST_SCALE, dequantized, per_tile, tiles, untiled
 
 
-def _encoded(quotient: Tensor, format: str) -> Tensor:
+def encoded(quotient: Tensor, format: str) -> Tensor:
     # The clamp comes first: torch's cast gives NaN on overflow in some releases.
     dtype = getattr(torch, f"float8_{format}")
     return quotient.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max).to(dtype)
@@ -32,7 +32,7 @@ class Fp8Ops(Backend):
             scale = ((amax.clamp(max=scale_ub) if scale_ub else amax) / greatest).clamp(min=LEAST_SCALE)
             scale = F.pad(scale, (0, 0, 0, padding if granularity in ("token", "group") else 0))
         quotient = untiled(tiled / per_tile(scale[: len(tiled)]), x.shape)
-        return _encoded(F.pad(quotient, (0, 0, 0, padding)) if padding else quotient, format), scale
+        return encoded(F.pad(quotient, (0, 0, 0, padding)) if padding else quotient, format), scale
 
     @implements("fp8_dequant")
     def fp8_dequant(
@@ -51,7 +51,7 @@ class Fp8Ops(Backend):
         kept = slot_mapping >= 0
 
         def cache(x: Tensor, scale: Tensor) -> Tensor:
-            codes = _encoded(x[kept].float() / scale[:, None], format)
+            codes = encoded(x[kept].float() / scale[:, None], format)
             rows = torch.zeros((slots, *x.shape[1:]), dtype=torch.uint8, device=x.device)
             rows[slot_mapping[kept]] = codes.view(torch.uint8)
             return rows.view(codes.dtype)

@@ -59,6 +59,9 @@ def pack(codes: Tensor, bits: int) -> Tensor:
 
 
 def unpack(packed: Tensor, bits: int) -> Tensor:
+    """The inverse of `pack`, for codes of 2 to 8 bits."""
     if bits == 6:
         return fields(joined(packed, 8, 3), 6, 4)
-    return packed if bits == 8 else fields(packed, 4)
+    if 8 % bits:
+        return joined(fields(packed, 1), 1, bits)
+    return packed if bits == 8 else fields(packed, bits)

@@ -82,19 +82,34 @@ def _scaled(codes: Tensor, scale: Tensor, element: _Element) -> Tensor:
     return (_blocks(element.decode(codes), 32) * _powers(scale)).flatten(1)
 
 
-def _dequantized(packed: Tensor, scale: Tensor, format: str) -> Tensor:
+def mx_values(packed: Tensor, scale: Tensor, format: str) -> Tensor:
     return _scaled(unpack(packed, _ELEMENTS[format].bits), scale, _ELEMENTS[format])
+
+
+def mx_packed(x: Tensor, format: str, scale_rule: str) -> tuple[Tensor, Tensor]:
+    codes, scale = _quantized(x, _ELEMENTS[format], scale_rule)
+    return pack(codes, _ELEMENTS[format].bits), scale
+
+
+def nvfp4_packed(x: Tensor, global_scale: Tensor) -> tuple[Tensor, Tensor]:
+    blocks = _blocks(x.float(), 16)
+    scale = (blocks.abs().amax(-1) / _E2M1.greatest / global_scale).clamp(max=448).to(torch.float8_e4m3fn)
+    codes = _E2M1.encode(blocks / (scale.float() * global_scale)[..., None])
+    return pack(codes.flatten(1), 4), scale
+
+
+def nvfp4_values(packed: Tensor, scale: Tensor, global_scale: Tensor) -> Tensor:
+    return (_blocks(_E2M1.decode(unpack(packed, 4)), 16) * scale.float()[..., None]).flatten(1) * global_scale
 
 
 class MxOps(Backend):
     @implements("mx_quant")
     def mx_quant(self, x: Tensor, format: str, scale_rule: str) -> tuple[Tensor, Tensor]:
-        codes, scale = _quantized(x, _ELEMENTS[format], scale_rule)
-        return pack(codes, _ELEMENTS[format].bits), scale
+        return mx_packed(x, format, scale_rule)
 
     @implements("mx_dequant")
     def mx_dequant(self, packed: Tensor, scale: Tensor, format: str, out_dtype: torch.dtype) -> Tensor:
-        return _dequantized(packed, scale, format).to(out_dtype)
+        return mx_values(packed, scale, format).to(out_dtype)
 
     @implements("mx_qdq")
     def mx_qdq(self, x: Tensor, format: str, scale_rule: str) -> Tensor:
@@ -111,16 +126,12 @@ class MxOps(Backend):
         b_format: str,
         out_dtype: torch.dtype,
     ) -> Tensor:
-        return (_dequantized(a, a_scale, a_format) @ _dequantized(b, b_scale, b_format).T).to(out_dtype)
+        return (mx_values(a, a_scale, a_format) @ mx_values(b, b_scale, b_format).T).to(out_dtype)
 
     @implements("nvfp4_quant")
     def nvfp4_quant(self, x: Tensor, global_scale: Tensor) -> tuple[Tensor, Tensor]:
-        blocks = _blocks(x.float(), 16)
-        scale = (blocks.abs().amax(-1) / _E2M1.greatest / global_scale).clamp(max=448).to(torch.float8_e4m3fn)
-        codes = _E2M1.encode(blocks / (scale.float() * global_scale)[..., None])
-        return pack(codes.flatten(1), 4), scale
+        return nvfp4_packed(x, global_scale)
 
     @implements("nvfp4_dequant")
     def nvfp4_dequant(self, packed: Tensor, scale: Tensor, global_scale: Tensor, out_dtype: torch.dtype) -> Tensor:
-        values = _blocks(_E2M1.decode(unpack(packed, 4)), 16) * scale.float()[..., None]
-        return (values.flatten(1) * global_scale).to(out_dtype)
+        return nvfp4_values(packed, scale, global_scale).to(out_dtype)

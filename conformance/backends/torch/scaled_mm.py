@@ -7,7 +7,8 @@ from torch import Tensor
 from conformance.api import Backend, Numerics, implements
 from conformance.backends.torch.layout import dequantized
 
-_FP8 = ["e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz"]
+FP8 = ["e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz"]
+_HAS_E4M3FN = "sm>=89 or gfx950"
 _TENSOR_CORES = Numerics(accumulator_bits=14, promote_every=128)
 
 
@@ -27,7 +28,7 @@ def _finished(y: Tensor, bias: Tensor | None, out_dtype: torch.dtype) -> Tensor:
 
 class ScaledMmOps(Backend):
     @implements("scaled_mm", granularity=["block"])
-    @implements("scaled_mm", format=_FP8)
+    @implements("scaled_mm", format=FP8)
     def scaled_mm(
         self,
         a: Tensor,
@@ -72,14 +73,15 @@ class CpuScaledMmKernels(Backend):
 
 
 class CudaScaledMmKernels(Backend):
-    @implements("scaled_mm", format=["e4m3fn"], granularity=["tensor"], numerics=_TENSOR_CORES, requires="sm>=89")
+    @implements("scaled_mm", format=["e4m3fnuz"], granularity=["tensor"], requires="gfx942")
+    @implements("scaled_mm", format=["e4m3fn"], granularity=["tensor"], numerics=_TENSOR_CORES, requires=_HAS_E4M3FN)
     @implements(
         "scaled_mm",
         format=["e4m3fn"],
         granularity=["token"],
         out_dtype=["bfloat16"],
         numerics=_TENSOR_CORES,
-        requires="sm>=89",
+        requires=_HAS_E4M3FN,
     )
     def fp8_mm(
         self,

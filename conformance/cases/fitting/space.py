@@ -17,7 +17,8 @@ from conformance.op import Op
 from conformance.op.signature import Param, Signature
 from conformance.ops import get_op
 
-_MOST_COMBINATIONS = 1 << 13
+# Where there are more, some are drawn, and each is mended by drawing again a value that a rule blames.
+_MOST_COMBINATIONS, _DRAWS, _MOST_MENDS = 1 << 13, 1 << 10, 40
 # Stands for any value of lengths that go with those of an axis, as keys go with queries.
 _SOME_LENGTHS = (1,)
 
@@ -71,12 +72,13 @@ class Space:
         self.axes = axes_of(op)
         own = [op.parameters[param.name] for param in op.params if param.name not in self.axes]
         self.domains = {param.name: _values(op, param, method) for param in own}
+        self.domains = {k: v for k, v in self.domains.items() if v != [None] or not op.parameters[k].is_later_than(1)}
         patterns = [name for name, pattern in op.patterns.items() if pattern.examiner is None]
         self.named = [(name, value) for name, values in {**self.domains, "": patterns}.items() for value in values]
         self.numbers = {pair: number for number, pair in enumerate(self.named)}
         self._unset = dict.fromkeys(op.parameters)
         rows = [[self.numbers[pair] for pair in values.items()] for values in self._product() if self._holds(values)]
-        self.combinations: Array = np.array(rows, np.int64).reshape(len(rows), len(own))
+        self.combinations: Array = np.array(rows, np.int64).reshape(len(rows), len(self.domains))
         defaults = {name: param.default for name, param in self.axes.items()}
         bound = [op.signature(**self.values(index) | defaults) for index in range(len(rows))]
         self.allowed = {
@@ -89,9 +91,19 @@ class Space:
         if math.prod(map(len, domains)) <= _MOST_COMBINATIONS:
             chosen: Any = itertools.product(*domains)
         else:
-            draws = (tuple(each[int(rng.random() * len(each))] for each in domains) for _ in range(_MOST_COMBINATIONS))
-            chosen = dict.fromkeys(draws)
+            chosen = dict.fromkeys(self._drawn(rng) for _ in range(_DRAWS))
         return (dict(zip(self.domains, values, strict=True)) for values in chosen)
+
+    def _drawn(self, rng: random.Random) -> tuple[Any, ...]:
+        def draw(name: str) -> Any:
+            return self.domains[name][int(rng.random() * len(self.domains[name]))]
+
+        p = self.op.signature(**self._unset | {name: draw(name) for name in self.domains})
+        for _ in range(_MOST_MENDS):
+            if not (blamed := [name for name, _ in p.rules() if name in self.domains]):
+                break
+            vars(p).update({name: draw(name) for name in blamed})
+        return tuple(vars(p)[name] for name in self.domains)
 
     def _holds(self, values: dict[str, Any]) -> bool:
         p, text = self.op.signature(**self._unset | values), self.method.where

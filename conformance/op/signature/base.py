@@ -31,12 +31,14 @@ class Signature:
     A value that is left to a case's own tensors is None until those are read.
 
     Attributes:
+        first: Fields that stand before all others.
         switches: For each optional argument, the parameter that sets it, unless the two share a name.
         in_place: The arguments that the kernel writes. They are judged as outputs, after those that it returns.
         aliases: Further names for `where`, each with the attribute that it stands for.
     """
 
     fields: ClassVar[Mapping[str, Param]] = {}
+    first: ClassVar[tuple[str, ...]] = ()
     switches: ClassVar[Mapping[str, str]] = {}
     in_place: ClassVar[tuple[str, ...]] = ()
     aliases: ClassVar[Mapping[str, str]] = {}
@@ -54,7 +56,7 @@ class Signature:
         fields = ChainMap(own, *mixed_in, family)
         new = [name for name in own if name not in family]
         order = [*itertools.chain(*mixed_in), *((*family, *new) if append else (*new, *family))]
-        cls.fields = {name: fields[name] for name in order}
+        cls.fields = {name: fields[name] for name in (*cls.first, *order)}
 
     def __init__(self, **values: Any) -> None:
         vars(self).update(values)
@@ -98,6 +100,11 @@ class Signature:
     def output_dtype(self) -> str:
         """`out_dtype` for an op that has it, and otherwise `dtype`."""
         return str(vars(self).get("out_dtype") or vars(self)["dtype"])
+
+    @property
+    def has_padding(self) -> bool:
+        """Whether parts of the outputs are free, which `Op.judged` leaves out."""
+        return False
 
     @property
     def _declared(self) -> _Declared:

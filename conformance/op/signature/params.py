@@ -38,7 +38,9 @@ class Param:
         takes: Which block formats of extensions join its choices.
         tries: For a count or a number that is no axis, the values that fitted cases give it where all are claimed.
         most: For an axis that is never long in real use, the greatest length that fitted cases aim at.
-        exclusive: A claim on this flag covers the cases that leave it unset only if it lists False.
+        exclusive: A claim on it covers the cases that leave it unset only if it lists None, or False. A method
+            that claims it need not name it.
+        guessed: `check` works it out from the tensors, unless it is given.
     """
 
     name: str
@@ -55,9 +57,13 @@ class Param:
     tries: tuple[float, ...] = ()
     most: int | None = None
     exclusive: bool = False
+    guessed: bool = True
 
     def named(self, name: str) -> Self:
         return replace(self, name=name, label=self.label.replace("{}", name))
+
+    def is_later_than(self, api: int) -> bool:
+        return isinstance(self.since, int) and self.since > api
 
     def known_to(self, api: int) -> tuple[str, ...] | None:
         """The values that a backend of that `api` claims without naming them; None if that is all of them."""

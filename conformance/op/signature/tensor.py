@@ -58,6 +58,8 @@ class Tensor:
         is_scale: Zeros in it would make another problem, not a simpler one.
         is_added: It holds zero points, offsets or a bias.
         is_packed: Each of its words holds several numbers.
+        splits: The axis that its values cut into parts, as offsets do.
+        layout: The `scale_layout` that it is stored in.
     """
 
     def __init__(
@@ -68,8 +70,10 @@ class Tensor:
         is_scale: bool = False,
         is_added: bool = False,
         is_packed: bool = False,
+        splits: str | None = None,
+        layout: str | None = None,
     ) -> None:
-        self.dtype, self.indexes = dtype, indexes
+        self.dtype, self.indexes, self.splits, self.layout = dtype, indexes, splits, layout
         self.is_scale, self.is_added, self.is_packed = is_scale, is_added, is_packed
         self.lengths = tuple(Extent(length) if isinstance(length, str) else length for length in lengths)
 

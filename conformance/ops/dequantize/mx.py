@@ -6,15 +6,23 @@ import numpy as np
 
 from conformance.formats import BLOCK, E4M3FN, NVFP4, Array, pack_bits, store, unpack_bits
 from conformance.op import Arguments, Hypothesis, Outputs, Pattern, Problem, Rng
-from conformance.op.signature import axis
+from conformance.op.signature import Tensors, axis
 from conformance.ops import data
 from conformance.ops.dequantize.family import NORMAL, Dequantize, DequantizeSignature, quantized
 from conformance.ops.huge import huge
+from conformance.ops.scale_layouts import LaidOut, scale_layout, with_scale_layouts
 from conformance.ops.weights import misread
 from conformance.ops.weights.formats import Mx
 
 
-class MxDequantSignature(Mx, DequantizeSignature):
+class _BlocksSignature(LaidOut, DequantizeSignature):
+    scale_layout: str | None = scale_layout("swizzled")
+
+    def inputs(self) -> Tensors:
+        return self.in_layout(super().inputs(), "scale")
+
+
+class MxDequantSignature(Mx, _BlocksSignature):
     m: int = axis(8, least=0)
 
 
@@ -58,7 +66,7 @@ class MxDequant(Dequantize[MxDequantSignature]):
         yield Hypothesis("takes scale code 0 for zero, not 2^-127", problem.changed(packed=packed * ~least))
 
 
-class Nvfp4DequantSignature(DequantizeSignature):
+class Nvfp4DequantSignature(_BlocksSignature):
     block_format = NVFP4
 
 
@@ -89,4 +97,4 @@ class Nvfp4Dequant(Dequantize):
         yield from misread.global_scale(problem)
 
 
-OPS = [MxDequant(), Nvfp4Dequant()]
+OPS = [with_scale_layouts(MxDequant)(), with_scale_layouts(Nvfp4Dequant)()]

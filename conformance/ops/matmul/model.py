@@ -1,6 +1,7 @@
 """The error model and the known faults of any `x @ W.T`."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,23 @@ def expected_result(
     )
 
 
+def biased_result(problem: Problem, arithmetic: Arithmetic, estimate: Estimate, shared: float = 0.0) -> Expected:
+    """A sum with the problem's `bias`, if it has one. `shared` is the error of scales that many elements share."""
+    dtype = problem.params.output_dtype
+    if problem.arguments.get("bias") is None:
+        return expected_result(arithmetic, estimate, dtype, bias=shared)
+    bias = Estimate(problem.values("bias"))
+    if not arithmetic.numerics.bias_after_rounding:
+        return expected_result(arithmetic, arithmetic.rounded(estimate) + bias, dtype, bias=shared)
+    low, high = expected_result(arithmetic, estimate, dtype).interval
+    is_bounded = np.isfinite(high - low)
+    rounded = Estimate(
+        np.where(is_bounded | (low == high), (low + high) / 2, estimate.value),
+        np.where(low == high, 0.0, (high - low) / 2),
+    )
+    return replace(expected_result(arithmetic, rounded + bias, dtype), statistical=False)
+
+
 def dropped_terms(problem: Problem, name: str = "x") -> Iterator[Hypothesis]:
     """A reduction that stops early."""
     x, dtype = problem.values(name), problem.arguments[name].dtype.name
@@ -50,11 +68,12 @@ def dropped_terms(problem: Problem, name: str = "x") -> Iterator[Hypothesis]:
 
 def misquantized_activations(problem: Problem, name: str = "x") -> Iterator[Hypothesis]:
     """Ways to get int8 activations wrong. Blocks of 32 and of 256 are tried."""
-    x, dtype = problem.values(name), problem.arguments[name].dtype.name
+    shape, dtype = problem.arguments[name].shape, problem.arguments[name].dtype.name
+    x = problem.values(name).reshape(-1, shape[-1])
     for block in (32, 256):
         groups = Groups(x.shape, 1, block)
         step = groups.spread(np.maximum(groups.amax(x), 1e-30)) / 127
         codes = np.trunc(x / step * (1 + 1e-9))
         if np.any(codes != np.round(x / step)):
-            truncated = problem.changed(**{name: store(codes * step, dtype)})
+            truncated = problem.changed(**{name: store((codes * step).reshape(shape), dtype)})
             yield Hypothesis("truncates when it quantizes activations to int8", truncated)

@@ -7,18 +7,23 @@ import numpy as np
 from conformance.files.tensors import Stored
 from conformance.formats import BLOCK, FORMATS, Array
 from conformance.op import Arguments, Hypothesis, Outputs, Pattern, Problem, Rng
-from conformance.op.signature import OUT_DTYPE, Operand
+from conformance.op.signature import OUT_DTYPE, Operand, Tensors
 from conformance.ops import data
 from conformance.ops.matmul.scaled import QUANTIZED_RELAXATIONS, ScaledProduct, ScaledSignature, real_operands, unit
+from conformance.ops.scale_layouts import LaidOut, scale_layout, with_scale_layouts
 from conformance.ops.weights import misread
 from conformance.ops.weights.formats import MX_FORMAT
 from conformance.references.numpy.blocks import assemble, quantize
 
 
-class MxMatmulSignature(ScaledSignature):
+class MxMatmulSignature(LaidOut, ScaledSignature):
     a_format: str = MX_FORMAT
     b_format: str = MX_FORMAT
+    scale_layout: str | None = scale_layout("swizzled")
     out_dtype: str = OUT_DTYPE
+
+    def inputs(self) -> Tensors:
+        return self.in_layout(super().inputs(), "a_scale", "b_scale")
 
     @property
     def a(self) -> Operand:
@@ -84,4 +89,4 @@ class MxMatmul(ScaledProduct):
             yield Hypothesis(f"uses the first block's {operand.scale} throughout", problem.changed(**first))
 
 
-OPS = [MxMatmul()]
+OPS = [with_scale_layouts(MxMatmul)()]

@@ -1,22 +1,23 @@
 """Products of two matrices of codes under scales, in any block formats."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
+from typing_extensions import TypeVar
 
 from conformance.api import Numerics
-from conformance.bounds import Estimate, Expected, dot
+from conformance.bounds import Arithmetic, Estimate, Expected, Weights, dot
 from conformance.files.tensors import Stored
-from conformance.formats import Array, NumberFormat, store
+from conformance.formats import Array, NumberFormat, float_format, store
 from conformance.formats.numbers import FLOAT32, binade
 from conformance.op import Arguments, Pattern, Problem, Rng
 from conformance.op.signature import Operand, Tensor, Tensors
 from conformance.ops import data
 from conformance.ops.matmul.family import Product, ProductSignature
-from conformance.ops.matmul.model import RELAXATIONS, expected_result
-from conformance.references.numpy.blocks import assemble
+from conformance.ops.matmul.model import RELAXATIONS, biased_result
+from conformance.ops.weights.generated import under_scales
 
 SCALED_RELAXATIONS = {**RELAXATIONS, "bias_after_rounding": (True,)}
 # Activations that come as codes are not quantized again.
@@ -115,7 +116,7 @@ def real_operands(p: ScaledSignature, rng: Rng, tensor: Stored) -> Operands:
     return Operands(data.heavy_tailed(rng, (p.m, p.k)) / 4, b / (b.std() or 1))
 
 
-def _encoded(p: ScaledSignature, rng: Rng, operands: Operands) -> Arguments:
+def encoded(p: ScaledSignature, rng: Rng, operands: Operands) -> Arguments:
     sides = []
     for operand, values, size in ((p.a, operands.a, operands.size), (p.b, operands.b, 1.0)):
         fmt, one = operand.block_format, unit(operand.block_format.element)
@@ -123,6 +124,7 @@ def _encoded(p: ScaledSignature, rng: Rng, operands: Operands) -> Arguments:
             sides.append((operand, values * size, np.ones(())))
         else:
             scale = operands.factors(rng, fmt.groups(values.shape).scale_shape) * size / one
+            scale = binade(scale) if p.is_set("ue8m0") else scale
             sides.append((operand, fmt.element.round(values * one, saturate=True), scale))
     arguments = dict[str, Array]()
     for operand, codes, scale in sides:
@@ -131,17 +133,42 @@ def _encoded(p: ScaledSignature, rng: Rng, operands: Operands) -> Arguments:
             reach = min(60, int(fmt.element.max) // 2)
             zero_point = rng.integers(-reach, reach + 1, scale.shape, np.int32)
             codes = codes + fmt.groups(codes.shape).spread(zero_point)
-        arguments |= operand.named(assemble(fmt, codes, scale, zero_point))
+        arguments |= operand.named(under_scales(fmt, rng, codes, scale, zero_point, exact=operands.scales != "any"))
     if p.is_set("bias"):
         arguments["bias"] = store(4 * rng.standard_normal(p.n), p.output_dtype)
+    if p.is_set("out_format"):
+        some = operands.size * np.abs(operands.a[:8] @ operands.b[:64].T).max(initial=0)
+        arguments["out_scale"] = store([[(some or 1) / float_format(vars(p)["out_format"]).max]], "float32")
     return arguments
 
 
 def _pattern(operands: Callable[[ScaledSignature, Rng], Operands], *, dense: bool = False) -> Pattern:
-    return Pattern(lambda p, rng: _encoded(p, rng, operands(p, rng)), dense)
+    return Pattern(lambda p, rng: encoded(p, rng, operands(p, rng)), dense)
 
 
-class ScaledProduct(Product[ScaledSignature]):
+def scaled_product(arithmetic: Arithmetic, a: Weights, b: Weights) -> Estimate:
+    """`a @ b.T`, for two decoded operands."""
+    left, right = (a, b) if a.offset is None else (b, a)  # the side with zero points takes the weights' place
+    x = Estimate(left.value)
+    if arithmetic.narrow:
+        x = arithmetic.rounded(arithmetic.perturbed(x, left.decoding_error(arithmetic)))
+    estimate = dot(arithmetic, x, right)
+    if left is not a:
+        estimate = Estimate(*(np.transpose(part) for part in (estimate.value, *estimate.errors)))
+    if max(np.abs(side.value).max(initial=0) for side in (a, b)) > arithmetic.intermediate.max:
+        return estimate.widened(np.inf)  # the declared type cannot hold the operands
+    return estimate
+
+
+def shared_error(arithmetic: Arithmetic) -> float:
+    """Of the two scales, each of which many elements share."""
+    return 2 * arithmetic.intermediate.unit + 4 * FLOAT32.unit
+
+
+S = TypeVar("S", bound=ScaledSignature, default=ScaledSignature)
+
+
+class ScaledProduct(Product[S]):
     patterns = {
         "normal": _pattern(_normal, dense=True),
         "uniform": _pattern(_uniform, dense=True),
@@ -153,42 +180,20 @@ class ScaledProduct(Product[ScaledSignature]):
     }
     relaxations = SCALED_RELAXATIONS
 
-    def from_tensor(self, p: ScaledSignature, rng: Rng, tensor: Stored) -> Arguments:
-        return _encoded(p, rng, real_operands(p, rng, tensor))
+    def from_tensor(self, p: S, rng: Rng, tensor: Stored) -> Arguments:
+        return encoded(p, rng, real_operands(p, rng, tensor))
 
-    def with_terms(self, problem: Problem[ScaledSignature], terms: Array) -> Problem[ScaledSignature]:
+    def with_terms(self, problem: Problem[S], terms: Array) -> Problem[S]:
         """Under scales that are powers of two."""
         a = problem.params.a
         if (fmt := a.block_format).scale is None:
             return super().with_terms(problem, terms)
         groups = fmt.groups(terms.shape)
         scale = np.where(groups.amax(terms) > 0, binade(groups.amax(terms)) / binade(fmt.element.max), 1.0)
-        return problem.changed(**a.named(assemble(fmt, terms / groups.spread(scale), scale)))
+        parts = under_scales(fmt, np.random.default_rng(0), terms / groups.spread(scale), scale, exact=True)
+        return problem.changed(**a.named(parts))
 
-    def expect(self, problem: Problem[ScaledSignature], numerics: Numerics) -> Expected:
+    def expect(self, problem: Problem[S], numerics: Numerics) -> Expected:
         p, arithmetic = problem.params, problem.arithmetic(numerics)
-        a, b = p.a.weights(problem.arguments), p.b.weights(problem.arguments)
-        left, right = (a, b) if a.offset is None else (b, a)  # the side with zero points takes the weights' place
-        x = Estimate(left.value)
-        if arithmetic.narrow:
-            x = arithmetic.rounded(arithmetic.perturbed(x, left.decoding_error(arithmetic)))
-        estimate = dot(arithmetic, x, right)
-        if left is not a:
-            estimate = Estimate(*(np.transpose(part) for part in (estimate.value, *estimate.errors)))
-        if max(np.abs(side.value).max(initial=0) for side in (a, b)) > arithmetic.intermediate.max:
-            estimate = estimate.widened(np.inf)  # the declared type cannot hold the operands
-        if problem.arguments.get("bias") is not None and numerics.bias_after_rounding:
-            low, high = expected_result(arithmetic, estimate, p.output_dtype).interval
-            is_bounded = np.isfinite(high - low)
-            rounded = Estimate(
-                np.where(is_bounded | (low == high), (low + high) / 2, estimate.value),
-                np.where(low == high, 0.0, (high - low) / 2),
-            )
-            return replace(
-                expected_result(arithmetic, rounded + Estimate(problem.values("bias")), p.output_dtype),
-                statistical=False,
-            )
-        if problem.arguments.get("bias") is not None:
-            estimate = arithmetic.rounded(estimate) + Estimate(problem.values("bias"))
-        shared = 2 * arithmetic.intermediate.unit + 4 * FLOAT32.unit
-        return expected_result(arithmetic, estimate, p.output_dtype, bias=shared)
+        estimate = scaled_product(arithmetic, p.a.weights(problem.arguments), p.b.weights(problem.arguments))
+        return biased_result(problem, arithmetic, estimate, shared_error(arithmetic))

@@ -61,7 +61,8 @@ class ExpertMatmul(WeightMatmul[ExpertMatmulSignature]):
         p, arithmetic = problem.params, problem.arithmetic(numerics)
         parts = np.zeros((3, p.m, p.topk, p.n))
         for expert, tokens, places in routes(problem.arguments["topk_ids"]):
-            estimate = product(arithmetic, problem.values("x")[tokens], p.weight.weights(problem.arguments, expert))
+            x = problem.values("x")[(tokens, places) if p.is_set("per_choice") else tokens]
+            estimate = product(arithmetic, x, p.weight.weights(problem.arguments, expert))
             for whole, part in zip(parts, (estimate.value, *estimate.errors), strict=True):
                 whole[tokens, places] = part
         return expected_result(arithmetic, Estimate(*parts), p.dtype, ("token", "choice", "column"))
@@ -71,6 +72,10 @@ class ExpertMatmul(WeightMatmul[ExpertMatmulSignature]):
         if ((ids := problem.arguments["topk_ids"]) < 0).any():
             wrapped = problem.changed(topk_ids=ids % problem.params.experts)
             yield Hypothesis("takes an id of -1 for the last expert", wrapped)
+
+    def with_terms(self, problem: _Problem, terms: Array) -> _Problem:
+        per_choice = problem.params.is_set("per_choice")
+        return super().with_terms(problem, terms[:, None].repeat(problem.params.topk, 1) if per_choice else terms)
 
     def labels(self, problem: _Problem) -> Mapping[str, Array]:
         return {"expert": routing.reach(problem.arguments["topk_ids"], problem.params.experts)}

@@ -1,6 +1,8 @@
-"""A fused mixture of experts with SiLU gating, on weights in any format that has scales for each output column."""
+"""A fused mixture of experts on weights in any block format. Its patterns need scales for each output column."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +14,7 @@ from conformance.op import Arguments, Hypothesis, Op, Outputs, Problem, Relation
 from conformance.ops import data, served
 from conformance.ops.matmul.model import RELAXATIONS, dropped_terms
 from conformance.ops.moe import model, routing
-from conformance.ops.moe.inputs import PATTERNS, assemble
+from conformance.ops.moe.inputs import PATTERNS, Layers, assemble
 from conformance.ops.moe.model import Fault, Gate, local_ids
 from conformance.ops.moe.signature import MoeSignature
 from conformance.ops.weights import misread
@@ -69,13 +71,17 @@ class Moe(Op[MoeSignature]):
 
         x = data.heavy_tailed(rng, (p.m, p.k))
         x /= np.sqrt(np.square(x).mean(axis=1, keepdims=True) * np.square(w).mean() * p.k)
-        return assemble(
+        return self.assemble(
             p,
             rng,
             x,
             lambda expert: quantize(p.block_format, rows(3 * expert * p.n, 2 * p.n)),
             lambda expert: quantize(p.block_format, rows((3 * expert + 2) * p.n, p.n).T),
         )
+
+    def assemble(self, p: Any, rng: Rng, x: Array, w13: Layers, w2: Layers) -> Arguments:
+        """All tensor arguments, around activations and weights that give gates of about 1."""
+        return assemble(p, rng, x, w13, w2)
 
     def expect(self, problem: _Problem, numerics: Numerics) -> Expected:
         return model.expect(problem, numerics)
@@ -88,12 +94,14 @@ class Moe(Op[MoeSignature]):
         order = rng.permutation(p.experts)
         naming = "topk_ids" if arguments["expert_map"] is None else "expert_map"
         renamed = moe.local_ids(arguments[naming], np.argsort(order)).astype(np.int32)
-        moved = {name: arguments[name][order] for layer in (p.w13, p.w2) for name in layer.names.values()}
+        moved = {
+            name: arguments[name][order] for name, each in p.input_tensors.items() if each.place_of("experts") == 0
+        }
         yield Relation("with the experts permuted", {**arguments, **moved, naming: renamed})
 
     def hypotheses(self, problem: _Problem, outputs: Outputs) -> Iterator[Hypothesis]:
         arguments, weights, ids = problem.arguments, problem.arguments["topk_weights"], local_ids(problem.arguments)
-        p, along = problem.params, -1 if problem.params.block_format.transposed else -2  # the axis of gate and up
+        p = problem.params
         reweighted = {
             "renormalizes the top-k weights": weights / weights.sum(axis=1, keepdims=True),
             "applies the top-k weights twice": weights**2,
@@ -113,8 +121,10 @@ class Moe(Op[MoeSignature]):
             yield Hypothesis(
                 "sums only the first 4 slots", problem.changed(topk_weights=weights * (np.arange(ids.shape[1]) < 4))
             )
-        gate_scales = np.concatenate(np.split(arguments[p.w13.scale], 2, along)[:1] * 2, along)
-        yield Hypothesis("uses the gate's scales for up", problem.changed(**{p.w13.scale: gate_scales}))
+        along = -1 if p.block_format.transposed else -2  # the axis of gate and up
+        if arguments[p.w13.scale].shape[along] > 1 and not p.gating.interleaved:
+            gate_scales = np.concatenate(np.split(arguments[p.w13.scale], 2, along)[:1] * 2, along)
+            yield Hypothesis("uses the gate's scales for up", problem.changed(**{p.w13.scale: gate_scales}))
         if (table := arguments["expert_map"]) is not None:
             wrapped = problem.changed(topk_ids=arguments["topk_ids"] % len(table))
             yield Hypothesis("looks an id of -1 up in expert_map", wrapped)
@@ -122,20 +132,23 @@ class Moe(Op[MoeSignature]):
             yield Hypothesis(
                 "takes local experts in order, not where expert_map says", problem.changed(expert_map=in_order)
             )
-        for cause, gate in _other_gates(problem.params.n).items():
-            yield Hypothesis(cause, problem.changed(fault=Fault(gate)))
+        yield from self.own_hypotheses(problem)
         if p.block_format.zero_point:
             yield Hypothesis("adds 1 to the zero points", problem.changed(fault=Fault(zero_excess=1)))
-        halves = {
-            name: np.roll(arguments[name], arguments[name].shape[along] // 2, along) for name in p.w13.names.values()
-        }
-        yield Hypothesis("swaps gate and up", problem.changed(**halves))
+        yield Hypothesis("swaps gate and up", problem.changed(fault=Fault(gating=replace(p.gating, swapped=True))))
         if (ids < 0).any():
             for name, expert in (("the last expert", problem.params.experts - 1), ("expert 0", 0)):
                 taken = problem.changed(topk_ids=np.where(ids < 0, expert, ids), expert_map=None)
                 yield Hypothesis(f"takes an id of -1 for {name}", taken)
         yield from misread.layers(problem, (p.w13, p.w2))
         yield from dropped_terms(problem)
+
+    def own_hypotheses(self, problem: _Problem) -> Iterator[Hypothesis]:
+        """Those that hang on its activation and its further arguments."""
+        return (
+            Hypothesis(cause, problem.changed(fault=Fault(gate)))
+            for cause, gate in _other_gates(problem.params.n).items()
+        )
 
     def labels(self, problem: _Problem) -> Mapping[str, Array]:
         counted = problem.values("x").any(axis=1, keepdims=True) & (problem.values("topk_weights") != 0)

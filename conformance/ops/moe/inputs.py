@@ -7,19 +7,20 @@ import numpy as np
 from conformance.formats import Array, Quantized, float_format, store
 from conformance.op import Arguments, Pattern, Rng
 from conformance.ops import data
+from conformance.ops.gating import LINEAR_GATE
 from conformance.ops.huge import huge
 from conformance.ops.matmul import activations
 from conformance.ops.moe import routing
 from conformance.ops.moe.signature import MoeSignature
 from conformance.ops.weights.generated import normal, plain, random, stacked
 
-# From here up, SiLU is the identity to within float32.
-LINEAR_GATE = 32.0
-
-_Make = Callable[[int], Quantized]
+# Makes each expert's.
+Layers = Callable[[int], Quantized]
 
 
-def assemble(p: MoeSignature, rng: Rng, x: Array, w13: _Make, w2: _Make, period: int | None = None) -> dict[str, Array]:
+def assemble(
+    p: MoeSignature, rng: Rng, x: Array, w13: Layers, w2: Layers, period: int | None = None
+) -> dict[str, Array]:
     """All tensor arguments."""
     arguments = {
         "x": store(x, p.dtype),
@@ -57,6 +58,10 @@ def _random(p: MoeSignature, rng: Rng, x: Array, gain: float) -> dict[str, Array
         lambda _: random(p.block_format, rng, (p.k, 2 * p.n), gain * first),
         lambda _: random(p.block_format, rng, (p.n, p.k), second / max(gain, 1)),
     )
+    return with_every_expert(p, arguments)
+
+
+def with_every_expert(p: MoeSignature, arguments: dict[str, Array]) -> dict[str, Array]:
     if p.experts > 8 and not (p.routing or p.expert_map):  # chance would leave some out: take all, the last first
         arguments["topk_ids"] = np.resize(np.arange(p.experts, dtype=np.int32)[::-1], (p.m, p.topk))
     return arguments
@@ -92,7 +97,7 @@ def _absorbing(p: MoeSignature, rng: Rng) -> Arguments:
     terms = activations.absorbing(1, max(p.n, p.k), 2.0**-9 if p.dtype == "bfloat16" else 2.0**-12)
     if p.k >= p.n:
         x, w13 = terms.repeat(p.m, axis=0), plain(p.block_format, np.ones((p.k, 2 * p.n)), 1)
-        w2 = plain(p.block_format, _selection(p.k, p.n, 0).T, 2.0**-8)
+        w2 = plain(p.block_format, selection(p.k, p.n, 0).T, 2.0**-8)
     else:
         scales = np.concatenate([np.full(p.n, LINEAR_GATE), terms[0]])
         x, w13 = data.one_hot((p.m, p.k), np.ones(p.m)), plain(p.block_format, np.ones((p.k, 2 * p.n)), scales)
@@ -100,7 +105,7 @@ def _absorbing(p: MoeSignature, rng: Rng) -> Arguments:
     return assemble(p, rng, x, lambda _: w13, lambda _: w2)
 
 
-def _selection(rows: int, columns: int, shift: int) -> Array:
+def selection(rows: int, columns: int, shift: int) -> Array:
     """Row i has a 1 in one column."""
     return np.arange(columns) == (np.arange(rows)[:, None] + shift) % columns
 
@@ -114,7 +119,7 @@ def _first_gemm(p: MoeSignature, rng: Rng) -> Arguments:
         rng,
         x,
         lambda _: random(p.block_format, rng, (p.k, 2 * p.n), 1),
-        lambda expert: plain(p.block_format, _selection(p.k, p.n, expert * p.k).T, 0.25),
+        lambda expert: plain(p.block_format, selection(p.k, p.n, expert * p.k).T, 0.25),
         period=p.k,
     )
 
@@ -134,7 +139,7 @@ def _second_gemm(p: MoeSignature, rng: Rng) -> Arguments:
         p,
         rng,
         data.one_hot((p.m, p.k), np.ones(p.m)),
-        lambda expert: _linear(p, _selection(p.k, p.n, p.n - p.k - expert // 2 * p.k)),
+        lambda expert: _linear(p, selection(p.k, p.n, p.n - p.k - expert // 2 * p.k)),
         lambda _: random(p.block_format, rng, (p.n, p.k), 1),
         period=p.k,
     )
@@ -159,7 +164,7 @@ def _cancelling(p: MoeSignature, rng: Rng) -> list[Arguments]:
         rng,
         x,
         lambda _: plain(p.block_format, repeated(p.k, 2 * p.n), 1 / 8),
-        lambda expert: plain(p.block_format, _selection(p.k, p.n, expert).T, 2.0**-12),
+        lambda expert: plain(p.block_format, selection(p.k, p.n, expert).T, 2.0**-12),
     )
     activation = np.zeros(p.n // 2)
     activation[np.linspace(0, p.n // 2 - 1, 4).astype(int)] = 1

@@ -1,33 +1,43 @@
-"""The error model of a mixture of experts with SiLU gating."""
+"""The error model of a mixture of experts, whose activations may be quantized before each product."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from conformance.api import Numerics
 from conformance.bounds import Arithmetic, Estimate, Expected, Weights, dot
-from conformance.formats import FLOAT32, Array
+from conformance.formats import FLOAT32, Array, load
 from conformance.op import Arguments, Problem
 from conformance.op.signature import Operand
+from conformance.ops.gating import gated, silu
 from conformance.ops.matmul.model import expected_result
-from conformance.ops.moe.inputs import LINEAR_GATE
 from conformance.ops.moe.signature import MoeSignature
+from conformance.ops.quantize.scaling import Scaling, requantized
 from conformance.references.numpy import moe
 from conformance.references.numpy.blocks import element_scales
+from conformance.references.numpy.gating import Gating
 
 Gate = Callable[[Array], Array]
-
-# SiLU's slope is at most this, and its curvature at most a half.
-_STEEPEST = 1.1
 
 
 @dataclass(frozen=True)
 class Fault:
-    """A hypothesis that no change of the arguments can state: another activation, or zero points read too high."""
+    """A hypothesis that no change of the arguments can state.
+
+    Attributes:
+        gate: In place of SiLU.
+        zero_excess: Zero points are read as this much more.
+        scalings: In place of the quantizers before the two products.
+        bias_unweighted: The second bias is added after the router's weight.
+    """
 
     gate: Gate | None = None
     zero_excess: int = 0
+    gating: Gating | None = None
+    scalings: tuple[Scaling | None, Scaling | None] | None = None
+    bias_unweighted: bool = False
 
     def weights(self, layer: Operand, arguments: Arguments, expert: int) -> Weights:
         right = layer.weights(arguments, expert)
@@ -37,38 +47,66 @@ class Fault:
         return Weights(right.value - shift, right.offset + shift)
 
 
-def _silu(arithmetic: Arithmetic, gate: Estimate) -> Estimate:
-    g = gate.value
-    sigmoid = np.where(g >= LINEAR_GATE, 1.0, moe.sigmoid(g))
-    spread = gate.bound + np.sqrt(gate.variance)
-    slope = np.abs(sigmoid * (1 + g * (1 - sigmoid))) * np.exp(np.minimum(spread, 50))
-    slope = np.minimum(slope + spread / 2 * np.exp(np.minimum(spread - np.abs(g) / 2, 0)), _STEEPEST)
-    # A fast exponential errs by a few units and with its argument; a sigmoid from tanh errs absolutely.
-    # In 16 bits the exponential, the sum and the sigmoid are rounded as well.
-    rounding = 3 * arithmetic.intermediate.unit * sigmoid + arithmetic.intermediate.min_subnormal
-    error = np.where(g >= LINEAR_GATE, 0.0, (rounding + 4 * FLOAT32.unit) * np.abs(g))
-    if arithmetic.narrow:  # the exponential of a very negative gate overflows, which makes the sigmoid zero
-        error = np.where(-g > np.log(arithmetic.intermediate.max), np.maximum(error, np.abs(g * sigmoid)), error)
-    return arithmetic.rounded(arithmetic.perturbed(gate.through(g * sigmoid, slope), error))
+@dataclass
+class _Experts:
+    """The steps of one call. `gain` is the greatest error of gain that they have handed on as noise."""
 
+    problem: Problem[MoeSignature]
+    arithmetic: Arithmetic
+    gain: float = 0.0
 
-def _expert(
-    arithmetic: Arithmetic, x: Estimate, w13: Weights, w2: Weights, weight: Array, gate: Gate | None
-) -> tuple[Estimate, Array]:
-    """One expert's weighted share of its tokens' outputs, and the tokens for which a stage overflows."""
-    hidden = arithmetic.rounded(dot(arithmetic, x, w13))
-    n = hidden.value.shape[1] // 2
-    gated = _silu(arithmetic, hidden[:, :n])
-    if gate is not None:
-        gated = replace(gated, value=gate(hidden.value[:, :n])).widened(2.0**-10 * np.abs(hidden.value[:, :n]))
-    activation = arithmetic.rounded(gated * hidden[:, n:])
-    # The routing weight may be applied before the second GEMM, with a rounding there, or after it.
-    early = arithmetic.rounded(activation * Estimate(weight))
-    size = np.where(weight == 0, 1.0, np.abs(weight))
-    activation = Estimate(activation.value, early.bound / size, early.variance / size**2)
-    y = arithmetic.rounded(dot(arithmetic, activation, w2))
-    too_large = arithmetic.overflows(x.value, hidden.value, activation.value, y.value)
-    return arithmetic.rounded(y * arithmetic.rounded(Estimate(weight))), too_large
+    @cached_property
+    def fault(self) -> Fault:
+        return self.problem.arguments.get("fault", Fault())
+
+    @cached_property
+    def scalings(self) -> tuple[Scaling | None, Scaling | None]:
+        return self.fault.scalings or self.problem.params.scalings(self.problem.arguments)
+
+    def quantized(self, x: Estimate, place: int) -> Estimate:
+        """On dense data an activation's error meets weights of random signs, so even its bound adds as a variance."""
+        if (scaling := self.scalings[place]) is None:
+            return x
+        if self.arithmetic.dense and np.any(x.bound):
+            bound = np.broadcast_to(x.bound, x.value.shape)
+            self.gain = max(self.gain, float(np.vdot(bound, np.abs(x.value)) / (np.vdot(x.value, x.value) or np.inf)))
+            x = Estimate(x.value, 0.0, x.variance + bound**2)
+        return requantized(self.arithmetic, x, scaling)
+
+    def product(self, x: Estimate, layer: Operand, expert: int) -> Estimate:
+        arithmetic, arguments = self.arithmetic, self.problem.arguments
+        result = arithmetic.rounded(dot(arithmetic, x, self.fault.weights(layer, arguments, expert)))
+        if (bias := arguments.get(f"{layer.codes}_bias")) is None:
+            return result
+        return arithmetic.rounded(result + Estimate(load(bias[expert])))
+
+    def activation(self, hidden: Estimate) -> Estimate:
+        if self.fault.gate is None:
+            return gated(self.arithmetic, hidden, self.fault.gating or self.problem.params.gating)
+        gate, up = (hidden[:, columns] for columns in Gating().columns(hidden.value.shape[1]))
+        other = replace(self.arithmetic.rounded(silu(self.arithmetic, gate)), value=self.fault.gate(gate.value))
+        return self.arithmetic.rounded(other.widened(2.0**-10 * np.abs(gate.value)) * up)
+
+    def share(self, x: Estimate, expert: int, weight: Array) -> tuple[Estimate, Array]:
+        """One expert's weighted share of its tokens' outputs, and the tokens for which a stage overflows."""
+        arithmetic, p, arguments = self.arithmetic, self.problem.params, self.problem.arguments
+        factor, on_input = arithmetic.rounded(Estimate(weight)), p.is_set("weight_on_input")
+        if on_input and not arguments.get("weighs_late"):
+            hidden = self.product(self.quantized(arithmetic.rounded(x * factor), 0), p.w13, expert)
+        else:
+            hidden = self.product(self.quantized(x, 0), p.w13, expert)
+            hidden = arithmetic.rounded(hidden * factor) if on_input else hidden
+        activation = self.activation(hidden)
+        if not on_input:  # the weight may be applied before the second product, with a rounding there, or after it
+            early, size = arithmetic.rounded(activation * Estimate(weight)), np.where(weight == 0, 1.0, np.abs(weight))
+            activation = Estimate(activation.value, early.bound / size, early.variance / size**2)
+        y = self.product(self.quantized(activation, 1), p.w2, expert)
+        too_large = arithmetic.overflows(x.value, hidden.value, activation.value, y.value)
+        if self.fault.bias_unweighted:
+            return arithmetic.rounded(
+                y * factor + Estimate(load(arguments["w2_bias"][expert]) * (1 - weight))
+            ), too_large
+        return y if on_input else arithmetic.rounded(y * factor), too_large
 
 
 def local_ids(arguments: Arguments) -> Array:
@@ -84,7 +122,7 @@ def _add_rows(total: Array, rows: Array, part: Array | float) -> None:
 
 def expect(problem: Problem[MoeSignature], numerics: Numerics) -> Expected:
     arguments, arithmetic = problem.arguments, problem.arithmetic(numerics)
-    p, x, fault = problem.params, Estimate(problem.values("x")), arguments.get("fault", Fault())
+    experts, x = _Experts(problem, arithmetic), Estimate(problem.values("x"))
     x = arithmetic.rounded(x) if arithmetic.narrow else x
     value, bound, variance, size, terms = np.zeros((5, *x.value.shape))
     free = (
@@ -93,9 +131,7 @@ def expect(problem: Problem[MoeSignature], numerics: Numerics) -> Expected:
         else np.zeros((len(value), 1), bool)
     )
     for expert, tokens, places in moe.routes(np.where(free, -1, local_ids(arguments))):
-        weight = problem.values("topk_weights")[tokens, places, None]
-        w13, w2 = (fault.weights(layer, arguments, expert) for layer in (p.w13, p.w2))
-        share, too_large = _expert(arithmetic, x[tokens], w13, w2, weight, fault.gate)
+        share, too_large = experts.share(x[tokens], expert, problem.values("topk_weights")[tokens, places, None])
         parts = (share.value, share.bound, share.variance, np.abs(share.value), share.value != 0)
         for total, part in zip((value, bound, variance, size, terms), parts, strict=True):
             _add_rows(total, tokens, part)
@@ -106,4 +142,7 @@ def expect(problem: Problem[MoeSignature], numerics: Numerics) -> Expected:
     estimate = arithmetic.perturbed(
         Estimate(value, bound, variance), step * (np.sqrt(additions) if problem.dense else additions)
     )
-    return expected_result(arithmetic, estimate, p.dtype, bias=4 * FLOAT32.unit, free=free)
+    if factor := arguments.get("routed_scale"):  # it may meet the weights, each share or the sum
+        early = arithmetic.perturbed(arithmetic.rounded(estimate), 2 * arithmetic.intermediate.unit * size)
+        estimate = early * Estimate(np.asarray(factor))
+    return expected_result(arithmetic, estimate, problem.params.dtype, bias=4 * FLOAT32.unit + experts.gain, free=free)

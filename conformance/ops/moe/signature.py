@@ -1,9 +1,12 @@
 """The signature of a fused mixture of experts."""
 
 from conformance.formats import BlockFormat
+from conformance.op import Arguments
 from conformance.op.signature import DTYPE, Extent, Length, Operand, Signature, Tensor, Tensors, axis, flag
 from conformance.ops.matmul.family import SAMPLE_TOKENS
 from conformance.ops.moe.routing import SAMPLE_EXPERTS, Routed
+from conformance.ops.quantize.scaling import Scaling
+from conformance.references.numpy.gating import Gating
 
 
 class _Widths(Signature):
@@ -32,6 +35,14 @@ class MoeSignature(_Widths, Routed, append=True):
     @property
     def w2(self) -> Operand:
         return self.layer("w2", "k", "n")
+
+    @property
+    def gating(self) -> Gating:
+        return Gating()
+
+    def scalings(self, arguments: Arguments) -> tuple[Scaling | None, Scaling | None]:
+        """How the activations are quantized before each product, if they are."""
+        return None, None
 
     @property
     def all_experts(self) -> int:

@@ -27,6 +27,7 @@ from conformance.op.signature import DTYPE, SAMPLE_ELEMENTS, Length, Operand, Si
 from conformance.ops import data, served
 from conformance.ops.quantize.inputs import SAMPLERS, Sampler, Target, fitted_scales
 from conformance.ops.quantize.model import SCALES, Quantizer, nonfinite_behaviour
+from conformance.ops.quantize.scaling import Scaling
 from conformance.references.numpy import blocks, fp8, integer
 
 
@@ -116,7 +117,7 @@ class Quantize(Op[Q]):
     def compare(self, problem: Problem[Q], outputs: Outputs, numerics: Numerics) -> Sequence[Comparison]:
         quantizer = problem.once(numerics, lambda: _quantizer(problem, numerics))
         codes, scale = self.codes(problem, outputs), load(outputs[1])
-        comparisons = [(quantizer.expected_scale, scale)]
+        comparisons = quantizer.compare_scale(scale)
         shift: Array | float = 0.0
         if problem.params.block_format.zero_point:
             comparisons.append((_expected_zero_point(problem, quantizer, scale), load(outputs[2])))
@@ -167,6 +168,8 @@ class Quantize(Op[Q]):
 def _quantizer(problem: Problem[Q], numerics: Numerics) -> Quantizer:
     fmt, x = problem.params.block_format, problem.values("x")
     groups, element, static = fmt.groups(x.shape), fmt.element, problem.arguments.get("scale") is not None
+    if problem.params.is_set("ue8m0") and not static:
+        return Quantizer.of(Estimate(x), Scaling(fmt, ue8m0=True, scale_ub=problem.arguments.get("scale_ub")), numerics)
     greatest = fp8.greatest_code(element, numerics.fp8_max)
     if static:
         scale = problem.values("scale")[: groups.scale_shape[0]]

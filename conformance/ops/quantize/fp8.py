@@ -12,15 +12,18 @@ from conformance.ops.quantize.family import Quantize, QuantizeSignature
 from conformance.ops.quantize.model import amax_features
 from conformance.ops.quantize.sweep import EVERY_FLOAT32
 from conformance.ops.quantize.wrong_scales import wrong_scales
+from conformance.ops.scale_layouts import UE8M0, LaidOut, scale_layout, with_scale_layouts
 from conformance.ops.weights.formats import Fp8
 
 _PER_ROW = ("token", "group")
 
 
-class Fp8QuantSignature(Fp8, QuantizeSignature):
+class Fp8QuantSignature(LaidOut, Fp8, QuantizeSignature):
     static: bool | None = STATIC
     scale_ub: float | None = number(claimable=True, tries=(12.3,))
     pad_rows_to: int | None = count(label="pad", claimable=True, tries=(17,))
+    ue8m0: bool | None = UE8M0
+    scale_layout: str | None = scale_layout("column", "packed")
 
     @property
     def rows(self) -> Extent:
@@ -32,12 +35,16 @@ class Fp8QuantSignature(Fp8, QuantizeSignature):
     def outputs(self) -> Tensors:
         """The scales of blocks are never padded."""
         unpadded = self.changed(pad_rows_to=None) if self.granularity == "block" else self
-        return {**super().outputs(), "scale": unpadded.result.tensors()["scale"]}
+        return self.in_layout({**super().outputs(), "scale": unpadded.result.tensors()["scale"]}, "scale")
 
     def rules(self) -> Objections:
         yield from super().rules()
         if self.static and self.scale_ub:
             yield "scale_ub", "scale_ub bounds a dynamic scale, so it cannot go with static"
+        if self.ue8m0 and self.static:
+            yield "ue8m0", "ue8m0 rounds a dynamic scale, so it cannot go with static"
+        if self.scale_layout and (self.static or self.pad_rows_to or self.granularity != "group"):
+            yield "scale_layout", "scale_layout goes with dynamic scales in groups, and with no pad_rows_to"
 
     def independent(self) -> dict[str, int]:
         return {} if self.pad_rows_to else super().independent()
@@ -96,6 +103,11 @@ class Fp8Quant(Quantize[Fp8QuantSignature]):
             yield Hypothesis(
                 "bounds the scale by scale_ub, not amax", problem.changed(scale_ub=arguments["scale_ub"] * fmt.max)
             )
+        if problem.params.ue8m0:
+            yield Hypothesis("ignores ue8m0", problem.changed(ue8m0=None))
+            for how, rounding in (("down", np.floor), ("to the nearest", np.rint)):
+                rounded = store(np.exp2(rounding(np.log2(groups.amax(x) / fmt.max))), "float32")
+                yield Hypothesis(f"rounds the scale's exponent {how}", problem.changed(scale=rounded))
         if given is not None:
             yield Hypothesis("ignores the static scale", problem.changed(scale=None))
             return
@@ -105,4 +117,4 @@ class Fp8Quant(Quantize[Fp8QuantSignature]):
         return amax_features(_groups(problem), problem.values("x"))
 
 
-OPS = [Fp8Quant()]
+OPS = [with_scale_layouts(Fp8Quant)()]

@@ -11,6 +11,7 @@ from conformance.bounds import MATRIX, RECIPROCAL_ERROR, Arithmetic, Estimate, E
 from conformance.formats import Array, Groups, NumberFormat
 from conformance.formats.numbers import FLOAT32, Rounding, is_power_of_two
 from conformance.op import Comparison
+from conformance.ops.quantize.scaling import Scaling
 
 SCALES = ("scale row", "scale column")
 
@@ -23,6 +24,9 @@ class Quantizer:
         static: The scale was given, not computed.
         limit: The greatest magnitude of a code, if that is under the format's.
         asymmetric: The scale comes from the difference of the greatest and the least value.
+        error: The most that each element of `x` may be off, if it was computed.
+        ends: Then the least and the greatest scale.
+        in_powers: Its scales are powers of two, though their type could hold others.
     """
 
     x: Array
@@ -33,6 +37,17 @@ class Quantizer:
     numerics: Numerics
     limit: float = np.inf
     asymmetric: bool = False
+    error: Array | float = 0.0
+    ends: tuple[Array, Array] | None = None
+    in_powers: bool = False
+
+    @classmethod
+    def of(cls, x: Estimate, scaling: Scaling, numerics: Numerics) -> "Quantizer":
+        groups, arithmetic = scaling.format.groups(x.value.shape), Arithmetic(numerics, dense=False)
+        scale, greatest = scaling.scale(groups.amax(x.value), numerics), scaling.greatest(numerics)
+        ends = None if scaling.is_static else scaling.ends(x.value, x.bound, arithmetic)
+        whole = (x.value, groups, scaling.format.element, scale, scaling.is_static, numerics, greatest)
+        return cls(*whole, error=x.bound, ends=ends, in_powers=scaling.ue8m0)
 
     @cached_property
     def arithmetic(self) -> Arithmetic:
@@ -40,7 +55,7 @@ class Quantizer:
 
     @cached_property
     def amax(self) -> Array:
-        return self.groups.amax(self.x)
+        return self.groups.reduce(np.abs(self.x) + self.error)
 
     @cached_property
     def unruled(self) -> Array:
@@ -56,17 +71,34 @@ class Quantizer:
         fmt, flushes = self.arithmetic.intermediate, self.numerics.flush_subnormals
         least = max(fmt.min_normal if flushes else fmt.min_subnormal, 2 * FLOAT32.min_normal)
         flushed = flushes & (self.amax < FLOAT32.min_normal)
-        return np.asarray(~self.unruled & ((self.amax == 0) | flushed | (self.scale < least)))
+        scale = self.scale if self.ends is None else self.ends[0]
+        return np.asarray(~self.unruled & ((self.amax == 0) | flushed | (scale < least)))
 
     @cached_property
     def expected_scale(self) -> Expected:
         estimate = Estimate(self.scale, 0.0 if self.static else RECIPROCAL_ERROR * self.scale)
-        if self.arithmetic.narrow:
+        if self.ends is not None:
+            estimate = Estimate(np.add(*self.ends) / 2, (self.ends[1] - self.ends[0]) / 2)
+        elif self.arithmetic.narrow:
             fmt = self.arithmetic.intermediate
             # A computed scale comes from a rounded maximum or reciprocal. It may round, but never to zero.
             bound = self.arithmetic.rounded(estimate.widened(0.0 if self.static else fmt.unit * self.scale)).bound
             estimate = Estimate(self.scale, np.minimum(bound, 0.999 * self.scale))
         return Expected("scale", SCALES, estimate, FLOAT32, free=self.unruled | self.degenerate)
+
+    def compare_scale(self, returned: Array) -> list[Comparison]:
+        """Its value is taken in float32, in which a block's scale meets the global one."""
+        comparisons = [(self.expected_scale, FLOAT32.round(returned))]
+        if self.in_powers:
+            mantissa = Expected(
+                "the scale's mantissa",
+                SCALES,
+                Estimate(np.ones(returned.shape)),
+                FLOAT32,
+                free=self.unruled | self.degenerate,
+            )
+            comparisons.append((mantissa, 2 * np.frexp(returned)[0]))
+        return comparisons
 
     def expected_codes(self, returned: Array, zero_point: Array | float = 0.0) -> Expected:
         """The codes under the scale that the kernel returned, which is checked on its own."""
@@ -75,6 +107,10 @@ class Quantizer:
         relative = np.where(exact, 0.0, RECIPROCAL_ERROR + (2 * fmt.unit if self.arithmetic.narrow else 0.0))
         quotient = np.clip(self.x / groups.spread(returned), -1e300, 1e300)
         estimate = Estimate(quotient, groups.spread(relative) * np.abs(quotient))
+        if self.ends is not None:  # it may divide twice
+            estimate = estimate.widened(groups.spread(RECIPROCAL_ERROR * ~exact) * np.abs(quotient))
+        if np.any(self.error):
+            estimate = estimate.widened(self.error / groups.spread(returned))
         if self.arithmetic.narrow:
             slip = np.abs(fmt.round(self.x, saturate=True) - self.x) / groups.spread(returned)
             slip += np.abs(quotient) * groups.spread(

@@ -18,6 +18,7 @@ from conformance.ops.huge import huge
 from conformance.ops.quantize.family import Quantize, QuantizeSignature, pattern_of
 from conformance.ops.quantize.inputs import Sample, Target
 from conformance.ops.quantize.model import amax_features, nonfinite_behaviour
+from conformance.ops.scale_layouts import LaidOut, scale_layout, with_scale_layouts
 from conformance.ops.weights import misread
 from conformance.ops.weights.formats import Mx
 from conformance.references.numpy import mx
@@ -36,6 +37,13 @@ class MxQuantSignature(Mx, QuantizeSignature):
 
     def peaks(self) -> tuple[float, ...]:
         return (2.0**self.element.max_exponent,) if self.scale_rule == "ceil" else super().peaks()
+
+
+class LaidOutMxQuantSignature(LaidOut, MxQuantSignature):
+    scale_layout: str | None = scale_layout("swizzled")
+
+    def outputs(self) -> Tensors:
+        return self.in_layout(super().outputs(), "scale")
 
 
 class MxQdqSignature(MxQuantSignature):
@@ -129,7 +137,7 @@ def _blocks(problem: _Problem, numerics: Numerics) -> _Blocks:
 
 class MxQuant(Quantize[MxQuantSignature]):
     name = "mx_quant"
-    signature: type[MxQuantSignature] = MxQuantSignature
+    signature: type[MxQuantSignature] = LaidOutMxQuantSignature
     patterns = {
         **{name: pattern for name, pattern in Quantize.patterns.items() if name != "saturating"},
         "scale_edges": pattern_of(_scale_edges),
@@ -219,4 +227,4 @@ class MxQdq(MxQuant):
         return nonfinite_behaviour(problem.values("x"), lambda: load(outputs[0]))
 
 
-OPS = [MxQuant(), MxQdq()]
+OPS = [with_scale_layouts(MxQuant)(), MxQdq()]

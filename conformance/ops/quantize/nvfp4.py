@@ -16,12 +16,18 @@ from conformance.ops import data
 from conformance.ops.quantize.family import Quantize, QuantizeSignature, pattern_of
 from conformance.ops.quantize.inputs import SAMPLERS, Sample, Target
 from conformance.ops.quantize.model import Quantizer
+from conformance.ops.scale_layouts import LaidOut, scale_layout, with_scale_layouts
 from conformance.ops.weights import misread
 from conformance.references.numpy.nvfp4 import block_scale, usual_global_scale
 
 
-class Nvfp4QuantSignature(QuantizeSignature):
+class Nvfp4QuantSignature(LaidOut, QuantizeSignature):
+    scale_layout: str | None = scale_layout("swizzled")
+
     block_format = NVFP4
+
+    def outputs(self) -> Tensors:
+        return self.in_layout(super().outputs(), "scale")
 
     def inputs(self) -> Tensors:
         return {**super().inputs(), "global_scale": Tensor("float32", 1, 1, is_scale=True)}
@@ -92,4 +98,4 @@ class Nvfp4Quant(Quantize):
         yield from misread.global_scale(problem)
 
 
-OPS = [Nvfp4Quant()]
+OPS = [with_scale_layouts(Nvfp4Quant)()]

@@ -1,8 +1,8 @@
 """The parameters that name a block format, shared by the families' signatures."""
 
 from conformance.formats import BLOCK_TYPES, FP8_FORMATS, HALF_DTYPES, MX_FORMATS, BlockType, FloatFormat
-from conformance.formats.blocks import FORMATS, BlockFormat, awq, int4, microscaling, scaled
-from conformance.op.signature import Objections, Signature, choice, count
+from conformance.formats.blocks import FORMATS, GROUPED_FORMATS, BlockFormat, awq, grouped, int4, microscaling, scaled
+from conformance.op.signature import Objections, Operand, Signature, choice, count
 from conformance.references.numpy.integer import INT4_FORMATS
 
 GRANULARITIES = ("tensor", "token", "group", "block")
@@ -65,6 +65,30 @@ class Awq(Signature):
         yield from super().rules()
         if self.group_size == 0:
             yield "group_size", "group_size is -1 for one group, or else at least 1"
+
+
+class AnyWeights(Signature):
+    """`weight[n,k]`. Without a `group_size` a row is one group, unless the format has blocks of its own."""
+
+    format: str = choice(
+        (*GROUPED_FORMATS, "mxfp4", "mxfp8_e4m3", "nvfp4"), "uint4b8", takes=lambda fmt: not fmt.transposed
+    )
+    group_size: int | None = count(label="g", claimable=True, tries=(128, 32, 64, 16, 48, 512))
+
+    switches = dict.fromkeys(("zero_point", "offset", "global_scale"), "format")
+
+    @property
+    def block_format(self) -> BlockFormat:
+        return FORMATS.get(self.format) or grouped(self.format, self.group_size, self.output_dtype)
+
+    @property
+    def operand(self) -> Operand:
+        return Operand(self.block_format, "n", "k", "weight", "scale", "zero_point", "offset", "global_scale")
+
+    def rules(self) -> Objections:
+        yield from super().rules()
+        if self.group_size and self.format in FORMATS:
+            yield "group_size", f"{self.format} has blocks of its own, and no group_size"
 
 
 class Gguf(Signature):

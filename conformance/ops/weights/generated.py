@@ -1,14 +1,17 @@
 """Weights in any block format, for probes and for dense data. Matrices here are `W.T`, of `[in, out]`."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
 
 import numpy as np
 
 from conformance.formats import Array, BlockFormat, IntFormat, Quantized
+from conformance.formats.numbers import Codebook, binade
 from conformance.op import Rng
 from conformance.op.signature import stored_parts
 from conformance.ops import data
-from conformance.references.numpy.blocks import assemble, block_values, quantize
+from conformance.references.numpy.blocks import assemble, block_values, decode, quantize
 
 
 def stacked(count: int, make: Callable[[int], Quantized]) -> Quantized:
@@ -25,20 +28,52 @@ def random(fmt: BlockFormat, rng: Rng, shape: tuple[int, int], size: float, *, e
     """Any codes and zero points, with weights of about `size`.
 
     Scales are powers of two in all columns if `exact`, and otherwise in every other one. In every fifth column they
-    are negative, as quantizers that use the full range of codes write them.
+    are negative, as quantizers that use the full range of codes write them, unless the format's never are.
     """
     element, blocks = fmt.element, fmt.groups(shape[::-1]).scale_shape[::-1]
     inexact = np.where((np.arange(blocks[1]) % 2 == 1) & (not exact), rng.uniform(1, 2, blocks), 1.0)
     half_range = np.exp2(np.ceil(np.log2(element.max - element.min)) - 1)
     scales = size / half_range * data.powers_of_two(rng, blocks, -1, 1) * inexact
-    scales[:, 4::5] *= -1
+    if not (fmt.global_scale or isinstance(element, Codebook)):
+        scales[:, 4::5] *= -1
     if isinstance(element, IntFormat) and fmt.packing.word and fmt.zero_point and fmt.zero_point.word:
         stored = stored_parts(fmt, shape[1], shape[0])  # every pattern of bits is valid, so none need be packed
         codes, zero_point = (data.random_bits(rng, stored[part]) for part in ("codes", "zero_point"))
         return Quantized(codes, block_values(fmt, scales.T), zero_point)
     values = data.values_of(element)
     offset = size * rng.integers(-8, 9, blocks) / 8
-    return assemble(fmt, rng.choice(values, shape).T, scales.T, rng.choice(values, blocks).T, offset.T)
+    if fmt.offset:  # about as far below zero as above
+        offset = offset / 2 - (element.min + element.max + 1) / 2 * scales
+    codes, zero_point = rng.choice(values, shape).T, rng.choice(values, blocks).T
+    return under_scales(fmt, rng, codes, scales.T, zero_point, offset.T, exact=exact)
+
+
+@cache
+def deviation(fmt: BlockFormat) -> float:
+    """Of the weights that `random` gives for a `size` of 1."""
+    sample = random(replace(fmt, block=(1, 16)), np.random.default_rng(0), (64, 64), 1)
+    return float(decode(replace(fmt, block=(1, 16)), sample)[0].std())
+
+
+def under_scales(
+    fmt: BlockFormat,
+    rng: Rng,
+    codes: Array,
+    scale: Array,
+    zero_point: Array | float = 0,
+    offset: Array | float = 0.0,
+    *,
+    exact: bool,
+) -> Quantized:
+    """`assemble`, but a global scale takes a part of the whole `scale`: a power of two, if that is to be `exact`."""
+    if not fmt.global_scale:
+        return assemble(fmt, codes, scale, zero_point, offset)
+    shared = (
+        float(binade(np.abs(scale).max(initial=1e-30)))
+        / 2.0 ** rng.integers(3, 8)
+        * (1 if exact else rng.uniform(1, 2))
+    )
+    return assemble(fmt, codes, scale / shared, zero_point, offset, shared)
 
 
 def plain(fmt: BlockFormat, codes: Array, scale: Array | float, negated: Array | bool = False) -> Quantized:

@@ -2,10 +2,22 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from conformance.formats import FLOAT16, MX_FORMATS, Array, BlockFormat, Packing, load, pack_bits, store, unpack_bits
+from conformance.formats import (
+    FLOAT16,
+    MX_FORMATS,
+    Array,
+    BlockFormat,
+    IntFormat,
+    Packing,
+    load,
+    pack_bits,
+    store,
+    unpack_bits,
+)
 from conformance.op import Hypothesis, Problem
 from conformance.op.signature import Operand
 
@@ -63,6 +75,21 @@ def layers(problem: Problem, operands: Sequence[Operand]) -> Iterator[Hypothesis
         for name in (operand.zero_point for operand in operands if len(operands) > 1):
             zeros = {name: in_order(problem.arguments[name])}
             yield Hypothesis(f"reads the nibbles of {name} in plain order", problem.changed(**zeros))
+    if fmt.packing.word == "uint8" and fmt.element.bits == 4:
+        yield misread("nibbles swapped", lambda packed: (packed << 4) | (packed >> 4), "codes")
+    if isinstance(fmt.element, IntFormat) and fmt.element.biased:
+        bits = fmt.element.bits
+
+        def signed(packed: Array) -> Array:
+            return pack_bits(unpack_bits(packed, bits) ^ 1 << bits - 1, bits)
+
+        yield misread("reads the codes in two's complement", signed, "codes")
+    if fmt.offset:
+        yield misread("ignores the offsets", np.zeros_like, "offset")
+        yield misread("subtracts the offsets", np.negative, "offset")
+    if fmt.global_scale:
+        yield misread("ignores the global scale", np.ones_like, "global_scale")
+        yield misread("takes the global scale for its reciprocal", np.reciprocal, "global_scale")
     if fmt.scale != "e8m0":
         yield misread("flushes subnormal scales to zero", flushed, "scale")
         yield misread("drops the sign of the scales", np.abs, "scale")
@@ -70,6 +97,9 @@ def layers(problem: Problem, operands: Sequence[Operand]) -> Iterator[Hypothesis
         yield misread("ignores the zero points", np.zeros_like, "zero_point")
         if fmt.zero_point.word and fmt.element.bits == 4:
             yield misread("takes 8 for every zero point", _eights, "zero_point")
+        for step in (1, -1) if not fmt.zero_point.word and len(operands) == 1 else ():
+            cause = f"takes each zero point for 1 {'more' if step > 0 else 'less'} than it is"
+            yield misread(cause, partial(np.add, step), "zero_point")
         yield misread("uses the first group's zero points throughout", first_group, "zero_point")
     yield misread("uses the first group's scales throughout", first_group, "scale")
 

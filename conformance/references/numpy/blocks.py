@@ -20,7 +20,7 @@ def decode(fmt: Format, parts: Quantized) -> tuple[Array, Array | None]:
     codes = code_values(fmt, parts.codes)
     if parts.scale is None:
         return np.asarray(codes, np.float64), None
-    groups, scale = fmt.groups(codes.shape), _scales(fmt, parts)
+    groups, scale = fmt.groups(codes.shape), block_scales(fmt, parts)
     value = codes * groups.spread(scale)
     if parts.zero_point is None and parts.offset is None:
         return value, None
@@ -36,7 +36,7 @@ def decode_with_offsets(fmt: BlockFormat, parts: Quantized, stored_as: str) -> t
     assert fmt.zero_point is not None and parts.zero_point is not None
     codes, scale, middle = (
         code_values(fmt, parts.codes),
-        _scales(fmt, parts),
+        block_scales(fmt, parts),
         (fmt.element.min + fmt.element.max + 1) / 2,
     )
     groups = fmt.groups(codes.shape)
@@ -51,7 +51,7 @@ def code_values(fmt: BlockFormat, codes: Array) -> Array:
 
 def element_scales(fmt: BlockFormat, parts: Quantized) -> Array:
     """Each element's scale."""
-    return fmt.groups(code_values(fmt, parts.codes).shape).spread(_scales(fmt, parts))
+    return fmt.groups(code_values(fmt, parts.codes).shape).spread(block_scales(fmt, parts))
 
 
 def _unpacked(fmt: BlockFormat, packing: Packing, stored: Array) -> Array:
@@ -60,7 +60,8 @@ def _unpacked(fmt: BlockFormat, packing: Packing, stored: Array) -> Array:
     return fmt.element.decode(packing.unpack(fmt.oriented(stored), fmt.element.bits))
 
 
-def _scales(fmt: BlockFormat, parts: Quantized) -> Array:
+def block_scales(fmt: BlockFormat, parts: Quantized) -> Array:
+    """Each block's scale, times the global one."""
     assert parts.scale is not None
     scale = fmt.oriented(decode_e8m0(parts.scale) if fmt.scale == "e8m0" else load(parts.scale))
     return scale if parts.global_scale is None else scale * load(parts.global_scale).item()

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from conformance.formats import Array
+from conformance.references.numpy.gating import Gating
+from conformance.references.numpy.gating import sigmoid as sigmoid
 
 
 def local_ids(topk_ids: Array, expert_map: Array | None) -> Array:
@@ -19,16 +21,13 @@ def routes(ids: Array) -> Iterator[tuple[int, Array, Array]]:
         yield int(expert), tokens, places
 
 
-def sigmoid(x: Array) -> Array:
-    return np.asarray(np.exp(-np.logaddexp(0.0, -x)))
-
-
 def moe(x: Array, w13: Callable[[int], Array], w2: Callable[[int], Array], topk_weights: Array, ids: Array) -> Array:
     """`w13` and `w2` give an expert's `W[out,in]`, and `ids` are local."""
     result = np.zeros(x.shape)
     for expert, tokens, places in routes(ids):
-        gate, up = np.split(x[tokens] @ w13(expert).T, 2, axis=1)
-        np.add.at(result, tokens, topk_weights[tokens, places, None] * ((gate * sigmoid(gate) * up) @ w2(expert).T))
+        np.add.at(
+            result, tokens, topk_weights[tokens, places, None] * (Gating()(x[tokens] @ w13(expert).T) @ w2(expert).T)
+        )
     return result
 
 
