@@ -66,11 +66,16 @@ def offset_types(samples: Sequence[Sample], types: Sequence[str]) -> list[str]:
 
 
 def stand_ins(samples: Sequence[Sample], known: Sequence[float]) -> list[float]:
-    """The scales that it returns in place of smaller ones; as one of the `known` values, if that is as good."""
+    """The scales that it returns in place of smaller ones; as one of the `known` values, if that is as good.
+
+    An op that returns no scale shows none, so any known one may be at work.
+    """
     found: list[float] = []
     for sample in samples:
-        expected, got = sample.judge(Numerics()).comparisons[0]
-        raised = got[(got > 1.02 * expected.estimate.value) & np.isfinite(got) & expected.wrong(got)]
+        if not (scales := [pair for pair in sample.judge(Numerics()).comparisons if "scale" in pair[0].name]):
+            return list(known)
+        expected, got = scales[0]
+        raised = got[(got > np.maximum(1.02 * expected.estimate.value, 0)) & np.isfinite(got) & expected.wrong(got)]
         if raised.size:
             least = float(str(np.float32(raised.min())))
             found += [*(value for value in known if abs(value / least - 1) < 2.0**-7), least]

@@ -13,12 +13,15 @@ from conformance.formats.scale_layouts import TILES, laid_out, with_padding
 from conformance.op import Arguments, Comparison, Hypothesis, Op, Outputs, Pattern, Problem, Refuted, Relation, Rng
 from conformance.op.signature import Objections, Signature, Tensor, Tensors, choice, flag, split
 
-UE8M0 = flag(claimable=True, exclusive=True, guessed=False, since=2)
 _O = TypeVar("_O", bound=type[Op])
 
 
-def scale_layout(*layouts: str) -> Any:
-    return choice(layouts, None, exclusive=True, since=2)
+def power_scales(since: int = 1) -> Any:
+    return flag(claimable=True, exclusive=True, guessed=False, since=since)
+
+
+def scale_layout(*layouts: str, since: int = 1) -> Any:
+    return choice(layouts, None, exclusive=True, since=since)
 
 
 class LaidOut(Signature):

@@ -76,7 +76,8 @@ class Shelf:
     """The kernels of one op.
 
     Further keywords of `legal` and `faulty` go to `implements`. As in a case id, a choice can stand without its
-    parameter: `on="e5m2 token group"` claims `format=["e5m2"], granularity=["token", "group"]`.
+    parameter: `on="e5m2 token group"` claims `format=["e5m2"], granularity=["token", "group"]`. It goes to the first
+    parameter that has it.
     """
 
     def __init__(self, op: str, **shared: Any) -> None:
@@ -118,8 +119,8 @@ class Shelf:
         chosen: dict[str, list[str]] = {}
         for choice in on.split():
             owners = [name for name, param in get_op(self.op).parameters.items() if choice in param.choices]
-            if len(owners) != 1:
-                raise ValueError(f"{choice!r} is a choice of {len(owners)} parameters of {self.op}; use a keyword")
+            if not owners:
+                raise ValueError(f"{choice!r} is a choice of no parameter of {self.op}")
             chosen.setdefault(owners[0], []).append(choice)
         return chosen | declaration
 

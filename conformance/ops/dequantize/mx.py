@@ -16,7 +16,7 @@ from conformance.ops.weights.formats import Mx
 
 
 class _BlocksSignature(LaidOut, DequantizeSignature):
-    scale_layout: str | None = scale_layout("swizzled")
+    scale_layout: str | None = scale_layout("swizzled", since=2)
 
     def inputs(self) -> Tensors:
         return self.in_layout(super().inputs(), "scale")

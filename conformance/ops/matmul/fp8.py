@@ -14,7 +14,7 @@ from conformance.op.signature import DTYPE, OUT_DTYPE, Objections, Operand, Tens
 from conformance.ops import data
 from conformance.ops.matmul.model import dropped_terms
 from conformance.ops.matmul.scaled import QUANTIZED_RELAXATIONS, ScaledProduct, ScaledSignature
-from conformance.ops.scale_layouts import UE8M0, LaidOut, scale_layout, with_scale_layouts
+from conformance.ops.scale_layouts import LaidOut, power_scales, scale_layout, with_scale_layouts
 from conformance.ops.weights import misread
 from conformance.ops.weights.formats import FP8_FORMAT
 
@@ -43,8 +43,8 @@ class ScaledMmSignature(LaidOut, ByteOperands):
 
     bias: bool | None = flag()
     a_zero: bool | None = flag()
-    ue8m0: bool | None = UE8M0
-    scale_layout: str | None = scale_layout("column", "packed")
+    ue8m0: bool | None = power_scales(since=2)
+    scale_layout: str | None = scale_layout("column", "packed", since=2)
     out_format: str | None = choice(FP8_FORMATS, None, label="as_", exclusive=True, since=2)
 
     switches = {"out_scale": "out_format"}

@@ -19,7 +19,7 @@ from conformance.references.numpy.blocks import assemble, quantize
 class MxMatmulSignature(LaidOut, ScaledSignature):
     a_format: str = MX_FORMAT
     b_format: str = MX_FORMAT
-    scale_layout: str | None = scale_layout("swizzled")
+    scale_layout: str | None = scale_layout("swizzled", since=2)
     out_dtype: str = OUT_DTYPE
 
     def inputs(self) -> Tensors:

@@ -23,7 +23,7 @@ from conformance.ops.matmul.fp8 import BLOCK
 from conformance.ops.moe.signature import MoeSignature
 from conformance.ops.quantize.fused import BLOCK_FORMATS, BYTE_FORMATS, SCALE_RULE
 from conformance.ops.quantize.scaling import Scaling
-from conformance.ops.scale_layouts import UE8M0
+from conformance.ops.scale_layouts import power_scales
 
 _INTEGERS = ("uint4b8", "uint4")
 _ACTIVATIONS = {**{name: (name,) for name in (*BYTE_FORMATS, "nvfp4")}, "mxfp4": ("mxfp4", "mxfp8_e4m3")}
@@ -35,7 +35,7 @@ class AnyMoeSignature(Gated, MoeSignature):
     group_size: int | None = count(label="g", claimable=True, tries=(128, 32, 64))
     a_format: str | None = choice((*BYTE_FORMATS, *BLOCK_FORMATS), None, label="a_", exclusive=True, guessed=False)
     scale_rule: str | None = SCALE_RULE
-    ue8m0: bool | None = UE8M0
+    ue8m0: bool | None = power_scales()
     bias: bool | None = flag()
     weight_on_input: bool | None = flag(claimable=True, guessed=False)
     routed_scale: float | None = number(claimable=True, tries=(2.5,))

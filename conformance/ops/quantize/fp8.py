@@ -12,7 +12,7 @@ from conformance.ops.quantize.family import Quantize, QuantizeSignature
 from conformance.ops.quantize.model import amax_features
 from conformance.ops.quantize.sweep import EVERY_FLOAT32
 from conformance.ops.quantize.wrong_scales import wrong_scales
-from conformance.ops.scale_layouts import UE8M0, LaidOut, scale_layout, with_scale_layouts
+from conformance.ops.scale_layouts import LaidOut, power_scales, scale_layout, with_scale_layouts
 from conformance.ops.weights.formats import Fp8
 
 _PER_ROW = ("token", "group")
@@ -22,8 +22,8 @@ class Fp8QuantSignature(LaidOut, Fp8, QuantizeSignature):
     static: bool | None = STATIC
     scale_ub: float | None = number(claimable=True, tries=(12.3,))
     pad_rows_to: int | None = count(label="pad", claimable=True, tries=(17,))
-    ue8m0: bool | None = UE8M0
-    scale_layout: str | None = scale_layout("column", "packed")
+    ue8m0: bool | None = power_scales(since=2)
+    scale_layout: str | None = scale_layout("column", "packed", since=2)
 
     @property
     def rows(self) -> Extent:

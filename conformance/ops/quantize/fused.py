@@ -15,7 +15,7 @@ from conformance.ops import served
 from conformance.ops.quantize.family import Quantize, QuantizeSignature
 from conformance.ops.quantize.model import Quantizer
 from conformance.ops.quantize.scaling import Scaling
-from conformance.ops.scale_layouts import UE8M0, LaidOut, scale_layout
+from conformance.ops.scale_layouts import LaidOut, power_scales, scale_layout
 from conformance.references.numpy.blocks import block_scales, code_values
 from conformance.references.numpy.nvfp4 import usual_global_scale
 
@@ -31,7 +31,7 @@ class FusedSignature(LaidOut, QuantizeSignature):
     granularity: str = choice(("tensor", "token", "group"), "token")
     group_size: int | None = count(label="g", claimable=True, tries=(128, 64, 48))
     scale_rule: str | None = SCALE_RULE
-    ue8m0: bool | None = UE8M0
+    ue8m0: bool | None = power_scales()
     scale_layout: str | None = scale_layout("column", "packed", "swizzled")
     scale_ub: float | None = number(claimable=True, tries=(12.3,))
 

@@ -40,7 +40,7 @@ class MxQuantSignature(Mx, QuantizeSignature):
 
 
 class LaidOutMxQuantSignature(LaidOut, MxQuantSignature):
-    scale_layout: str | None = scale_layout("swizzled")
+    scale_layout: str | None = scale_layout("swizzled", since=2)
 
     def outputs(self) -> Tensors:
         return self.in_layout(super().outputs(), "scale")

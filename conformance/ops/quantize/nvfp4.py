@@ -22,7 +22,7 @@ from conformance.references.numpy.nvfp4 import block_scale, usual_global_scale
 
 
 class Nvfp4QuantSignature(LaidOut, QuantizeSignature):
-    scale_layout: str | None = scale_layout("swizzled")
+    scale_layout: str | None = scale_layout("swizzled", since=2)
 
     block_format = NVFP4
 

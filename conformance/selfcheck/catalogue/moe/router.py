@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from conformance.selfcheck.catalogue.declared import BFLOAT
-from conformance.selfcheck.catalogue.kit import BF16, Block, Shelf, Step, s, says
+from conformance.selfcheck.catalogue.kit import BF16, Binary, Block, Shelf, Step, s, says
 
 
 @dataclass(frozen=True)
@@ -48,3 +49,42 @@ shelf.faulty("ignores_renormalize", "factor", "ignores renormalize", Router(reno
 shelf.faulty("no_peak_taken_off", "mask", says.NO_MAXIMUM, Router(lambda x: x.exp() / x.exp().sum(1, keepdim=True)))
 shelf.faulty("byte_ids", "index", "only experts from 256 on", Router().then(lambda ids: ids % 256, 1))
 shelf.record(undiagnosed="no_peak_taken_off byte_ids")
+
+
+@dataclass(frozen=True)
+class GroupedRouter(Block):
+    """`weighed` picks the weights, of the scores and of the keys that chose them."""
+
+    stage: Step = s.same
+    group_score: Callable[[Tensor, int], Tensor] = lambda keys, count: keys.topk(count).values.sum(2)
+    closed: float = -torch.inf
+    weighed: Binary = lambda scores, keys: scores
+
+    def __call__(
+        self, x: Tensor, topk: int, bias: Tensor | None, groups: int | None, **options: Any
+    ) -> tuple[Tensor, Tensor]:
+        scores = self.stage(x.float().sigmoid() if options["scoring"] else x.float().softmax(1))
+        keys = biased = scores if bias is None else self.stage(scores + bias)
+        if groups:
+            parts = keys.unflatten(1, (groups, keys.shape[1] // groups))
+            best = self.stage(self.group_score(parts, 1 if bias is None else 2)).topk(options["topk_groups"]).indices
+            is_open = torch.zeros(parts.shape[:2], dtype=torch.bool).scatter(1, best, True)
+            keys = parts.masked_fill(~is_open[..., None], self.closed).flatten(1)
+        ids = keys.topk(topk).indices
+        weights = self.weighed(scores, biased).gather(1, ids)
+        weights = weights / (weights.sum(1, keepdim=True) + 1e-20) if options["renormalize"] else weights
+        return weights * (options["routed_scale"] or 1), ids.int()
+
+
+grouped = Shelf("moe_topk", api=2)
+grouped.legal("grouped", GroupedRouter())
+grouped.legal("grouped_in_bfloat16", GroupedRouter(s.to_bf16), numerics=BFLOAT, scoring=["sigmoid"])
+grouped.faulty(
+    "biased_weights", "factor", "leaves the bias in the weights", GroupedRouter(weighed=lambda _, keys: keys)
+)
+grouped.faulty("groups_by_best", "index", "by its best expert", GroupedRouter(group_score=lambda keys, _: keys.amax(2)))
+grouped.faulty("masks_with_zero", "mask", "lying in the best groups", GroupedRouter(closed=0.0))
+grouped.faulty(
+    "bias_in_bfloat16", "narrow", "rounds bias to bfloat16", GroupedRouter().given(bias=s.to_bf16), legal_under=BFLOAT
+)
+grouped.faulty("ignores_scoring", "factor", "ignores scoring", GroupedRouter().given(scoring=lambda _: None))
