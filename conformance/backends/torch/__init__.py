@@ -13,6 +13,7 @@ from conformance.backends.torch.gguf import GgufOps
 from conformance.backends.torch.integers import IntegerOps
 from conformance.backends.torch.moe import MoeOps
 from conformance.backends.torch.mx import MxOps
+from conformance.backends.torch.quantized_kernels import CpuQuantizedKernels, CudaQuantizedKernels
 from conformance.backends.torch.scale_layouts import LayoutOps
 from conformance.backends.torch.scaled_mm import CpuScaledMmKernels, CudaScaledMmKernels, ScaledMmOps
 from conformance.backends.torch.weights import WeightOps
@@ -31,10 +32,10 @@ class AllTorchOps(LayoutOps, WeightOps, FusedOps, MoeOps, TorchOps):
     api = API_VERSION
 
 
-class Torch(AllTorchOps, CpuScaledMmKernels, CpuAwqKernels):
+class Torch(AllTorchOps, CpuScaledMmKernels, CpuAwqKernels, CpuQuantizedKernels):
     name = "torch"
 
 
-class TorchCuda(AllTorchOps, CudaScaledMmKernels, CudaAttentionKernels):
+class TorchCuda(AllTorchOps, CudaScaledMmKernels, CudaAttentionKernels, CudaQuantizedKernels):
     name = "torch-cuda"
     device = "cuda"

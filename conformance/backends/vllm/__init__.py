@@ -1,4 +1,4 @@
-"""vLLM's CUDA kernels, called as vLLM 0.22's layers call them. Its Python package is never imported."""
+"""vLLM's GPU kernels, called as its layers call them. Its Python package is never imported."""
 
 from collections.abc import Mapping
 
@@ -6,18 +6,37 @@ from conformance.api import Unavailable
 from conformance.backends.vllm import kernels
 from conformance.backends.vllm.attention import AttentionKernels
 from conformance.backends.vllm.awq import AwqKernels
+from conformance.backends.vllm.cutlass_moe import CutlassMoeKernels
+from conformance.backends.vllm.deep_gemm import DeepGemmKernels
+from conformance.backends.vllm.fused import FusedKernels
 from conformance.backends.vllm.gguf import GgufKernels
 from conformance.backends.vllm.quantizers import QuantizerKernels
+from conformance.backends.vllm.routers import RouterKernels
 from conformance.backends.vllm.scaled_mm import ScaledMmKernels
+from conformance.backends.vllm.triton_moe import TritonMoeKernels
+from conformance.backends.vllm.weights import WeightKernels
 
 
-class Vllm(QuantizerKernels, ScaledMmKernels, GgufKernels, AwqKernels, AttentionKernels):
+class Vllm(
+    QuantizerKernels,
+    FusedKernels,
+    ScaledMmKernels,
+    DeepGemmKernels,
+    WeightKernels,
+    GgufKernels,
+    AwqKernels,
+    RouterKernels,
+    CutlassMoeKernels,
+    TritonMoeKernels,
+    AttentionKernels,
+):
     name = "vllm"
     device = "cuda"
+    api = 2
 
     def setup(self) -> None:
         try:
-            kernels.load()
+            kernels.check()
         except ImportError as error:
             raise Unavailable(str(error)) from None
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from conformance.api import Backend, Numerics, implements
 from conformance.backends.torch.attention import all_in
-from conformance.backends.vllm import kernels
+from conformance.backends.vllm import kernels, schemas
 
 
 def _described(
@@ -32,7 +32,7 @@ def _described(
         "softmax_scale": softmax_scale,
         **dict(zip(("q_descale", "k_descale", "v_descale"), descales, strict=True)),
     }
-    unset = {argument.name: None for argument in kernels.fwd.default._schema.arguments[3:]}
+    unset = dict.fromkeys(schemas.names("fwd")[3:])
     return {"options": unset | _CAUSAL | batch}
 
 

@@ -1,4 +1,4 @@
-"""The AWQ kernels, Marlin and routing."""
+"""The AWQ kernels, and Marlin on AWQ layers."""
 
 from typing import Any
 
@@ -7,7 +7,8 @@ from torch import Tensor
 
 from conformance.api import Backend, Numerics, implements
 from conformance.backends.vllm import kernels, marlin
-from conformance.backends.vllm.marlin import Layer, Routing
+from conformance.backends.vllm.experts import Gate, Routing
+from conformance.backends.vllm.marlin import Layer
 
 _SPLIT_K = 8
 _AWQ: dict[str, Any] = {"dtype": ["float16"], "layouts": ["contiguous"], "requires": kernels.needs("awq_gemm")}
@@ -17,8 +18,8 @@ _MARLIN: dict[str, Any] = {
     "layouts": ["contiguous"],
 }
 _DENSE = {"requires": kernels.needs("marlin_gemm", hardware="sm>=80"), **_MARLIN}
-_EXPERTS = {"requires": kernels.needs("topk_softmax", hardware="sm>=80"), **_MARLIN}
-_MIXTURE = {"requires": kernels.needs("topk_softmax", "awq_gemm", hardware="sm>=80"), **_MARLIN}
+_EXPERTS = {"requires": kernels.needs("moe_wna16_marlin_gemm", hardware="sm>=80"), **_MARLIN}
+_MIXTURE = {"requires": kernels.needs("moe_wna16_marlin_gemm", "silu_and_mul", hardware="sm>=80"), **_MARLIN}
 
 
 def _routed(dtype: str) -> dict[str, Any]:
@@ -27,12 +28,12 @@ def _routed(dtype: str) -> dict[str, Any]:
 
 
 def _dense(weight: Tensor, scales: Tensor, zeros: Tensor) -> dict[str, Any]:
-    return {"layer": Layer.of(weight, scales, zeros), "locks": marlin.locks(weight.device)}
+    return {"layer": Layer.of_awq(weight, scales, zeros), "locks": marlin.locks(weight.device)}
 
 
 def _experts(weight: Tensor, scales: Tensor, zeros: Tensor, topk_ids: Tensor) -> dict[str, Any]:
     return {
-        "layer": Layer.of(weight, scales, zeros),
+        **_dense(weight, scales, zeros),
         "routing": Routing.of(topk_ids, len(weight), None),
         "ones": torch.ones_like(topk_ids, dtype=torch.float32),
     }
@@ -49,8 +50,9 @@ def _mixture(
     expert_map: Tensor | None,
 ) -> dict[str, Any]:
     return {
-        "first": Layer.of(w13, w13_scales, w13_zeros),
-        "second": Layer.of(w2, w2_scales, w2_zeros),
+        "first": Layer.of_awq(w13, w13_scales, w13_zeros),
+        "second": Layer.of_awq(w2, w2_scales, w2_zeros),
+        "locks": marlin.locks(w13.device),
         "routing": Routing.of(topk_ids, len(w13), expert_map),
     }
 
@@ -73,24 +75,16 @@ class AwqKernels(Backend):
     @implements("awq_matmul", prepare=_dense, **marlin.FLOAT16, **_DENSE)
     @implements("awq_matmul", prepare=_dense, **marlin.BFLOAT16, **_DENSE)
     def marlin_gemm(self, x: Tensor, layer: Layer, locks: Tensor) -> Tensor:
-        return marlin.product(x, layer.weight, layer.scales, layer.zeros, None, locks, marlin.UINT4)
+        return marlin.product(x, layer, locks)
 
     @implements("awq_expert_matmul", prepare=_experts, **_routed("float16"), **_EXPERTS)
     @implements("awq_expert_matmul", prepare=_experts, **_routed("bfloat16"), **_EXPERTS)
-    def marlin_experts(self, x: Tensor, layer: Layer, routing: Routing, ones: Tensor) -> Tensor:
-        return routing.product(x, layer, routing.sorted(), ones, weigh=False).unflatten(0, ones.shape)
+    def marlin_experts(self, x: Tensor, layer: Layer, locks: Tensor, routing: Routing, ones: Tensor) -> Tensor:
+        return marlin.expert_product(x, layer, locks, marlin.order(routing), ones, weigh=False).unflatten(0, ones.shape)
 
     @implements("awq_moe", prepare=_mixture, **_routed("float16"), **_MIXTURE)
     @implements("awq_moe", prepare=_mixture, **_routed("bfloat16"), **_MIXTURE)
-    def marlin_moe(self, x: Tensor, first: Layer, second: Layer, routing: Routing, topk_weights: Tensor) -> Tensor:
-        order = routing.sorted()
-        hidden = routing.product(x, first, order, topk_weights, weigh=False)
-        activated = x.new_empty((len(hidden), hidden.shape[1] // 2))
-        kernels.silu_and_mul(activated, hidden)
-        return routing.product(activated, second, order, topk_weights, weigh=True).unflatten(0, (len(x), -1)).sum(1)
-
-    @implements("moe_topk", where="m > 0", layouts=["contiguous"], requires=kernels.needs("topk_softmax"))
-    def topk_softmax(self, x: Tensor, topk: int, renormalize: bool | None) -> tuple[Tensor, Tensor]:
-        weights, ids = (x.new_empty((len(x), topk), dtype=dtype) for dtype in (torch.float32, torch.int32))
-        kernels.topk_softmax(weights, ids, torch.empty_like(ids), x, bool(renormalize), None)
-        return weights, ids
+    def marlin_moe(
+        self, x: Tensor, first: Layer, second: Layer, locks: Tensor, routing: Routing, topk_weights: Tensor
+    ) -> Tensor:
+        return marlin.mixture(x, first, second, locks, routing, topk_weights, Gate("silu"))

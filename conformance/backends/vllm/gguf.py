@@ -18,7 +18,7 @@ def _described(blocks: Tensor, qtype: str) -> dict[str, int]:
 
     kind = gguf.GGMLQuantizationType[qtype]
     weights, size = gguf.GGML_QUANT_SIZES[kind]
-    return {"kind": int(kind), "k": blocks.shape[1] // size * weights}
+    return {"kind": int(kind), "k": blocks.shape[-1] // size * weights}
 
 
 _PRODUCT = {"numerics": Numerics(activation_block=32, intermediates="float16"), "prepare": _described, **_COMMON}
@@ -44,3 +44,9 @@ class GgufKernels(Backend):
     @implements("gguf_matmul", qtype=_TILED, where="m > 0", **_PRODUCT)
     def mmq(self, x: Tensor, blocks: Tensor, kind: int) -> Tensor:
         return kernels.ggml_mul_mat_a8(blocks, x, kind, len(blocks))
+
+    @implements("gguf_expert_matmul", qtype=_ALL, where="m > 0", **_PRODUCT)
+    def moe_vec(self, x: Tensor, blocks: Tensor, topk_ids: Tensor, kind: int, per_choice: bool | None) -> Tensor:
+        rows, topk = x.flatten(0, -2), 1 if per_choice else topk_ids.shape[1]
+        out = kernels.ggml_moe_a8_vec(rows, blocks, topk_ids, topk, kind, blocks.shape[1], len(rows))
+        return out.unflatten(0, topk_ids.shape)

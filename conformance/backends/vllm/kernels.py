@@ -1,4 +1,4 @@
-"""vLLM's kernel libraries. Each op that they register is an attribute of this module."""
+"""vLLM's kernel libraries. Each op of theirs that the adapter knows is an attribute of this module."""
 
 import importlib.util
 import os
@@ -9,8 +9,11 @@ from typing import Any
 
 import torch
 
+from conformance.backends.vllm import schemas
+
 FOLDER_VARIABLE = "CONFORMANCE_VLLM_LIBS"
-_LIBRARIES = ("_C_stable_libtorch", "_C", "_moe_C", "_vllm_fa3_C")
+RELEASES = ("0.22", "0.36")
+_LIBRARIES = ("_C_stable_libtorch", "_C", "_moe_C", "_moe_C_stable_libtorch", "_vllm_fa3_C")
 _NAMESPACES = ("_C", "_moe_C", "_C_cache_ops", "_vllm_fa3_C")
 
 
@@ -19,7 +22,8 @@ def needs(*ops: str, hardware: str = "sm>=75") -> str:
     return " and ".join([hardware, *(f'has("{__name__}:{op}")' for op in ops)])
 
 
-def _folder() -> Path:
+def home() -> Path:
+    """The folder `vllm` of the wheel, or one that holds a part of it."""
     if named := os.environ.get(FOLDER_VARIABLE):
         if not (folder := Path(named).expanduser()).is_dir():
             raise ImportError(f"{FOLDER_VARIABLE} is {named}, which is no folder")
@@ -33,7 +37,7 @@ def _folder() -> Path:
 @cache
 def load() -> tuple[str, ...]:
     """Load the libraries that are there, and give their names."""
-    folder, loaded = _folder(), []
+    folder, loaded = home(), []
     for name in _LIBRARIES:
         paths = (place / f"{name}.abi3.so" for place in (folder, folder / "vllm_flash_attn"))
         if path := next(filter(Path.is_file, paths), None):
@@ -50,20 +54,37 @@ def load() -> tuple[str, ...]:
 
 def version() -> str:
     """What `_version.py` beside the libraries says."""
-    path = _folder() / "_version.py"
+    path = home() / "_version.py"
     found = re.search(r"""version = ['"](.+?)['"]""", path.read_text()) if path.is_file() else None
     return found[1] if found else "of unknown version"
 
 
-def has(op: str) -> bool:
+def _registered(op: str) -> Any:
     load()
-    return any(hasattr(getattr(torch.ops, namespace), op) for namespace in _NAMESPACES)
+    return next(filter(None, (getattr(getattr(torch.ops, space), op, None) for space in _NAMESPACES)), None)
+
+
+def has(op: str) -> bool:
+    return _registered(op) is not None
+
+
+def check() -> None:
+    """Raise `ImportError` unless the libraries load, and each op in them takes what the adapter will give it."""
+    misfits = []
+    for op in filter(has, schemas.ARGUMENTS):
+        try:
+            schemas.fitted(op, _registered(op))
+        except TypeError as error:
+            misfits.append(str(error))
+    if misfits:
+        known = " and ".join(RELEASES)
+        raise ImportError(f"vLLM {version()} has other schemas than {known}, which are known: {'; '.join(misfits)}")
 
 
 def __getattr__(op: str) -> Any:
-    if op.startswith("_"):
+    if op not in schemas.ARGUMENTS:
         raise AttributeError(op)
     if not has(op):
-        raise AttributeError(f"vLLM's {op} is in none of the libraries found ({', '.join(load())})")
-    globals()[op] = next(filter(None, (getattr(getattr(torch.ops, space), op, None) for space in _NAMESPACES)))
+        raise AttributeError(f"{op} is in none of the libraries found of vLLM {version()} ({', '.join(load())})")
+    globals()[op] = schemas.fitted(op, _registered(op))
     return globals()[op]

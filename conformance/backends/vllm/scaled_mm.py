@@ -39,17 +39,14 @@ def _in_fours(a: Tensor, a_scale: Tensor) -> dict[str, Any]:
 
 
 def _fp8_repacked(x: Tensor, weight: Tensor, scale: Tensor, granularity: str, bias: Tensor | None) -> dict[str, Any]:
-    n, k = weight.shape
-    words, no_order = weight.view(torch.int32).T.contiguous(), x.new_empty(0, dtype=torch.int32)
+    n = len(weight)
     columns = scale.T.repeat_interleave(128, dim=1)[:, :n] if granularity == "block" else scale.T.expand(1, n)
     # Marlin moves FP8's bits into the wider type, and leaves the difference of the exponent biases to the scale.
     shifted = columns.to(x.dtype) * 2.0 ** (8 if x.dtype == torch.float16 else 120)
-    return {
-        "weight": kernels.gptq_marlin_repack(words, no_order, k, n, 8, False),
-        "scale": marlin.scales(shifted),
-        "bias": None if bias is None else marlin.scales(bias[None])[0],
-        "locks": marlin.locks(x.device),
-    }
+    layer = marlin.Layer(
+        marlin.E4M3FN, marlin.repacked_rows(weight, 8), marlin.scales(shifted), bias=marlin.biases(bias)
+    )
+    return {"layer": layer, "locks": marlin.locks(x.device)}
 
 
 class ScaledMmKernels(Backend):
@@ -101,5 +98,5 @@ class ScaledMmKernels(Backend):
 
     @implements("fp8_weight_matmul", prepare=_fp8_repacked, **marlin.FLOAT16, **_MARLIN)
     @implements("fp8_weight_matmul", prepare=_fp8_repacked, **marlin.BFLOAT16, **_MARLIN)
-    def marlin_fp8(self, x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, locks: Tensor) -> Tensor:
-        return marlin.product(x, weight, scale, None, bias, locks, marlin.E4M3FN)
+    def marlin_fp8(self, x: Tensor, layer: marlin.Layer, locks: Tensor) -> Tensor:
+        return marlin.product(x, layer, locks)
