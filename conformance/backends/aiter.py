@@ -4,6 +4,7 @@ The kernel splits the work into tiles, writes partial results to scratch, and a 
 log-sum-exp.
 """
 
+import inspect
 from collections.abc import Mapping
 from importlib import metadata
 from types import SimpleNamespace
@@ -92,7 +93,8 @@ class Aiter(Backend):
             workspace.init_workspace_manager(q.device)
         builder, layer = object.__new__(mla.AiterMLAMetadataBuilder), object.__new__(mla.AiterMLAImpl)
         builder.num_heads = layer.num_heads = q.shape[1]
-        layer.v_head_dim, layer.scale = v.shape[2], softmax_scale
+        builder.mla_dims = SimpleNamespace(v_head_dim=v.shape[2])
+        layer.v_head_dim, layer.scale, layer._fp8_prefill_one_scale = v.shape[2], softmax_scale, None
         layer._mla_prefill_ps_asm_fwd = self.aiter.mla_prefill_ps_asm_fwd
         layer._mla_reduce_v1 = self.aiter.mla_reduce_v1
         ends = cu_seqlens.cpu()
@@ -100,7 +102,10 @@ class Aiter(Backend):
         batch = SimpleNamespace(
             prefill=SimpleNamespace(query_start_loc=cu_seqlens, max_query_len=longest), num_decodes=0
         )
-        builder._init_fp8_prefill_ps_buffers(len(ends) - 1, longest, q.device)
+        # vLLM 0.36 also reserves its scratch here.
+        takes = inspect.signature(builder._init_fp8_prefill_ps_buffers).parameters
+        scratch = (len(q), torch.bfloat16) if "max_num_batched_tokens" in takes else ()
+        builder._init_fp8_prefill_ps_buffers(len(ends) - 1, longest, *scratch, q.device)
         builder._build_fp8_prefill_ps_metadata(batch, SimpleNamespace(query_start_loc_cpu=ends))
         return {"layer": layer, "batch": batch}
 

@@ -17,6 +17,14 @@ _CLAIMS: dict[str, Any] = {
 }
 # Under a static input scale, this code is exact in FP8 and in INT8.
 _PROBE_CODE = 64
+# By a part of the name of a scheme's class. The first that matches holds.
+_MX_SCHEMES = {
+    "mxfp4_fp8": "mxfp4 x e4m3fn",
+    "w4a8mxfp4": "mxfp4 x mxfp8_e4m3",
+    "mxfp4": "mxfp4 x mxfp4",
+    "mxfp6": "mxfp6_e2m3 x mxfp8_e4m3",
+    "mxfp8": "mxfp8_e4m3 x mxfp8_e4m3",
+}
 
 
 class VllmEngine(Backend):
@@ -118,7 +126,8 @@ def _report(module: Any, rows: slice, dtype: torch.dtype) -> dict[str, Any]:
     method = getattr(module, "scheme", module.quant_method)
     stored = next(getattr(module, name) for name in ("qweight", "weight_packed", "weight") if hasattr(module, name))
     scheme, scales = _scheme(method, stored), {}
-    if stored.dtype.itemsize == 1 and stored.dtype != torch.uint8:  # Marlin and MX kernels permute their scales
+    # Marlin and MX kernels permute their scales.
+    if stored.dtype.itemsize == 1 and stored.dtype != torch.uint8 and not scheme.startswith("mx"):
         if hasattr(module, "weight_scale_inv"):
             scale = module.weight_scale_inv[rows.start // 128 : -(-rows.stop // 128)]
         else:
@@ -133,8 +142,12 @@ def _scheme(method: Any, stored: torch.Tensor) -> str:
     kind = type(method).__name__.lower()
     if "ocp_mx" in kind:
         return " x ".join(filter(None, [method.weight_dtype, method.input_dtype]))
+    if mx := next((scheme for part, scheme in _MX_SCHEMES.items() if part in kind), None):
+        return mx
     if "fp4" in kind:
-        return "nvfp4" if "a16" in kind else "nvfp4 x nvfp4"
+        return "nvfp4" if "a16" in kind or getattr(method, "use_a16", False) else "nvfp4 x nvfp4"
+    if "wna16" in kind:
+        return f"int{method.quant_type.size_bits}"
     if stored.dtype == torch.int32:
         return "e4m3fn" if "fp8" in kind else "int4"
     name = str(stored.dtype).removeprefix("torch.").removeprefix("float8_")
