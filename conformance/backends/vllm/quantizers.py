@@ -20,6 +20,7 @@ _GROUPS: dict[str, Any] = {
     "where": "m > 0 and k % group_size == 0",
     **_E4M3,
 }
+_PACKED: dict[str, Any] = _GROUPS | {"group_size": [128], "requires": kernels.needs("per_token_group_fp8_quant_packed")}
 _ANY_SCALES, _POWERS = Numerics(min_scale=LEAST_GROUP_AMAX / FP8_MAX), Numerics(min_scale=LEAST_POWER_SCALE)
 
 
@@ -115,14 +116,7 @@ class QuantizerKernels(Backend):
     ) -> tuple[Tensor, Tensor]:
         return fp8_groups(x, group_size, ue8m0, scale_layout)
 
-    @implements(
-        "fp8_quant",
-        ue8m0=[True],
-        scale_layout=["packed"],
-        dtype=HALVES,
-        numerics=_POWERS,
-        **_GROUPS | {"group_size": [128], "requires": kernels.needs("per_token_group_fp8_quant_packed")},
-    )
+    @implements("fp8_quant", ue8m0=[True], scale_layout=["packed"], dtype=HALVES, numerics=_POWERS, **_PACKED)
     def fp8_packed(self, x: Tensor, group_size: int) -> tuple[Tensor, Tensor]:
         q = torch.empty_like(x, dtype=FP8)
         stored, scale = group_scales(x, -(-x.shape[1] // (4 * group_size)), "packed")
