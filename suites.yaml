@@ -69,15 +69,16 @@ certification:
       allows: &byte
         <<: *half
         operands: [e4m3fn, e4m3fnuz]
+        activation_format: [e4m3fn, e4m3fnuz]
         probabilities: [float16, bfloat16, e4m3fn, e4m3fnuz]
       at_most: &blocks {<<: *half_floors, activation_block: 256}
       at_most_in: *block_scales
       accumulators: *promoted
     D:
-      title: a narrow accumulator that is seldom or never promoted
+      title: a narrow accumulator that is seldom or never promoted, or one 8-bit scale for a token
       free: *conventions
       allows: *byte
-      at_most: *blocks
+      at_most: {<<: *blocks, activation_block: 1048576}
       at_most_in: *block_scales
       accumulators: [{bits: 14}]
 

@@ -37,7 +37,7 @@ class Numerics:
 
     Attributes:
         intermediates: The narrowest type that a weight, scale or stage result is rounded to; or "input", its dtype.
-        activation_block: Activations are quantized to int8 in blocks this long.
+        activation_block: Activations are quantized in blocks this long; 2**20 for one scale a token.
         operands: 16-bit inputs are first rounded to this FP8 format.
         probabilities: The type of the softmax weights; or "input".
         accumulator_bits: Significant bits of a truncating accumulator; Hopper's FP8 path has 14.
@@ -58,6 +58,7 @@ class Numerics:
         e8m0_zero: The MX scale code 0 stands for zero, and not for 2^-127.
         zero_scale: What stands in the place of an NVFP4 block scale of zero.
         finite_empty_parts: In a merge, the output of a part without keys must be finite.
+        activation_format: What those blocks are quantized to: int8, or an FP8 format.
     """
 
     intermediates: str = "float32"
@@ -82,6 +83,7 @@ class Numerics:
     e8m0_zero: bool = False
     zero_scale: float | None = None
     finite_empty_parts: bool = False
+    activation_format: str = "int8"
 
     def __post_init__(self) -> None:
         self._choose("intermediates", (*_WIDE, INPUT))
@@ -97,7 +99,8 @@ class Numerics:
             raise InputError(f"Numerics: zero_scale must be above 0 and at most 448, not {self.zero_scale!r}")
         if self.operands is not None:
             self._choose("operands", _FP8)
-        if self.activation_block is not None:
+        self._choose("activation_format", ("int8", *_FP8))
+        if self.activation_block is not None or self.activation_format != "int8":
             self._count("activation_block", 1, 1 << 20)
         if self.promote_every is not None:
             self._count("promote_every", 1, 1 << 20)

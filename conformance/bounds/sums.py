@@ -7,8 +7,8 @@ import numpy as np
 
 from conformance.api import Numerics
 from conformance.bounds.estimate import Arithmetic, Error, Estimate
-from conformance.formats import Array, Groups
-from conformance.formats.numbers import FLOAT32, is_power_of_two
+from conformance.formats import Array, Groups, float_format
+from conformance.formats.numbers import FLOAT32, INT8, FloatFormat, IntFormat, is_power_of_two
 
 # A kernel with 16-bit intermediates may round this many partial sums without declaring `split_k`.
 DEFAULT_PARTS = 8
@@ -16,7 +16,6 @@ DEFAULT_PARTS = 8
 _GUARDED_LOSS = 0.3
 # Scales and zero points are shared by runs of at least this many terms, whose errors go together.
 _RUN = 32
-_INT8_MAX = 127
 # Kernels multiply scales in 16 bits for the types with a minimum and no sub-scales, whose codes have up to 5 bits.
 _GREATEST_CODE = 31
 
@@ -119,23 +118,27 @@ def dot(arithmetic: Arithmetic, x: Estimate, weights: Weights) -> Estimate:
     return product.with_narrow_stages(result) if arithmetic.narrow else result
 
 
+def activation_format(name: str) -> FloatFormat | IntFormat:
+    return INT8 if name == "int8" else float_format(name)
+
+
 def _quantized(arithmetic: Arithmetic, x: Estimate, block: int) -> Estimate:
-    """`x` after it was quantized to int8 in blocks, each under a scale of amax / 127."""
-    groups = Groups(x.value.shape, 1, block)
-    scale = groups.amax(x.value) / _INT8_MAX
+    """`x` after it was quantized in blocks, each under a scale of amax over the greatest code."""
+    groups, element = Groups(x.value.shape, 1, block), activation_format(arithmetic.numerics.activation_format)
+    scale = groups.amax(x.value) / element.max
     scale_error = Arithmetic(arithmetic.numerics, dense=False).rounded(Estimate(scale)).bound
     step = groups.spread(np.where(scale > 0, scale, 1.0))
     slip = groups.spread(np.asarray(scale_error))
     codes = x.value / step
     uncertain = x.bound + np.sqrt(x.variance) > 16 * FLOAT32.unit * np.abs(x.value)
-    distance = np.abs(codes - np.rint(codes))
-    error = ((distance > 1e-9) | uncertain) * (step + slip) / 2
+    distance, gap = np.abs(codes - element.round(codes, saturate=True)), element.ulp(codes)
+    error = ((distance > 1e-9) | uncertain) * gap * (step + slip) / 2
     if not arithmetic.dense:  # away from a tie the code is certain
-        certain = ~uncertain & (distance + np.abs(codes) * (slip / step + 4 * arithmetic.intermediate.unit) < 0.5)
+        certain = ~uncertain & (distance + np.abs(codes) * (slip / step + 4 * arithmetic.intermediate.unit) < gap / 2)
         error = np.where(certain, distance * step, error)
     # On dense data a normal scale's rounding is counted with the other roundings that a run shares.
     uncounted = (step < arithmetic.intermediate.min_normal) | (not arithmetic.dense)
-    return arithmetic.perturbed(x, error).widened((np.abs(codes) + 0.5 * (distance > 0)) * slip * uncounted)
+    return arithmetic.perturbed(x, error).widened((np.abs(codes) + gap / 2 * (distance > 0)) * slip * uncounted)
 
 
 @dataclass(frozen=True)
@@ -206,9 +209,9 @@ class _Product:
         Under some maxima half of all 16-bit values tie, so that they are not independent as other roundings are.
         """
         groups = Groups(self.x.shape, 1, block)
-        step = groups.spread(groups.amax(self.x) / _INT8_MAX)
+        step = groups.spread(groups.amax(self.x) / INT8.max)
         ties = (np.abs(np.abs(self.x) / np.where(step > 0, step, 1.0) % 1 - 0.5) < 1e-4) * step / 2
-        if not ties.any():
+        if self.arithmetic.numerics.activation_format != "int8" or not ties.any():
             return 0.0
         value, offset = self.weights.value, self.weights.offset
         matrices = [value] if offset is None else [value, value + offset]
@@ -240,7 +243,7 @@ class _Product:
     def with_scale_products(self, result: Estimate, block: int) -> Estimate:
         """The product of a block's two scales may be rounded to 16 bits before it meets the integer sum."""
         fmt, weights, groups = self.arithmetic.intermediate, self.weights, Groups(self.x.shape, 1, block)
-        scale = groups.amax(self.x) / _INT8_MAX
+        scale = groups.amax(self.x) / activation_format(self.arithmetic.numerics.activation_format).max
         if not self.arithmetic.dense:  # on dense data this is among the roundings that a run shares
             inexact = groups.spread(~is_power_of_two(scale))
             result = result.widened(fmt.unit * (np.abs(self.x) * inexact) @ weights.magnitude.T)

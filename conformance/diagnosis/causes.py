@@ -123,14 +123,13 @@ class _Experiments:
             return None
 
     def _fits(self, hypothesis: Hypothesis, problem: Problem, outputs: Outputs) -> bool:
-        return self._share(self.plain, hypothesis.problem or problem, hypothesis.outputs or outputs) <= 1
-
-    def _share(self, standard: Standard, problem: Problem, outputs: Outputs) -> float:
-        if self.row is not None and problem.op.can_focus:
-            on_row = standard.judge(replace(problem.changed(), focus=self.row), outputs).worst
-            if not on_row.passed:
-                return on_row.share
-        return standard.judge(problem, outputs).worst.share
+        """A fault under which nothing is bound, as when all overflows, explains nothing."""
+        faulty, outputs = hypothesis.problem or problem, hypothesis.outputs or outputs
+        can_focus = self.row is not None and faulty.op.can_focus
+        if can_focus and not self.plain.judge(replace(faulty.changed(), focus=self.row), outputs).passed:
+            return False
+        judgement = self.plain.judge(faulty, outputs)
+        return judgement.passed and not all(np.all(expected.unbound) for expected, _ in judgement.comparisons)
 
     def _confirmed(self, causes: list[str], hypotheses: _Hypotheses) -> list[str]:
         if not causes or self.control is None:
@@ -144,11 +143,11 @@ class _Experiments:
         if judgement.worst.share < 1.5 and self.problem.dense:
             return None  # so near to its limit, any small change might pass
         tried = hypotheses(self.problem, self.outputs)
-        fitting = dict.fromkeys(each.cause for each in tried if self._fits(each, self.problem, self.outputs))
+        fitting = {each.cause: each for each in tried if self._fits(each, self.problem, self.outputs)}
         causes = self._confirmed(list(fitting), hypotheses)
         if len(causes) > 1:
             return Finding(causes[0], "fits each of: " + "; ".join(causes[:3]), ambiguous=True)
-        return Finding(causes[0], cause=True) if causes else None
+        return Finding(causes[0], cause=True, inexcusable=fitting[causes[0]].inexcusable) if causes else None
 
     def in_depth(self, judgement: Judgement) -> Finding | None:
         """The faults that any op can have; and failing those, what the fault depends on."""

@@ -11,6 +11,7 @@ from conformance.op import Finding, Outputs, Problem
 _MEANINGS = {
     "intermediates": "16-bit intermediates",
     "activation_block": "activations quantized to int8",
+    "activation_format": "activations quantized to FP8",
     "operands": "operands rounded to FP8",
     "probabilities": "narrower probabilities",
     "accumulator_bits": "a narrow accumulator",
@@ -77,7 +78,10 @@ def could_be_declared(problem: Problem, outputs: Outputs, declared: Numerics) ->
     }
     types = ({name: each for name in ROUNDED if name in relaxations} for each in ("bfloat16", "float16"))
     others = ({name: each} for name in _EITHER if name in relaxations for each in relaxations[name])
-    loose = dict.fromkeys(replace(declared, **loosest | choice) for choice in (*types, *others))
+    in_fp8: list[dict[str, Any]] = [{"activation_block": 1 << 20, "activation_format": "e4m3fn"}] * (
+        "activation_block" in relaxations
+    )
+    loose = dict.fromkeys(replace(declared, **loosest | choice) for choice in (*types, *others, *in_fp8))
     return any(Standard(numerics, statistical=False).judge(problem, outputs).passed for numerics in loose)
 
 
@@ -91,7 +95,9 @@ def widened(declared: Numerics, measured: Numerics) -> Numerics:
 
 def advice(declared: Numerics, needed: Numerics) -> list[Finding]:
     """What the errors are, and the declaration."""
-    meanings = dict.fromkeys(_MEANINGS[name] for name in looser_fields(needed, declared))
+    fields = looser_fields(needed, declared)
+    restated = "activation_block" if "activation_format" in fields else None
+    meanings = dict.fromkeys(_MEANINGS[name] for name in fields if name != restated)
     how = f"as measured; if that is intended, declare numerics={needed!r}"
     return [
         Finding(f"errors fit {' and '.join(meanings)}", keyed=False),

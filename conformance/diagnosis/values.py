@@ -47,7 +47,12 @@ def _describe_saturation(expected: Expected, got: Array, wrong: Array) -> Findin
     ceiling = float(np.abs(seen[0]))
     end, sign = (fmt.min, -1) if np.all(value < 0) else (fmt.max, 1)
     beyond = expected.saturate and np.all((value >= fmt.max) | (value <= fmt.min)) and np.any(np.abs(value) > fmt.max)
-    if 0 < ceiling < abs(end) and np.all(seen == np.copysign(ceiling, value)) and np.all(np.abs(value) > ceiling):
+    fmt_least = np.abs(value).min() / 2**20  # so far under all values, it is a floor that stands in for zero
+    if (
+        fmt_least < ceiling < abs(end)
+        and np.all(seen == np.copysign(ceiling, value))
+        and np.all(np.abs(value) > ceiling)
+    ):
         judged = got[~expected.unbound | wrong]
         reached = np.nanmax(sign * judged if np.all(sign * value > 0) else np.abs(judged))
         if reached == ceiling and np.unique(np.abs(value)).size >= LEAST_EVIDENCE:

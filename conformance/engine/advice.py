@@ -37,6 +37,9 @@ class Adviser:
         varies = verdict.measure.check == "repeat" and VARYING in verdict.findings
         if not (varies or (verdict.call and not any(finding.between_calls for finding in verdict.findings))):
             return failure
+        if any(finding.inexcusable for finding in verdict.findings):
+            self._hopeless[key] = _MOST_HOPELESS
+            self._measured.pop(key, None)
         if key not in self._measured:
             if not varies and is_gross(problem, task.case.pattern, verdict.outputs):
                 self._hopeless[key] = _MOST_HOPELESS

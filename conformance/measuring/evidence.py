@@ -11,40 +11,45 @@ from conformance.api import Numerics
 from conformance.bounds import Expected
 from conformance.diagnosis.factors import common_factor, factor_range
 from conformance.formats import FLOAT_DTYPES, Array, Groups, float_format, store
+from conformance.formats.numbers import E4M3FN, INT8
 from conformance.judging.standard import Standard
 from conformance.measuring.samples import Bench, Sample, failed_outputs
 from conformance.op import LEAST_EVIDENCE, Problem
 
 _BLOCKS, _WHOLE_ROW = (16, 32, 64, 128, 256, 512), 1 << 20
 _SIZES = {"k": 1024, "m": 8, "n": 32, "experts": 2, "topk": 1}
-# How far off int8 activations put an ordinary sum, with room to spare.
+# How far off 8-bit activations put an ordinary sum, with room to spare.
 _INT8_DISTANCES, _CALLS = (0.003, 0.06), 10
 # Other roundings come on top of these, and more of them on top of an offset's.
 _LIKE_BLOCKS, _LIKE_OFFSETS = 0.4, 0.25
 
 
-def activation_block(bench: Bench) -> int | None:
-    """The longest block whose int8 roundings are the very errors that some format of the kernel makes."""
+def activation_block(bench: Bench) -> tuple[int, str] | None:
+    """The longest block, with its format, whose roundings are the very errors that some variant of the kernel makes."""
     variant = bench.op.parameters.get(bench.op.variant)
     most = 2 if variant and variant.kind == "count" else None  # sizes of groups share their code, and formats may not
     blocks = (_block_of(bench, problem) for problem in itertools.islice(bench.variants("normal", _SIZES), most))
     return max(filter(None, blocks), default=None)
 
 
-def _block_of(bench: Bench, problem: Problem) -> int | None:
+def _block_of(bench: Bench, problem: Problem) -> tuple[int, str] | None:
     name, op, outputs = problem.op.arguments[0], problem.op, bench.call(problem)
-    x, (exact, got) = problem.values(name), op.compare(problem, outputs, Numerics())[0]
+    given, (exact, got) = problem.values(name), op.compare(problem, outputs, Numerics())[0]
     if not (exact.wrong(got).any() and _INT8_DISTANCES[0] < exact.distance(got) < _INT8_DISTANCES[1]):
         return None
-    fits = {}
+    fits, x = {}, given.reshape(-1, given.shape[-1])
     lengths = {*_BLOCKS, max(getattr(problem.params, "group_size", None) or 0, _BLOCKS[0])}
-    for block in (*sorted(length for length in lengths if length < x.shape[1]), _WHOLE_ROW):
-        groups = Groups(x.shape, 1, block)
-        step = groups.spread(groups.amax(x)) / 127
-        rounded = problem.changed(**{name: store(np.rint(x / step) * step, "float32")})
-        fits[block] = _likeness(got, exact, op.compare(rounded, outputs, Numerics())[0][0])
-    block = max(fits, key=lambda block: fits[block])
-    return block if fits[block] > _LIKE_BLOCKS else None
+    blocks = (*sorted(length for length in lengths if length < x.shape[1]), _WHOLE_ROW)
+    for element in (INT8, E4M3FN):
+        for block in blocks:
+            groups = Groups(x.shape, 1, block)
+            step = groups.spread(groups.amax(x)) / element.max
+            values = (element.round(x / step, saturate=True) * step).reshape(given.shape)
+            rounded = problem.changed(**{name: store(values, "float32")})
+            fits[block, element.name] = _likeness(got, exact, op.compare(rounded, outputs, Numerics())[0][0])
+        if fits[best := max(fits, key=lambda each: fits[each])] > _LIKE_BLOCKS:
+            return best
+    return None
 
 
 def _likeness(got: Array, exact: Expected, rounded: Expected) -> float:

@@ -163,15 +163,15 @@ class _Search:
         if name in ("accumulator_bits", "promote_every"):
             return self._accumulators if name == "accumulator_bits" else []
         if name == "activation_block":
-            values = self._blocks
-        elif name == "offsets":
+            return [{name: block, "activation_format": element} for block, element in self._blocks]
+        if name == "offsets":
             values = evidence.offset_types(self.hard, values)
         elif name in ("min_scale", "zero_scale"):
             values = [value for value in evidence.stand_ins(self.hard, values) if value <= 1]
         return [{name: value} for value in values]
 
     @cached_property
-    def _blocks(self) -> list[int]:
+    def _blocks(self) -> list[tuple[int, str]]:
         try:
             return list(filter(None, [evidence.activation_block(self.bench)]))
         except Refuted:

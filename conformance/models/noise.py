@@ -26,6 +26,7 @@ class Noise:
     promote_every: int | None = None
     min_scale: float = 0.0
     flush_subnormals: bool = False
+    activations_in_fp8: bool = False
 
     @classmethod
     def of(cls, dtypes: Collection[str], declared: Collection[Numerics], *, engine: bool = False) -> "Noise":
@@ -43,4 +44,5 @@ class Noise:
             narrowest.promote_every if narrowest.accumulator_bits < 24 else None,
             max(n.min_scale for n in declared),
             any(n.flush_subnormals for n in declared),
+            any(n.activation_format != "int8" for n in declared),
         )

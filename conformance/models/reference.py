@@ -103,7 +103,8 @@ class Reference:
             )
             x = _quantized(x.numpy(), spec, scale, zero, self._stretch(spec), floor)
         elif noise and noise.activation_block:
-            x = _quantized(x.numpy(), Spec("int8", "group", noise.activation_block))
+            element = "e4m3fn" if noise.activations_in_fp8 else "int8"
+            x = _quantized(x.numpy(), Spec(element, "group", min(noise.activation_block, x.shape[1])))
         elif noise and noise.operands:
             x = torch.from_numpy(float_format(noise.operands).round(x.numpy(), saturate=True)).float()
         y = x @ weight.T

@@ -134,8 +134,13 @@ class Problem(Generic[S]):
 
 @dataclass(frozen=True)
 class Hypothesis:
-    """A fault, as the `problem` that a kernel with it solves correctly, or its `outputs` put right."""
+    """A fault, as the `problem` that a kernel with it solves correctly, or its `outputs` put right.
+
+    Attributes:
+        inexcusable: It computes another formula, however little that changes, so no declaration is advised for it.
+    """
 
     cause: str
     problem: Problem | None = None
     outputs: Outputs | None = None
+    inexcusable: bool = False

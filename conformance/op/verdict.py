@@ -26,6 +26,7 @@ class Finding:
         faint: It may be chance, so no message shows it.
         keyed: It may be the result's `cause`. One that only some runs look for, or that is new, is not.
         declares: The declaration that it suggests.
+        inexcusable: Its cause is no rounding, though wider limits may hide it.
     """
 
     kind: str
@@ -37,6 +38,7 @@ class Finding:
     faint: bool = False
     keyed: bool = True
     declares: Numerics | None = None
+    inexcusable: bool = False
 
     def __str__(self) -> str:
         return self.text or self.kind

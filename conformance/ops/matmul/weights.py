@@ -62,7 +62,8 @@ class AnyWeightMatmul(WeightMatmul[AnyWeightMatmulSignature]):
     def expect(self, problem: Problem[AnyWeightMatmulSignature], numerics: Numerics) -> Expected:
         arithmetic, x = problem.arithmetic(numerics), problem.values("x")
         estimate = product(arithmetic, x, problem.weights(problem.params.weight))
-        return replace(biased_result(problem, arithmetic, estimate), free=arithmetic.overflows(x))
+        shared = arithmetic.intermediate.unit * problem.params.block_format.global_scale
+        return replace(biased_result(problem, arithmetic, estimate, shared), free=arithmetic.overflows(x))
 
     def hypotheses(self, problem: Problem[AnyWeightMatmulSignature], outputs: Outputs) -> Iterator[Hypothesis]:
         if problem.params.bias:

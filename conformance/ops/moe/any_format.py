@@ -42,9 +42,8 @@ class AnyMoe(Moe):
 
     def own_hypotheses(self, problem: Problem) -> Iterator[Hypothesis]:
         p, arguments = problem.params, problem.arguments
-        yield from (
-            Hypothesis(cause, problem.changed(fault=Fault(gating=each))) for cause, each in misgatings(p.gating)
-        )
+        for cause, gating in misgatings(p.gating):
+            yield Hypothesis(cause, problem.changed(fault=Fault(gating=gating)), inexcusable=True)
         for name in (name for name in ("routed_scale", "w13_bias", "w2_bias") if arguments[name] is not None):
             yield Hypothesis(f"ignores {name}", problem.changed(**{name: None}))
         if p.bias:
@@ -56,7 +55,9 @@ class AnyMoe(Moe):
         if p.weight_on_input:
             yield Hypothesis("applies the top-k weight to the output", problem.changed(weight_on_input=None))
         for name in (name for layer in (p.w13, p.w2) for name in (layer.scale, layer.global_scale)):
-            if (scale := arguments[name]) is not None and len(scale) > 1:
+            if (scale := arguments[name]) is not None and scale.dtype == np.float32:
+                yield Hypothesis(f"ignores {name}", problem.changed(**{name: np.ones_like(scale)}))
+            if scale is not None and len(scale) > 1:
                 first = np.broadcast_to(scale[:1], scale.shape)
                 yield Hypothesis(f"uses the first expert's {name} for all", problem.changed(**{name: first}))
         yield from _misquantized(problem)

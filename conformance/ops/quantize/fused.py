@@ -1,6 +1,7 @@
 """What `act_quant` and `rms_norm_quant` share: a computed matrix goes straight into a quantizer."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 from typing_extensions import TypeVar
@@ -111,7 +112,8 @@ class FusedQuant(Op[F]):
         given = (problem.arguments[name] for name in ("scale", "global_scale"))
         scale = next((float(each.item()) for each in given if each is not None), None)
         scaling = Scaling(p.block_format, scale, p.scale_rule, bool(p.ue8m0), p.scale_ub)
-        return Quantizer.of(self.computed(problem, arithmetic), scaling, numerics)
+        x = self.computed(problem, arithmetic)
+        return Quantizer.of(x, scaling, numerics, problem.arguments.get("seen", np.asarray)(x.value))
 
     def compare(self, problem: Problem[F], outputs: Outputs, numerics: Numerics) -> Sequence[Comparison]:
         fmt, quantizer = problem.params.block_format, problem.once(numerics, lambda: self._quantizer(problem, numerics))
@@ -134,6 +136,13 @@ class FusedQuant(Op[F]):
             yield Hypothesis(
                 "returns the reciprocal of the scale", outputs=(q, store(1 / load(scale), "float32"), *rest)
             )
+        if p.granularity != "tensor":
+            yield Hypothesis("takes amax without the absolute value", problem.changed(seen=partial(np.maximum, 0)))
+        for width in (width for width in (8, 32, 128, 256, 1024) if p.granularity == "token" and width < p.k):
+            ends = {f"takes amax over only the first {width} columns": width}
+            ends[f"leaves the last {p.k % width} columns out of amax"] = p.k - p.k % width
+            for cause, end in ((cause, end) for cause, end in ends.items() if end < p.k):
+                yield Hypothesis(cause, problem.changed(seen=partial(np.multiply, np.arange(p.k) < end)))
         for name in ("scale_ub", "ue8m0"):
             if p.is_set(name):
                 yield Hypothesis(f"ignores {name}", problem.changed(**{name: None}))

@@ -75,9 +75,8 @@ class ActQuant(FusedQuant[ActQuantSignature]):
         return gated(arithmetic, arithmetic.rounded(x) if arithmetic.narrow else x, gating)
 
     def hypotheses(self, problem: Problem[ActQuantSignature], outputs: Outputs) -> Iterator[Hypothesis]:
-        yield from (
-            Hypothesis(cause, problem.changed(gating=each)) for cause, each in misgatings(problem.params.gating)
-        )
+        for cause, gating in misgatings(problem.params.gating):
+            yield Hypothesis(cause, problem.changed(gating=gating), inexcusable=True)
         yield from super().hypotheses(problem, outputs)
 
 

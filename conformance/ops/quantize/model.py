@@ -42,10 +42,12 @@ class Quantizer:
     in_powers: bool = False
 
     @classmethod
-    def of(cls, x: Estimate, scaling: Scaling, numerics: Numerics) -> "Quantizer":
+    def of(cls, x: Estimate, scaling: Scaling, numerics: Numerics, seen: Array | None = None) -> "Quantizer":
+        """Its scales come from `seen`, if it is so faulty as to see something else than x."""
+        seen = x.value if seen is None else seen
         groups, arithmetic = scaling.format.groups(x.value.shape), Arithmetic(numerics, dense=False)
-        scale, greatest = scaling.scale(groups.amax(x.value), numerics), scaling.greatest(numerics)
-        ends = None if scaling.is_static else scaling.ends(x.value, x.bound, arithmetic)
+        scale, greatest = scaling.scale(groups.amax(seen), numerics), scaling.greatest(numerics)
+        ends = None if scaling.is_static else scaling.ends(seen, x.bound, arithmetic)
         whole = (x.value, groups, scaling.format.element, scale, scaling.is_static, numerics, greatest)
         return cls(*whole, error=x.bound, ends=ends, in_powers=scaling.ue8m0)
 

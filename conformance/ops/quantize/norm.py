@@ -130,7 +130,7 @@ class RmsNormQuant(FusedQuant[RmsNormQuantSignature]):
         for tile in (tile for tile in (4, 8, 32, 128, 256, 1024) if p.k % tile):
             norms[f"leaves the last {p.k % tile} columns out of the mean"] = _Norm(p.eps, p.k - p.k % tile)
             norms[f"takes the mean over {p.k + -p.k % tile} columns"] = _Norm(p.eps, divisor=p.k + -p.k % tile)
-        yield from (Hypothesis(cause, problem.changed(norm=norm)) for cause, norm in norms.items())
+        yield from (Hypothesis(cause, problem.changed(norm=norm), inexcusable=True) for cause, norm in norms.items())
         for cause, changed in (("ignores weight", np.ones(p.k)), ("multiplies by 1 + weight", 1 + weight)):
             yield Hypothesis(cause, problem.changed(weight=store(changed, "float32")))
         h = _summed(arguments)

@@ -38,7 +38,12 @@ def only(kernel: Callable[..., Any], *left_out: str) -> Run:
 
 mx_quant = Shelf("mx_quant", **SWIZZLED)
 mx_quant.legal("swizzled", OPS.mx_quant, on="mxfp4 floor")
-mx_quant.faulty("swizzled_tiles_by_column", "packing", "the scale's exponent", w.then(OPS.mx_quant, tiles_by_column, 1))
+mx_quant.faulty(
+    "swizzled_tiles_by_column",
+    "packing",
+    "orders the tiles of scale by column",
+    w.then(OPS.mx_quant, tiles_by_column, 1),
+)
 
 nvfp4_quant = Shelf("nvfp4_quant", **SWIZZLED)
 nvfp4_quant.faulty("swizzled_stale_padding", "memory", "columns that pad scale are not zero", unwritten_padding)
@@ -80,7 +85,7 @@ fp8_quant.faulty(
 fp8_quant.faulty(
     "big_endian_words",
     "packing",
-    "of scale",
+    "packs the scales' bytes in reverse order",
     w.then(OPS.fp8_quant, lambda words: words[..., None].view(torch.uint8).flip(-1).view(torch.int32)[..., 0], 1),
     scale_layout=["packed"],
 )
@@ -106,3 +111,7 @@ scaled_mm.faulty(
     w.rewired(PRODUCT, unaligned_pitch),
     scale_layout=["column"],
 )
+mx_quant.record(undiagnosed="swizzled_tiles_by_column")
+nvfp4.record(undiagnosed="flushes_scales")
+fp8_quant.record(undiagnosed="big_endian_words")
+scaled_mm.record(undiagnosed="unaligned_pitch")

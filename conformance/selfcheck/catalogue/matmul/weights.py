@@ -42,6 +42,12 @@ def in_int8(x: Tensor) -> Tensor:
     return untiled((blocks / step).round() * step, x.shape)
 
 
+def by_token(x: Tensor, code: torch.dtype = torch.float8_e4m3fn) -> Tensor:
+    most = torch.finfo(code).max if code.is_floating_point else 127
+    step = (x.abs().amax(1, keepdim=True) / most).clamp_min(s.TINY)
+    return (x / step if code.is_floating_point else (x / step).round()).to(code).float() * step
+
+
 def whole_groups(arguments: dict[str, Any]) -> dict[str, Any]:
     """A ragged last group takes the scale of the one before it."""
     is_ragged = arguments["group_size"] and 2 * arguments["weight"].shape[1] % arguments["group_size"]
@@ -74,6 +80,17 @@ matmul.legal("in_own_type", Matmul("own"), numerics=OWN, on="float16 bfloat16")
 matmul.legal(
     "int8_activations", Matmul(activations=in_int8), numerics=Numerics(activation_block=32), on="uint4b8 uint4 affine8"
 )
+W4A8 = Numerics(activation_block=1 << 20, activation_format="e4m3fn")
+matmul.legal("fp8_by_token", Matmul(activations=by_token), numerics=W4A8, on="uint4b8")
+matmul.legal(
+    "int8_by_token",
+    Matmul(activations=lambda x: by_token(x, torch.int8)),
+    numerics=Numerics(activation_block=1 << 20),
+    on="uint4",
+)
+matmul.faulty(
+    "undeclared_fp8", "narrow", "quantized to FP8", Matmul(activations=by_token), on="uint4b8", legal_under=W4A8
+)
 base = Matmul("own")
 matmul.faulty(
     "zero_points_plus_one",
@@ -95,7 +112,12 @@ matmul.faulty(
     "bias_twice", "factor", "applies bias twice", base.but(add=lambda y, bias: y + 2 * bias), on="nf4", **NARROW
 )
 matmul.faulty(
-    "ragged_group", "tails", "scale from the wrong index|of K wrong", base.rewired(whole_groups), on="affine4", **NARROW
+    "ragged_group",
+    "tails",
+    "scale from the wrong index|first group's scales throughout",
+    base.rewired(whole_groups),
+    on="affine4",
+    **NARROW,
 )
 matmul.faulty("float16_activations", "narrow", says.OVERFLOW, Matmul(activations=s.to_f16), on="uint4b8 bfloat16")
 matmul.faulty(

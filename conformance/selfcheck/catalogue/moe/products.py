@@ -58,6 +58,7 @@ grouped.faulty("first_scale", "index", "takes b_scale from the first expert", Gr
 grouped.faulty("lone_row", "tails", says.UNWRITTEN, Grouped(stop=lambda start, end: end - ((end - start) % 16 == 1)))
 grouped.faulty("one_tile_a_group", "tails", says.UNWRITTEN, Grouped(stop=lambda start, end: min(end, start + 128)))
 grouped.faulty("offsets_in_int16", "index", says.UNWRITTEN, Grouped().given(offsets=lambda ends: ends.clamp_max(32767)))
+grouped.record(undiagnosed="first_scale")
 
 
 @dataclass(frozen=True)

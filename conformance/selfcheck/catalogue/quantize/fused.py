@@ -43,7 +43,7 @@ act.faulty(
 act.faulty(
     "amax_of_128",
     "tails",
-    says.PARTIAL_AMAX,
+    "takes amax over only the first 128 columns",
     base.but(quantizer=Quantizer(magnitude=s.abs_without(128))),
     on="token",
     **NARROW,
@@ -56,9 +56,11 @@ act.faulty("ignores_ue8m0", "scale", "ignores ue8m0", base.but(quantizer=Quantiz
 act.faulty(
     "rows_of_scales",
     "packing",
-    "stores scale transposed",
+    "scale is stored transposed",
     ActQuant(lay_out=lambda scale, layout: to_layout(scale.T.reshape(scale.shape) if layout else scale, layout)),
 )
+
+act.record(undiagnosed="exponential_overflows zero_scale")
 
 norm = Shelf("rms_norm_quant")
 norm.legal("plain", NormQuant())
@@ -100,4 +102,5 @@ norm.faulty("without_residual", "factor", "normalizes x without the residual", p
 norm.faulty(
     "one_plus_weight", "factor", r"multiplies by 1 \+ weight", plain.given(weight=lambda weight: 1 + weight), **NARROW
 )
-norm.faulty("row_stride", "strides", says.ROW_STRIDE, plain.given(x=w.as_if_dense_rows), **NARROW)
+norm.faulty("row_stride", "strides", "wrong only on (sliced|far) input", plain.given(x=w.as_if_dense_rows), **NARROW)
+norm.record(undiagnosed="eps_outside squares_in_float16")
