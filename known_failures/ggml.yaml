@@ -10,3 +10,5 @@ known_failures:
       - "gguf_matmul-Q5_1-*-large"
       - "gguf_matvec-Q4_1-*-large"
       - "gguf_matvec-Q5_1-*-large"
+      - "gguf_expert_matmul-Q4_1-*-large"
+      - "gguf_expert_matmul-Q5_1-*-large"

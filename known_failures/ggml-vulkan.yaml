@@ -1,0 +1,11 @@
+# Faults of llama.cpp's Vulkan shaders. Each is reduced to its smallest input in docs/findings.md.
+known_failures:
+  - reason: >-
+      A float16 running sum that has passed 65504 stays infinite, and is then clamped to a finite, wrong result.
+    link: docs/findings.md#a-float16-sum-saturates
+    method: mul_mm_f16acc
+    status: failed
+    cases:
+      - "gguf_matmul-*-overflowing"
+      - "gguf_matmul-*-cancelling"
+      - "gguf_expert_matmul-*-cancelling"

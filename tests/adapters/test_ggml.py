@@ -1,0 +1,129 @@
+"""ggml's two backends: the graphs that they share, what is missing, and the Vulkan faults of docs/findings.md."""
+
+import ctypes
+import math
+import os
+import subprocess
+import sys
+
+import gguf
+import numpy as np
+import pytest
+import torch
+
+from conformance import Unavailable
+from conformance.backends import ggml_library
+from conformance.backends.ggml import Ggml
+from conformance.backends.ggml_graph import Operand
+from conformance.backends.ggml_vulkan import GgmlVulkan
+from conformance.executors.inspection import inspect_backend
+
+Q4_0 = gguf.GGMLQuantizationType.Q4_0
+FOLDER = os.environ.get(ggml_library.FOLDER_VARIABLE)
+needs_vulkan = pytest.mark.skipif(not FOLDER, reason=f"{ggml_library.FOLDER_VARIABLE} is not set")
+
+
+def started(kind):
+    backend = kind()
+    try:
+        backend.setup()
+    except Unavailable as missing:
+        pytest.skip(str(missing))
+    return backend
+
+
+@pytest.mark.parametrize("kind", [Ggml, GgmlVulkan])
+def test_both_claim_the_four_ops(kind):
+    ops = {method.op for method in inspect_backend(kind, kind.name).methods}
+    assert ops >= {"gguf_dequant", "gguf_matvec", "gguf_matmul", "gguf_expert_matmul"}
+
+
+@pytest.mark.parametrize(
+    ("tensor", "kind", "extents"),
+    [
+        (torch.zeros(5, 3, 36, dtype=torch.uint8), "Q4_0", (64, 3, 5, 1)),
+        (torch.zeros(2, 7, dtype=torch.bfloat16), "F32", (7, 2, 1, 1)),
+        (torch.zeros(2, 3, 4, 5), "F16", (5, 4, 3, 2)),
+        (torch.zeros(6, dtype=torch.int32), "I32", (6, 1, 1, 1)),
+    ],
+)
+def test_extents_count_elements_from_the_innermost_axis(tensor, kind, extents):
+    assert Operand(tensor, kind).extents == extents
+
+
+@pytest.mark.parametrize("per_choice", [None, True])
+@pytest.mark.parametrize("kind", [Ggml, GgmlVulkan])
+def test_each_token_meets_its_experts(kind, per_choice):
+    """Expert e's weights are all e + 1, and rows of 127 times a power of two are exact in int8."""
+    weights = np.arange(1, 4, dtype=np.float32)[:, None, None] * np.ones((3, 4, 32), np.float32)
+    blocks, ids = torch.from_numpy(gguf.quantize(weights, Q4_0)), torch.tensor([[2, 0], [1, 2]], dtype=torch.int32)
+    sizes = 127 * torch.tensor([[1.0, 2], [4, 8]] if per_choice else [[1.0], [4]])
+    x = sizes[..., None].repeat(1, 1, 32).squeeze(1).half()
+    graph = started(kind).experts_graph(x, blocks, ids, "Q4_0", per_choice)["graph"]
+    expected = (32 * sizes * (ids + 1))[..., None].expand(2, 2, 4)
+    assert torch.equal(graph.compute(), expected)
+    x.neg_()
+    assert torch.equal(graph.compute(), -expected)
+
+
+@pytest.mark.parametrize(
+    ("content", "reason"), [(None, "no build of ggml"), ("", "cannot be loaded"), ("no library", "cannot be loaded")]
+)
+def test_a_missing_build_is_unavailable_with_a_remedy(content, reason, tmp_path, monkeypatch):
+    monkeypatch.setenv(ggml_library.FOLDER_VARIABLE, "" if content is None else str(tmp_path))
+    if content:
+        (tmp_path / "libggml-vulkan.so").write_text(content)
+    with pytest.raises(Unavailable, match=f"{reason}.*; set {ggml_library.FOLDER_VARIABLE}"):
+        GgmlVulkan().setup()
+
+
+@needs_vulkan
+def test_a_missing_driver_is_unavailable_with_a_remedy(tmp_path):
+    code = "from conformance.backends.ggml_vulkan import GgmlVulkan; GgmlVulkan().setup()"
+    env = {**os.environ, "VK_DRIVER_FILES": str(tmp_path / "absent.json")}
+    errors = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True, check=False).stderr
+    assert "Unavailable: ggml finds no Vulkan device" in errors and "lavapipe" in errors
+
+
+def test_what_has_no_shader_is_refused_and_not_run_elsewhere():
+    with pytest.raises(RuntimeError, match="does not support this GET_ROWS"):
+        started(GgmlVulkan).rows_graph(torch.zeros(1, 66, dtype=torch.uint8), "TQ2_0")
+
+
+@needs_vulkan
+class TestVulkanFindings:
+    """With the C library called directly. Each test asserts what ggml 0.12.0 gives on lavapipe."""
+
+    @pytest.fixture
+    def ggml(self, monkeypatch):
+        monkeypatch.setenv("GGML_VK_VISIBLE_DEVICES", "0")
+        ggml = ggml_library.load()
+        ggml.device = ggml.ggml_backend_reg_dev_get(ggml.ggml_backend_vk_reg(), 0)
+        if ggml.ggml_version() != b"0.12.0" or b"llvmpipe" not in ggml.ggml_backend_dev_description(ggml.device):
+            pytest.skip("seen in ggml 0.12.0 on lavapipe")
+        return ggml
+
+    def sum_of(self, ggml, values, tokens):
+        """The product of a Q4_0 block of ones and a row of `values`, then zeros."""
+        ones, x = gguf.quantize(np.ones(32, np.float32), Q4_0), np.zeros((tokens, 32), np.float32)
+        x[:, : len(values)] = values
+        backend = ggml.ggml_backend_dev_init(ggml.device, None)
+        context = ggml.ggml_init(ggml.ggml_init_params(1 << 20, None, True))
+        a = ggml.ggml_new_tensor_4d(context, Q4_0, 32, 1, 1, 1)
+        b = ggml.ggml_new_tensor_4d(context, gguf.GGMLQuantizationType.F32, 32, tokens, 1, 1)
+        product, graph = ggml.ggml_mul_mat(context, a, b), ggml.ggml_new_graph_custom(context, 8, False)
+        ggml.ggml_build_forward_expand(graph, product)
+        ggml.ggml_backend_alloc_ctx_tensors(context, backend)
+        for tensor, array in ((a, ones), (b, x)):
+            ggml.ggml_backend_tensor_set(tensor, array.ctypes.data, 0, array.nbytes)
+        assert ggml.ggml_backend_graph_compute(backend, graph) == 0
+        result = ctypes.c_float()
+        ggml.ggml_backend_tensor_get(product, ctypes.byref(result), 0, 4)
+        return result.value
+
+    @pytest.mark.parametrize(("values", "right"), [([40000, 40000], 80000), ([40000, 40000, -40000, -40000], 0)])
+    def test_a_float16_sum_saturates(self, ggml, values, right):
+        assert (self.sum_of(ggml, values, 1), self.sum_of(ggml, values, 9)) == (right, 65504)
+
+    def test_the_clamp_hides_nan(self, ggml):
+        assert math.isnan(self.sum_of(ggml, [math.nan], 1)) and self.sum_of(ggml, [math.nan], 9) == -65504
