@@ -20,6 +20,7 @@ suites:
   moe: [suites/moe.yaml]
   fused: [suites/fused.yaml]
   mla_prefill: [suites/mla_prefill.yaml, suites/mla_ops.yaml]
+  paged_attention: [suites/paged_attention.yaml]
   models: [suites/models.yaml, suites/models_upstream.yaml]
   extensions: [suites/extensions.yaml]
 
@@ -38,7 +39,7 @@ certification:
   precision_classes:
     A:
       title: float32 throughout
-      free: &conventions [ties, amax_bits, e8m0_zero, zero_scale, finite_empty_parts, zero_point_first]
+      free: &conventions [ties, amax_bits, e8m0_zero, zero_scale, finite_empty_parts, finite_unused_slots, zero_point_first]
       allows: &exact
         fp8_max: [224]
         full_range: [true]

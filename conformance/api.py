@@ -24,6 +24,7 @@ _CONVENTIONS = {
     "e8m0_zero": "takes the MX scale code 0 for zero",
     "zero_scale": "writes {} for a block scale of zero",
     "finite_empty_parts": "needs a finite output for an empty part",
+    "finite_unused_slots": "needs finite values in a cache's unused slots",
 }
 
 
@@ -59,6 +60,7 @@ class Numerics:
         zero_scale: What stands in the place of an NVFP4 block scale of zero.
         finite_empty_parts: In a merge, the output of a part without keys must be finite.
         activation_format: What those blocks are quantized to: int8, or an FP8 format.
+        finite_unused_slots: In a paged cache, the slots that no key has must be finite.
     """
 
     intermediates: str = "float32"
@@ -84,6 +86,7 @@ class Numerics:
     zero_scale: float | None = None
     finite_empty_parts: bool = False
     activation_format: str = "int8"
+    finite_unused_slots: bool = False
 
     def __post_init__(self) -> None:
         self._choose("intermediates", (*_WIDE, INPUT))

@@ -108,7 +108,7 @@ def dot(arithmetic: Arithmetic, x: Estimate, weights: Weights) -> Estimate:
     product = _Product(arithmetic, x.value, weights)
     result = Estimate(product.value)
     if block := arithmetic.numerics.activation_block:
-        x = _quantized(arithmetic, x, block)
+        x = in_blocks(arithmetic, x, block)
         result = result.widened(product.tie_bias(block)) if arithmetic.dense else result
     if np.any(x.bound):
         result = result.widened(np.broadcast_to(x.bound, x.value.shape) @ product.reach.T)
@@ -122,7 +122,7 @@ def activation_format(name: str) -> FloatFormat | IntFormat:
     return INT8 if name == "int8" else float_format(name)
 
 
-def _quantized(arithmetic: Arithmetic, x: Estimate, block: int) -> Estimate:
+def in_blocks(arithmetic: Arithmetic, x: Estimate, block: int) -> Estimate:
     """`x` after it was quantized in blocks, each under a scale of amax over the greatest code."""
     groups, element = Groups(x.value.shape, 1, block), activation_format(arithmetic.numerics.activation_format)
     scale = groups.amax(x.value) / element.max

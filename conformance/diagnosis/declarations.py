@@ -3,8 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from conformance.api import Numerics
-from conformance.formats import float_format
+from conformance.formats import float_format, load
 from conformance.judging.standard import Standard
 from conformance.op import Finding, Outputs, Problem
 
@@ -31,6 +33,7 @@ _MEANINGS = {
     "e8m0_zero": "a scale code 0 that stands for zero",
     "zero_scale": "a stand-in for a block scale of zero",
     "finite_empty_parts": "a merge that needs an empty part to be finite",
+    "finite_unused_slots": "reads of the cache's unused slots, whose NaN it multiplies by zero",
 }
 # A measurement finds their values, and they may rule a declaration's own answer out.
 _READ_OFF = ("min_scale", "zero_scale", "finite_empty_parts")
@@ -65,13 +68,18 @@ def is_gross(problem: Problem, pattern: str, outputs: Outputs) -> bool:
     if not (problem.params.flops() and pattern in (next(iter(op.patterns)), *op.exact_patterns)):
         return False
     expected, got = op.compare(problem, outputs, Numerics())[0]
-    return got.size >= _LEAST_ELEMENTS and expected.distance(got) > _GROSS
+    return not _may_read_unused(problem, outputs) and got.size >= _LEAST_ELEMENTS and expected.distance(got) > _GROSS
+
+
+def _may_read_unused(problem: Problem, outputs: Outputs) -> bool:
+    return "finite_unused_slots" in problem.op.relaxations and bool(np.isnan(load(outputs[0])).any())
 
 
 def could_be_declared(problem: Problem, outputs: Outputs, declared: Numerics) -> bool:
     """A quick test of whether a measurement is worth its time: some arithmetic at the loose end passes."""
     relaxations = problem.op.relaxations
-    if any(name in relaxations for name in _READ_OFF):
+    is_read_off = any(name in relaxations for name in _READ_OFF) and not problem.params.flops()
+    if is_read_off or _may_read_unused(problem, outputs):
         return True
     loosest: dict[str, Any] = {
         name: values[-1] for name, values in relaxations.items() if values and name not in _EITHER

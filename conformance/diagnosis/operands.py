@@ -70,7 +70,7 @@ def summed_axes(problem: Problem) -> Iterator[tuple[str, int, str, int]]:
     """Each axis that no output has, with its length, and an operand that holds it entry by entry, and where."""
     p = problem.params
     kept = {extent.axis for tensor in p.output_tensors.values() for _, extent in tensor.extents}
-    seen = set[str]()
+    seen = {"pages", "page_size"}  # places in a cache are no terms
     for name, tensor in p.input_tensors.items():
         for place, extent in (
             () if tensor.is_scale or tensor.is_added or tensor.indexes or tensor.splits else tensor.extents
@@ -168,7 +168,7 @@ def _wrong_ids(problem: Problem) -> Iterator[Hypothesis]:
     for name, tensor in problem.params.input_tensors.items():
         if tensor.indexes and (ids := problem.arguments.get(name)) is not None:
             wrong = {f"takes -1 in {name} for 0": ids.clip(0)}
-            for narrow in ("int8", "uint8", "int16"):
+            for narrow in ("int8", "uint8", "int16", "uint16"):
                 wrong[f"holds {name} in {narrow}"] = np.where(
                     ids < 0, ids, ids.astype(narrow).astype(ids.dtype).clip(-1)
                 )

@@ -70,11 +70,11 @@ def _needed(declared: Numerics, measured: Measured) -> Numerics | None:
 
 def _would_pass(failure: Outcome, needed: Numerics, varies: bool) -> bool:
     problem = failure.problem
-    if problem is None or precision_class(needed, problem.op.name) is None:
+    if problem is None or failure.task.method is None or precision_class(needed, problem.op.name) is None:
         return False
     if varies:
         return not needed.deterministic
     return (
-        problem.op.posed(problem, needed) is not problem
+        problem.op.posed(problem, needed) is not problem.op.posed(problem, failure.task.method.numerics)
         or Standard(needed).judge(problem, failure.verdict.outputs).passed
     )

@@ -38,7 +38,9 @@ def problem_of(op: Op, given: Mapping[str, Any], outputs: Sequence[Array] = ()) 
     for name in given.keys() - {*known, *op.signature.fields}:
         raise InputError(f"{op.name} has no argument {name!r}; it takes {', '.join(known)}")
     given = {name: value for name, value in given.items() if value is not None}
-    if missing := [name for name in op.arguments if name in declared and name not in given]:
+    if missing := [
+        name for name in op.arguments if name in declared.keys() - op.signature.switches and name not in given
+    ]:
         raise InputError(f"{op.name} also needs {', '.join(missing)}")
     stated = {name: op.parameters[name].parse(_plain(value)) for name, value in given.items() if name not in declared}
     inputs = {name: value for name, value in given.items() if name in declared}
@@ -88,7 +90,7 @@ def _guesses(op: Op, arrays: Mapping[str, Array], stated: Mapping[str, Any]) -> 
 
     def values(param: Param) -> Sequence[Any]:
         if param.kind == "count":
-            return ratios if param.name == "group_size" else [*sorted(lengths)][: 8 * (param.name == "topk")]
+            return ratios if param.name == "group_size" else sorted(lengths) * (param.name in ("topk", "page_size"))
         return param.choices if param.kind == "choice" else [True] * (param.kind == "flag" and param.argument)
 
     free = [param for param in op.params if param.name not in stated and param.claimable and param.guessed]

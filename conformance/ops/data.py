@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -54,6 +55,12 @@ def random_bits(rng: Rng, tensor: Tensor) -> Array:
     """For a tensor of integers, whose lengths are constants."""
     dtype = np.dtype(tensor.dtype)
     return np.asarray(rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max + 1, tensor.shape(), dtype))
+
+
+def poison(shape: Shape, dtype: np.dtype[Any]) -> Array:
+    """NaN; in int8, a large code."""
+    byte = 0x7B if dtype == np.int8 else 0x80 if dtype.name.endswith("fnuz") else 0xFF
+    return np.full((*shape[:-1], shape[-1] * dtype.itemsize), byte, np.uint8).view(dtype)
 
 
 def one_hot(shape: Shape, values: Array) -> Array:

@@ -142,6 +142,7 @@ class _Search:
         """Any window of the tensors is a valid input too, but along an axis that ids would then point outside of."""
         problem, named = self.problem, {tensor.indexes or tensor.splits for tensor in self.problem.params.tensors}
         axes = (name for name, param in problem.op.parameters.items() if param.kind == "count" and param.from_source)
+        named |= {"spare"}  # it decides how many pages there are
         sizes = [(name, problem.size_of(name) or 0) for name in axes if name not in named]
         changes = ({name: smaller} for name, size in sizes for smaller in _smaller_sizes(size))
         for case in filter(None, map(self._changed, changes)):

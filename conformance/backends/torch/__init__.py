@@ -13,6 +13,7 @@ from conformance.backends.torch.gguf import GgufOps
 from conformance.backends.torch.integers import IntegerOps
 from conformance.backends.torch.moe import MoeOps
 from conformance.backends.torch.mx import MxOps
+from conformance.backends.torch.paged import PagedOps
 from conformance.backends.torch.quantized_kernels import CpuQuantizedKernels, CudaQuantizedKernels
 from conformance.backends.torch.scale_layouts import LayoutOps
 from conformance.backends.torch.scaled_mm import CpuScaledMmKernels, CudaScaledMmKernels, ScaledMmOps
@@ -26,7 +27,7 @@ class TorchOps(Fp8Ops, ScaledMmOps, IntegerOps, MxOps, GgufOps, AwqOps, Attentio
         return {"library": f"torch {torch.__version__}"}
 
 
-class AllTorchOps(LayoutOps, WeightOps, FusedOps, MoeOps, TorchOps):
+class AllTorchOps(PagedOps, LayoutOps, WeightOps, FusedOps, MoeOps, TorchOps):
     """Every op and argument. It gains those of each later release."""
 
     api = API_VERSION

@@ -16,12 +16,12 @@ _MOST_LOGITS, _QUERY_ROWS = 1 << 22, 256
 
 
 def _sequences(cu_seqlens: Tensor, cu_seqlens_k: Tensor | None) -> Iterator[tuple[slice, slice]]:
-    """The queries and the keys of each sequence that has a query."""
+    """The queries and the keys of each sequence that has both."""
     ends = cu_seqlens.tolist()
     for queries, keys in zip(
         pairwise(ends), pairwise(ends if cu_seqlens_k is None else cu_seqlens_k.tolist()), strict=True
     ):
-        if queries[1] > queries[0]:
+        if queries[1] > queries[0] and keys[1] > keys[0]:
             yield slice(*queries), slice(*keys)
 
 
@@ -33,9 +33,9 @@ def _descale(scale: float | None) -> float:
     return 1.0 if scale is None else scale
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float, out: Tensor, lse: Tensor | None) -> None:
+def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float, out: Tensor, lse: Tensor | None, causal: bool) -> None:
     """One sequence, as `[1,H,S,D]`, in bands of queries that leave out the keys which none of them sees."""
-    n, earlier = q.shape[2], k.shape[2] - q.shape[2]
+    n, earlier = q.shape[2], k.shape[2] - q.shape[2] * causal
     for start in range(0, n, _QUERY_ROWS):
         rows = slice(start, min(start + _QUERY_ROWS, n))
         band, keys, values = q[:, :, rows], k[:, :, : earlier + rows.stop], v[:, :, : earlier + rows.stop]
@@ -67,9 +67,10 @@ class AttentionOps(Backend):
         v_scale: float | None,
         cu_seqlens_k: Tensor | None,
         return_lse: bool | None,
+        **later: Any,
     ) -> Tensor | tuple[Tensor, Tensor]:
-        out = q.new_empty((*q.shape[:2], v.shape[2]), dtype=torch.float32)
-        lse = q.new_empty(q.shape[:2], dtype=torch.float32)
+        out = q.new_zeros((*q.shape[:2], v.shape[2]), dtype=torch.float32)
+        lse = q.new_full(q.shape[:2], -math.inf, dtype=torch.float32)
         scale = softmax_scale * _descale(q_scale) * _descale(k_scale)
         for queries, keys in _sequences(cu_seqlens, cu_seqlens_k):
             step = max(_MOST_LOGITS // (_QUERY_ROWS * (keys.stop - keys.start)), 1)
@@ -81,6 +82,7 @@ class AttentionOps(Backend):
                     scale,
                     _heads_first(out[queries, heads]),
                     _heads_first(lse[queries, heads]) if return_lse else None,
+                    not later.get("non_causal"),
                 )
         out = out.mul_(_descale(v_scale)).to(out_dtype)
         return (out, lse) if return_lse else out

@@ -174,6 +174,6 @@ def _declare(kind: type[Signature], *values: tuple[str, Any]) -> _Declared:
         if param.kind == "choice" and getattr(p, name) is None:
             setattr(p, name, param.default)
     inputs = p.inputs()
-    outputs = {**p.outputs(), **{name: inputs[name] for name in kind.in_place}}
+    outputs = {**p.outputs(), **{name: inputs[name] for name in kind.in_place if inputs[name]}}
     given, returned = ({k: v for k, v in each.items() if isinstance(v, Tensor)} for each in (inputs, outputs))
     return inputs, given, returned

@@ -1,64 +1,67 @@
-"""Input patterns for causal attention. A 16-bit value stays within 224, so that every FP8 format holds it."""
+"""Input patterns for attention. A 16-bit value stays within 224, so that every FP8 format holds it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
 import numpy as np
 
 from conformance.formats import Array, store
-from conformance.op import Arguments, Pattern, Rng
+from conformance.op import Rng
 from conformance.ops import data
-from conformance.ops.attention.signature import PrefillSignature
-from conformance.ops.huge import huge
 
 
 @dataclass(frozen=True)
 class Batch:
-    """The shapes of a case, and where each query stands among the keys."""
+    """The shapes of a case, and where each query stands among the keys. No value is to exceed `greatest`."""
 
-    p: PrefillSignature
+    lengths: Sequence[int]
+    key_lengths: Sequence[int]
+    heads: int
+    kv_heads: int
+    qk_size: int
+    v_size: int
+    greatest: float
+    window: int | None = None
+    causal: bool = True
 
     @cached_property
     def cu_q(self) -> Array:
-        return np.cumsum([0, *self.p.lengths], dtype=np.int32)
+        return np.cumsum([0, *self.lengths], dtype=np.int32)
 
     @cached_property
     def cu_k(self) -> Array:
-        return np.cumsum([0, *(self.p.key_lengths or self.p.lengths)], dtype=np.int32)
-
-    @property
-    def bounds(self) -> dict[str, Array | None]:
-        return {"cu_seqlens": self.cu_q, "cu_seqlens_k": self.cu_k if self.p.key_lengths else None}
+        return np.cumsum([0, *self.key_lengths], dtype=np.int32)
 
     @property
     def q(self) -> tuple[int, int, int]:
-        return int(self.cu_q[-1]), self.p.heads, self.p.qk_size
+        return int(self.cu_q[-1]), self.heads, self.qk_size
 
     @property
     def k(self) -> tuple[int, int, int]:
-        return int(self.cu_k[-1]), self.p.heads, self.p.qk_size
+        return int(self.cu_k[-1]), self.kv_heads, self.qk_size
 
     @property
     def v(self) -> tuple[int, int, int]:
-        return int(self.cu_k[-1]), self.p.heads, self.p.v_size
-
-    @property
-    def greatest(self) -> float:
-        return 448.0 if self.p.dtype == "float8_e4m3fn" else 224.0
+        return int(self.cu_k[-1]), self.kv_heads, self.v_size
 
     @property
     def first_key(self) -> Array:
-        return np.repeat(self.cu_k[:-1], self.p.lengths)
+        first = np.minimum(np.repeat(self.cu_k[:-1], self.lengths), self.last_key)
+        return np.maximum(first, self.last_key + 1 - self.window) if self.window else first
 
     @property
     def last_key(self) -> Array:
-        return np.arange(self.cu_q[-1]) + np.repeat(self.cu_k[1:] - self.cu_q[1:], self.p.lengths)
+        """A query without keys has another's."""
+        if not self.causal:
+            return np.repeat(self.cu_k[1:] - 1, self.lengths)
+        return np.arange(self.cu_q[-1]) + np.repeat(self.cu_k[1:] - self.cu_q[1:], self.lengths)
 
 
 # q, k and v, and the factor of `q @ k.T` in the logits if the pattern needs its own.
 _Operands = tuple[Array, Array, Array, float | None]
+Operands = Callable[[Batch, Rng], _Operands]
 
 
 def _normal(batch: Batch, rng: Rng) -> _Operands:
@@ -73,7 +76,7 @@ def _outliers(batch: Batch, rng: Rng) -> _Operands:
 
 def _indicator(batch: Batch, rng: Rng) -> _Operands:
     """Equal weights, and values that mark their key: each output counts the keys that its query sees."""
-    keys, heads, size = np.arange(batch.v[0])[:, None, None], np.arange(batch.v[1])[:, None], batch.p.v_size
+    keys, heads, size = np.arange(batch.v[0])[:, None, None], np.arange(batch.v[1])[:, None], batch.v_size
     v = (np.arange(size) == (keys + 7 * heads) % size) * (1.0 + (keys // size + heads) % 3)
     return np.zeros(batch.q), rng.standard_normal(batch.k), v, None
 
@@ -85,13 +88,14 @@ def _positive(batch: Batch, rng: Rng) -> _Operands:
 
 def _needle(batch: Batch, rng: Rng) -> _Operands:
     """Each query matches one key that it sees, by a logit over 100, and better still the two just out of its sight."""
-    k, heads = data.signs(rng, batch.k), np.arange(batch.k[1])
+    k, heads = data.signs(rng, batch.k), np.arange(batch.heads)
+    own = heads // (batch.heads // batch.kv_heads)
     first, last = batch.first_key[:, None], batch.last_key[:, None]
     anywhere = first + (rng.random(batch.q[:2]) * (last - first + 1)).astype(int)
     target = np.choose(rng.integers(0, 4, batch.q[:2]), [last, first, anywhere, anywhere])
-    after = k.take(last[:, 0] + 1, axis=0, mode="wrap") if len(k) else 0.0
-    q = 8 * (k[target, heads] + 2 * np.where(heads[:, None] % 2, k[first[:, 0] - 1], after))
-    return q, k, rng.standard_normal(batch.v), batch.p.qk_size**-0.5
+    before, after = (k.take(beside[:, 0], axis=0, mode="wrap")[:, own] for beside in (first - 1, last + 1))
+    q = 8 * (k[target, own] + 2 * np.where(heads[:, None] % 2, before, after))
+    return q, k, rng.standard_normal(batch.v), batch.qk_size**-0.5
 
 
 def _ladder(batch: Batch, rng: Rng) -> _Operands:
@@ -100,8 +104,8 @@ def _ladder(batch: Batch, rng: Rng) -> _Operands:
     In every other channel a factor of 64 is moved from q to k, which leaves q no room to be scaled in FP8.
     """
     rows = batch.q[0] * batch.q[1]
-    moved = np.resize([1.0, 64.0], batch.p.qk_size)
-    q = data.one_hot((rows, batch.p.qk_size), data.signs(rng, rows)).reshape(batch.q)
+    moved = np.resize([1.0, 64.0 if batch.greatest >= 192 else 32.0], batch.qk_size)
+    q = data.one_hot((rows, batch.qk_size), data.signs(rng, rows)).reshape(batch.q)
     return q / moved, rng.integers(-3, 4, batch.k) * moved, data.small_integers(rng, batch.v, 8), math.log(2)
 
 
@@ -145,41 +149,22 @@ def _steep(batch: Batch, rng: Rng, channels: int = 1) -> _Operands:
     return q, k, v, 1.0
 
 
-def _pattern(operands: Callable[[Batch, Rng], _Operands], *, dense: bool = False) -> Pattern:
-    def build(p: PrefillSignature, rng: Rng) -> Arguments:
-        batch = Batch(p)
-        *tensors, factor = operands(batch, rng)
-        return assemble(batch, rng, tensors, factor)
-
-    return Pattern(build, dense)
+def sink_logits(rng: Rng, heads: int) -> Array:
+    """Numbers that bfloat16 holds. They outweigh a few keys, or hundreds; one is too great to exponentiate."""
+    return store(np.resize([4.5, 1.5, 6.0, -1.0, 3.0, 96.0], heads) + rng.integers(0, 3, heads) / 2, "float32")
 
 
-def assemble(batch: Batch, rng: Rng, tensors: list[Array], factor: float | None) -> Arguments:
-    p = batch.p
-    stored = {
-        name: store(np.clip(part, -batch.greatest, batch.greatest), p.dtype)
-        for name, part in zip("qkv", tensors, strict=True)
-    }
-    ranges = {"q_scale": (0.55, 0.8), "k_scale": (1.3, 1.9), "v_scale": (0.3, 0.45)}
-    scales = {name: float(np.float32(rng.uniform(*ends))) for name, ends in ranges.items()} if p.descale else {}
-    if factor is None:
-        softmax_scale = p.softmax_scale or p.qk_size**-0.5
-    else:
-        softmax_scale = factor / (scales.get("q_scale", 1.0) * scales.get("k_scale", 1.0))
-    return {**stored, **scales, **batch.bounds, "softmax_scale": softmax_scale}
-
-
-PATTERNS = {
-    "normal": _pattern(_normal, dense=True),
-    "outliers": _pattern(_outliers, dense=True),
-    "indicator": _pattern(_indicator),
-    "positive": _pattern(_positive),
-    "needle": _pattern(_needle),
-    "ladder": _pattern(_ladder),
-    "ramp": _pattern(_ramp),
-    "sink": _pattern(_sink),
-    "shifted": _pattern(_shifted),
-    "steep": _pattern(_steep),
-    "steeper": _pattern(partial(_steep, channels=8)),
-    "huge": huge(_pattern(_needle), "heads", period=1),
+OPERANDS: Mapping[str, Operands] = {
+    "normal": _normal,
+    "outliers": _outliers,
+    "indicator": _indicator,
+    "positive": _positive,
+    "needle": _needle,
+    "ladder": _ladder,
+    "ramp": _ramp,
+    "sink": _sink,
+    "shifted": _shifted,
+    "steep": _steep,
+    "steeper": partial(_steep, channels=8),
 }
+DENSE = ("normal", "outliers")

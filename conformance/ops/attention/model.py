@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from conformance.bounds import Arithmetic, Estimate
-from conformance.bounds.sums import DEFAULT_PARTS, accumulated
+from conformance.bounds.sums import DEFAULT_PARTS, accumulated, in_blocks
 from conformance.formats import FLOAT32, Array, FloatFormat, float_format
 from conformance.references.numpy.attention import Tile
 
@@ -33,8 +33,13 @@ class TileModel:
     arithmetic: Arithmetic
 
     @cached_property
+    def _total(self) -> Array:
+        """Of a query that sees nothing, all weights and errors are zero."""
+        return np.where(self.tile.total == 0, 1.0, self.tile.total)
+
+    @cached_property
     def weights(self) -> Array:
-        return np.asarray(self.tile.p / self.tile.total)
+        return np.asarray(self.tile.p / self._total)
 
     @cached_property
     def output(self) -> Array:
@@ -42,12 +47,13 @@ class TileModel:
 
     @cached_property
     def keys(self) -> Array:
-        return np.count_nonzero(np.isfinite(self.tile.logits), axis=2)[..., None].astype(np.float64)
+        return self.tile.summed(np.isfinite(self.tile.logits)).astype(np.float64)
 
     @property
     def reach(self) -> float:
         """The greatest magnitude of a logit that is not masked."""
-        return float(np.abs(self.tile.logits).max(initial=0, where=np.isfinite(self.tile.logits)))
+        products = self.tile.logits if self.tile.products is None else self.tile.products
+        return float(np.abs(products).max(initial=0, where=np.isfinite(self.tile.logits)))
 
     @cached_property
     def logit_error(self) -> Array:
@@ -57,7 +63,15 @@ class TileModel:
         power = np.square if arithmetic.dense else np.abs
         size = power(tile.q) @ power(tile.k).swapaxes(1, 2)
         terms = np.count_nonzero(tile.q, axis=2)[..., None].astype(np.float64)
-        bound, variance = accumulated(arithmetic, terms, logits, size)
+        products = logits if tile.products is None else np.abs(tile.products)
+        bound, variance = accumulated(arithmetic, terms, products, size)
+        if block := arithmetic.numerics.activation_block:
+            q = in_blocks(arithmetic, Estimate(tile.q.reshape(-1, tile.q.shape[2])), block)
+            each, k = (
+                (np.broadcast_to(part, q.value.shape).reshape(tile.q.shape) for part in q.errors),
+                tile.k.swapaxes(1, 2),
+            )
+            bound, variance = bound + next(each) @ np.abs(k), variance + next(each) @ k**2
         spread = np.sqrt(size) if arithmetic.dense else size
         # The scales, the operands under them, the logit and its distance from the peak may each be rounded.
         roundings = (2 * arithmetic.intermediate.unit + 2 * FLOAT32.unit) * (
@@ -65,6 +79,10 @@ class TileModel:
         )
         exponential = FUNCTION_ERROR if probability_format(arithmetic) is FLOAT32 else _ROUGH_EXPONENTIAL
         error = bound + np.sqrt(3 * variance) + roundings + exponential
+        if tile.cap:  # tanh flattens the errors before it; it is approximate, and may come from two exponentials
+            slope = np.cosh(np.clip((products - error) / tile.cap, 0, 300)) ** -2
+            stages = 4 * arithmetic.intermediate.unit + 4 * exponential
+            error = slope * error + stages * (logits + np.abs(tile.peak)) + FUNCTION_ERROR * tile.cap + exponential
         return np.asarray(error * np.exp(np.minimum(2 * error, 60)))
 
     @cached_property
@@ -83,7 +101,7 @@ class TileModel:
         formats = (float_format(numerics.probabilities), self.arithmetic.intermediate)
         least = max(fmt.min_normal if numerics.flush_subnormals else fmt.min_subnormal / 2 for fmt in formats)
         least *= 1.001  # a weight on the tie may lie just under it in the kernel
-        return least if self._normalized else least / self.tile.total
+        return least if self._normalized else least / self._total
 
     @cached_property
     def rounding_error(self) -> Array:
@@ -126,16 +144,16 @@ class TileModel:
 
     def _probe(self) -> Estimate:
         v, r, weights, arithmetic = self.tile.v, self.output, self.weights, self.arithmetic
-        size = weights @ np.abs(v)
+        summed = self.tile.summed
+        size = summed(weights, np.abs(v))
         # An error in a logit moves the output toward that key's value: by Cauchy-Schwarz, or term by term.
         slip = self.logit_error * weights
-        scatter = np.maximum(weights @ v**2 - r**2, 0.0)
+        scatter = np.maximum(summed(weights, v**2) - r**2, 0.0)
         moved = np.minimum(
-            np.sqrt((slip * self.logit_error).sum(axis=2, keepdims=True) * scatter),
-            slip @ np.abs(v) + slip.sum(axis=2, keepdims=True) * np.abs(r),
+            np.sqrt(summed(slip * self.logit_error) * scatter), summed(slip, np.abs(v)) + summed(slip) * np.abs(r)
         )
-        kept = np.maximum(1 - self.lost.sum(axis=2, keepdims=True), weights.max(axis=2, keepdims=True))
-        rounded = (self.rounding_error @ np.abs(v) + self.rounding_error.sum(axis=2, keepdims=True) * np.abs(r)) / kept
+        kept = np.maximum(1 - summed(self.lost), weights.max(axis=2, keepdims=True, initial=0))
+        rounded = (summed(self.rounding_error, np.abs(v)) + summed(self.rounding_error) * np.abs(r)) / kept
         bound = moved + rounded + accumulated(arithmetic, self.keys, np.abs(r), size)[0] + FUNCTION_ERROR * size
         if arithmetic.narrow:
             # With one or two keys of equal weight and values that the type holds, only the result is rounded.
@@ -149,10 +167,8 @@ class TileModel:
 
     def lse(self) -> Estimate:
         tile, arithmetic = self.tile, self.arithmetic
-        lost = np.minimum(
-            self.rounding_error.sum(axis=2, keepdims=True), 1 - self.weights.max(axis=2, keepdims=True) / 2
-        )
-        bound = (self.logit_error * self.weights).sum(axis=2, keepdims=True) - np.log1p(-lost)
+        lost = np.minimum(tile.summed(self.rounding_error), 1 - self.weights.max(axis=2, keepdims=True, initial=0) / 2)
+        bound = tile.summed(self.logit_error * self.weights) - np.log1p(-lost)
         bound += 2 * FLOAT32.unit * self.keys + FUNCTION_ERROR
         bound += (2 * arithmetic.intermediate.unit + FUNCTION_ERROR) * (np.abs(tile.lse) + np.abs(tile.peak))
-        return Estimate(tile.lse, bound)
+        return Estimate(tile.lse, np.where(tile.total == 0, 0.0, bound))

@@ -1,23 +1,19 @@
 """Causal attention over a ragged batch, with heads of any size."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from conformance.api import Numerics
-from conformance.bounds import Estimate, Expected
-from conformance.bounds.sums import accumulator_unit, accumulator_window
 from conformance.files.tensors import Stored
-from conformance.formats import E4M3FNUZ, FLOAT32, HALF_DTYPES, Array, float_format, load, store
-from conformance.op import Arguments, Hypothesis, Op, Outputs, Problem, Rebatch, Relation, Rng, shuffled
+from conformance.formats import E4M3FNUZ, Array, load, store
+from conformance.op import Arguments, Hypothesis, Outputs, Pattern, Problem, Rebatch, Relation, Rng, shuffled
 from conformance.ops import data
-from conformance.ops.attention.inputs import PATTERNS, Batch, assemble
-from conformance.ops.attention.model import TileModel, probability_format
-from conformance.ops.attention.signature import AXES, DESCALES, PrefillSignature
-from conformance.ops.matmul.model import expected_result
-from conformance.references.numpy.attention import Tile, tiles
+from conformance.ops.attention.family import EVERY_KEY, Attention, misaligned_masks
+from conformance.ops.attention.inputs import DENSE, OPERANDS, Batch
+from conformance.ops.attention.signature import DESCALES, PrefillSignature
+from conformance.ops.huge import huge
+from conformance.references.numpy.attention import View, ragged_views
 
 _Problem = Problem[PrefillSignature]
 
@@ -26,87 +22,62 @@ def _key_bounds(arguments: Arguments) -> Array:
     return arguments["cu_seqlens"] if arguments["cu_seqlens_k"] is None else arguments["cu_seqlens_k"]
 
 
-def _one_row(tile: Tile, row: int) -> Tile:
-    rows = {name: getattr(tile, name)[:, [row - tile.place[0].start]] for name in ("q", "logits", "peak", "p", "total")}
-    return replace(tile, place=(slice(row, row + 1), tile.place[1]), **rows)
+def _batch(p: PrefillSignature) -> Batch:
+    sizes = (p.heads, p.heads, p.qk_size, p.v_size, 448.0 if p.dtype == "float8_e4m3fn" else 224.0)
+    return Batch(p.lengths, p.key_lengths or p.lengths, *sizes, causal=not p.is_set("non_causal"))
 
 
-def _expect(problem: _Problem, numerics: Numerics) -> list[Expected]:
-    arguments, arithmetic = problem.arguments, problem.arithmetic(numerics)
-    q_scale, k_scale, v_scale = (arguments[name] or 1.0 for name in DESCALES)
-    q, k, v = (load(arguments[name]) for name in "qkv")
-    scale = arguments["softmax_scale"] * q_scale * k_scale
-    output, lse = np.zeros((3, *q.shape[:2], v.shape[2])), np.zeros((2, *q.shape[:2]))
-    bounds = arguments["cu_seqlens"], _key_bounds(arguments)
-    free = np.zeros(len(q), bool) if problem.focus is None else np.arange(len(q)) != problem.focus
-    for whole_tile in tiles(q, k, v * v_scale, *bounds, scale, arguments.get("lookahead", 0)):
-        if free[whole_tile.place[0]].all():
-            continue
-        tile = whole_tile if problem.focus is None else _one_row(whole_tile, problem.focus)
-        model = TileModel(tile, arithmetic)
-        # Logits that the declared type cannot hold bind nothing.
-        excess = np.inf if arithmetic.narrow and model.reach > arithmetic.intermediate.max else 0.0
-        estimate = model.estimate().widened(excess)
-        for whole, part in zip(output, (estimate.value, *estimate.errors), strict=True):
-            whole[tile.place] = np.broadcast_to(part, estimate.value.shape).swapaxes(0, 1)
-        if arguments["return_lse"]:
-            estimate = model.lse().widened(excess)
-            for whole, part in zip(lse, (estimate.value, estimate.bound), strict=True):
-                whole[tile.place] = np.asarray(part)[..., 0].T
-    # Shared by all elements: the scales' roundings, and the shrinking of logits in a truncating accumulator.
-    truncation = 2 * accumulator_unit(numerics) * float(accumulator_window(numerics, q.shape[2]))
-    bias = probability_format(arithmetic).unit ** 2 + 3 * arithmetic.intermediate.unit + truncation
-    result = expected_result(arithmetic, Estimate(*output), arguments["out_dtype"], AXES, bias, free[:, None, None])
-    # With 16-bit intermediates, keys and values may be rounded under their scales, which all rows share.
-    expected = [replace(result, independent_rows=not arithmetic.narrow)]
-    if arguments["return_lse"]:
-        expected.append(Expected("lse", AXES[:2], Estimate(*lse), FLOAT32, free=free[:, None]))
-    return expected
+def _bounds(p: PrefillSignature) -> dict[str, Array | None]:
+    batch = _batch(p)
+    return {"cu_seqlens": batch.cu_q, "cu_seqlens_k": batch.cu_k if p.key_lengths else None}
 
 
-class Prefill(Op[PrefillSignature]):
-    patterns = PATTERNS
-    laid_out = ("q", "k", "v")
-    variant = "dtype"
+def _assemble(p: PrefillSignature, rng: Rng, tensors: Sequence[Array], factor: float | None) -> Arguments:
+    greatest = _batch(p).greatest
+    stored = {
+        name: store(np.clip(part, -greatest, greatest), p.dtype) for name, part in zip("qkv", tensors, strict=True)
+    }
+    ranges = {"q_scale": (0.55, 0.8), "k_scale": (1.3, 1.9), "v_scale": (0.3, 0.45)}
+    scales = {name: float(np.float32(rng.uniform(*ends))) for name, ends in ranges.items()} if p.descale else {}
+    if factor is None:
+        softmax_scale = p.softmax_scale or p.qk_size**-0.5
+    else:
+        softmax_scale = factor / (scales.get("q_scale", 1.0) * scales.get("k_scale", 1.0))
+    return {**stored, **scales, **_bounds(p), "softmax_scale": softmax_scale}
+
+
+def _pattern(name: str) -> Pattern:
+    def build(p: PrefillSignature, rng: Rng) -> Arguments:
+        q, k, v, factor = OPERANDS[name](_batch(p), rng)
+        return _assemble(p, rng, (q, k, v), factor)
+
+    return Pattern(build, name in DENSE)
+
+
+class Prefill(Attention[PrefillSignature]):
+    patterns = {**{name: _pattern(name) for name in OPERANDS}, "huge": huge(_pattern("needle"), "heads", period=1)}
+    laid_out = unquantized = ("q", "k", "v")
     linear_in = "v"
-    can_focus = True
-    exact_patterns = ("indicator", "ladder")
-    shape_patterns = ("needle", "indicator")
     tokens = "lengths"
     long_sum = "indicator", {"lengths": (512,), "heads": 1}
-    relaxations = {
-        "probabilities": ("float16", "bfloat16", "e4m3fn", "e4m3fnuz", "e5m2"),
-        "intermediates": ("float16", "bfloat16"),
-        "operands": ("e4m3fn", "e4m3fnuz"),
-        "accumulator_bits": (14,),
-        "promote_every": (None,),
-        "normalized_probabilities": (True,),
-    }
 
     def from_tensor(self, p: PrefillSignature, rng: Rng, tensor: Stored) -> Arguments:
         """q, k and v are runs of the tensor's values, brought to a deviation of 1."""
         p.fill_in()
-        batch, values = Batch(p), data.as_matrix(tensor, (None, None)).ravel()
+        batch, values = _batch(p), data.as_matrix(tensor, (None, None)).ravel()
         shapes = (batch.q, batch.k, batch.v)
         parts = [np.resize(np.roll(values, rng.integers(len(values))), shape) / (values.std() or 1) for shape in shapes]
-        return assemble(batch, rng, parts, None)
+        return _assemble(p, rng, parts, None)
 
-    def readings(self, problem: _Problem, numerics: Numerics) -> Sequence[_Problem]:
-        """A kernel that declares FP8 operands may also keep them as they are."""
-        dtype = problem.params.dtype
-        if numerics.operands is None or dtype not in HALF_DTYPES:
-            return (problem,)
-        fmt = float_format(numerics.operands)
+    def views(self, problem: _Problem) -> Iterator[View]:
+        arguments = problem.arguments
+        k, v = load(arguments["k"]), load(arguments["v"]) * (arguments["v_scale"] or 1.0)
+        lookahead = EVERY_KEY if arguments.get("non_causal") else arguments.get("lookahead", 0)
+        return ragged_views(k, v, arguments["cu_seqlens"], _key_bounds(arguments), lookahead)
 
-        def rounded() -> _Problem:
-            return problem.changed(
-                **{x: store(fmt.round(load(problem.arguments[x]), saturate=True), dtype) for x in "qkv"}
-            )
-
-        return problem.once(fmt, rounded), problem
-
-    def expect(self, problem: _Problem, numerics: Numerics) -> list[Expected]:
-        return _expect(problem, numerics)
+    def logit_scale(self, problem: _Problem) -> float:
+        q_scale, k_scale = (problem.arguments[name] or 1.0 for name in DESCALES[:2])
+        return float(super().logit_scale(problem) * q_scale * k_scale)
 
     def terms_shape(self, problem: _Problem) -> tuple[int, int]:
         """All weights are equal, so the second half may start just before the last key."""
@@ -127,17 +98,17 @@ class Prefill(Op[PrefillSignature]):
         if problem.params.descale:
             moved = {**arguments, "q_scale": 4 * arguments["q_scale"], "k_scale": arguments["k_scale"] / 4}
             yield Relation("with a power of two moved from k_scale to q_scale", moved)
-        if len(arguments["q"]) > 1:
+        if len(arguments["q"]) > 1 and not arguments.get("non_causal"):
             yield self._disturbed(problem)
 
     def rebatched(self, problem: _Problem, rng: Rng, size: int) -> Rebatch | None:
         """Whole sequences, a few more as `size` grows."""
-        p, batch = problem.params, Batch(problem.params)
+        p, batch = problem.params, _batch(problem.params)
         chosen = rng.integers(0, len(p.lengths), size.bit_length())
         rows, keys = (np.concatenate([np.arange(*cu[i : i + 2]) for i in chosen]) for cu in (batch.cu_q, batch.cu_k))
         sizes = {name: tuple(vars(p)[name][i] for i in chosen) for name in ("lengths", "key_lengths") if p.is_set(name)}
         taken = {name: problem.arguments[name][rows if name == "q" else keys] for name in "qkv"}
-        return Rebatch.of(problem, "s", rows, taken | Batch(p.changed(**sizes)).bounds, **sizes)
+        return Rebatch.of(problem, "s", rows, taken | _bounds(p.changed(**sizes)), **sizes)
 
     def _disturbed(self, problem: _Problem) -> Relation:
         """Each sequence's last key and value made huge. Only its last query sees them, and is not judged."""
@@ -152,10 +123,6 @@ class Prefill(Op[PrefillSignature]):
 
     def hypotheses(self, problem: _Problem, outputs: Outputs) -> Iterator[Hypothesis]:
         arguments = problem.arguments
-        if arguments["return_lse"]:
-            yield Hypothesis(
-                "returns the log-sum-exp in base 2", outputs=(outputs[0], outputs[1] * np.float32(math.log(2)))
-            )
         for name in DESCALES if problem.params.descale else ():
             yield Hypothesis(f"ignores {name}", problem.changed(**{name: None}))
             yield Hypothesis(f"applies {name} twice", problem.changed(**{name: arguments[name] ** 2}))
@@ -165,20 +132,11 @@ class Prefill(Op[PrefillSignature]):
             )
             for used, meant in (("k_scale", "v_scale"), ("q_scale", "k_scale"), ("k_scale", "q_scale")):
                 yield Hypothesis(f"uses {used} for {meant}", problem.changed(**{meant: arguments[used]}))
-        qk_size, v_size = arguments["q"].shape[2], arguments["v"].shape[2]
-        scales = {
-            f"ignores softmax_scale and uses 1/sqrt({qk_size})": qk_size**-0.5,
-            **({f"uses a softmax scale of 1/sqrt({v_size})": v_size**-0.5} if v_size != qk_size else {}),
-            "takes a base-2 exponential without converting the logits": arguments["softmax_scale"] * math.log(2),
-        }
-        for cause, scale in scales.items():
-            yield Hypothesis(cause, problem.changed(softmax_scale=scale))
-        masks = {
-            "the mask is off by one: a query sees the next key": 1,
-            "the mask is off by one: a query misses its own key": -1,
-        }
-        for cause, lookahead in {**masks, "applies no causal mask": 1 << 30}.items():
-            yield Hypothesis(cause, problem.changed(lookahead=lookahead))
+        yield from super().hypotheses(problem, outputs)
+        if arguments.get("non_causal"):
+            yield Hypothesis("ignores non_causal", problem.changed(non_causal=None))
+            return
+        yield from misaligned_masks(problem)
         if arguments["cu_seqlens_k"] is not None:
             lengths = np.diff(arguments["cu_seqlens"])
             keys = np.repeat(_key_bounds(arguments)[:-1] - arguments["cu_seqlens"][:-1], lengths) + np.arange(
@@ -188,10 +146,6 @@ class Prefill(Op[PrefillSignature]):
             yield Hypothesis("aligns the mask top left, not bottom right", first_keys)
         else:
             yield Hypothesis("attends across sequences", problem.changed(cu_seqlens=arguments["cu_seqlens"][[0, -1]]))
-        for tail in dict.fromkeys((max(qk_size - v_size, 1), 1)):
-            q = arguments["q"].copy()
-            q[..., -tail:] = 0
-            yield Hypothesis(f"leaves the last {tail} of the channels out of q·k", problem.changed(q=q))
         if np.abs(v := problem.values("v")).max(initial=0) > E4M3FNUZ.max:
             clamped = store(v.clip(E4M3FNUZ.min, E4M3FNUZ.max), problem.params.dtype)
             yield Hypothesis("clamps v at 240, the maximum of e4m3fnuz", problem.changed(v=clamped))

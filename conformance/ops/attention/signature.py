@@ -71,12 +71,16 @@ class PrefillSignature(Signature):
             return
         if len(self.key_lengths) != len(self.lengths):
             yield "key_lengths", f"there are {len(self.lengths)} lengths and {len(self.key_lengths)} key_lengths"
+        elif self.is_set("non_causal"):
+            if not sum(self.key_lengths):
+                yield "key_lengths", "some sequence has a key"
         elif any(keys < queries for keys, queries in zip(self.key_lengths, self.lengths, strict=True)):
             yield "key_lengths", "a sequence has at least as many keys as queries"
 
     def flops(self) -> int:
         sequences = zip(self.lengths, self.key_lengths or self.lengths, strict=True)
-        return 2 * (self.qk_size + self.v_size) * self.heads * sum(n * keys - n * (n - 1) // 2 for n, keys in sequences)
+        pairs = sum(n * keys - n * (n - 1) // 2 * (not self.is_set("non_causal")) for n, keys in sequences)
+        return 2 * (self.qk_size + self.v_size) * self.heads * pairs
 
     def independent(self) -> dict[str, int]:
         return {"heads": SAMPLE_HEADS}

@@ -16,8 +16,6 @@ from conformance.ops.matmul.fp8 import ByteOperands, ScaledMm
 from conformance.ops.matmul.model import expected_result
 from conformance.ops.matmul.scaled import ScaledProduct, encoded, real_operands, scaled_product, shared_error
 
-_POISON = {"int8": 0x7B, "e4m3fnuz": 0x80, "e5m2fnuz": 0x80}
-
 
 class GroupedSignature(ByteOperands, append=True):
     """Expert e's rows end at `offsets[e]`. They start where the last one's end or, if `masked`, at 0 in its own `a`."""
@@ -90,7 +88,7 @@ def _grouped(p: GroupedSignature, rng: Rng, each: Sequence[Arguments], *, full: 
     }
     arguments["offsets"] = _offsets(p, rng, full=full)
     unused = p.unused(arguments["offsets"])
-    arguments["a"].view(np.uint8)[unused] = _POISON.get(p.format, 0xFF)
+    arguments["a"][unused] = data.poison((p.k,), arguments["a"].dtype)
     if p.granularity != "tensor":
         arguments["a_scale"][unused] = np.nan
     return arguments

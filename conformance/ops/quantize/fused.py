@@ -119,8 +119,7 @@ class FusedQuant(Op[F]):
         fmt, quantizer = problem.params.block_format, problem.once(numerics, lambda: self._quantizer(problem, numerics))
         codes = np.asarray(code_values(fmt, outputs[0]), np.float64)
         scale = block_scales(fmt, Quantized(outputs[0], outputs[1], global_scale=problem.arguments["global_scale"]))
-        expected = quantizer.expected_codes(scale)
-        return [*quantizer.compare_scale(scale), (expected, codes), *quantizer.compare_degenerate(codes, scale)]
+        return quantizer.compare(codes, scale)
 
     def distance(self, problem: Problem[F], outputs: Outputs, comparisons: Sequence[Comparison]) -> float:
         """Other scales and other codes may stand for much the same values, so only the loss of all of them counts."""

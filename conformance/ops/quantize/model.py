@@ -88,6 +88,10 @@ class Quantizer:
             estimate = Estimate(self.scale, np.minimum(bound, 0.999 * self.scale))
         return Expected("scale", SCALES, estimate, FLOAT32, free=self.unruled | self.degenerate)
 
+    def compare(self, codes: Array, scale: Array) -> list[Comparison]:
+        """All that a symmetric quantizer returns."""
+        return [*self.compare_scale(scale), (self.expected_codes(scale), codes), *self.compare_degenerate(codes, scale)]
+
     def compare_scale(self, returned: Array) -> list[Comparison]:
         """Its value is taken in float32, in which a block's scale meets the global one."""
         comparisons = [(self.expected_scale, FLOAT32.round(returned))]
