@@ -79,9 +79,16 @@ certification:
       title: a narrow accumulator that is seldom or never promoted, or one 8-bit scale for a token
       free: *conventions
       allows: *byte
-      at_most: {<<: *blocks, activation_block: 1048576}
+      at_most: &tokens {<<: *blocks, activation_block: 1048576}
       at_most_in: *block_scales
       accumulators: [{bits: 14}]
+    E:
+      title: a float16 accumulator
+      free: *conventions
+      allows: *byte
+      at_most: *tokens
+      at_most_in: *block_scales
+      accumulators: [{bits: 14}, {bits: 11, rounds: true}]
 
   # No tier asks for these features, and a claim may leave them out.
   beyond_tiers: [layout, scale_ub, pad_rows_to, expert_map, key_lengths, return_lse, a_zero]

@@ -61,6 +61,7 @@ class Numerics:
         finite_empty_parts: In a merge, the output of a part without keys must be finite.
         activation_format: What those blocks are quantized to: int8, or an FP8 format.
         finite_unused_slots: In a paged cache, the slots that no key has must be finite.
+        accumulator_rounds: The narrow accumulator rounds to nearest, as float16's 11 bits do.
     """
 
     intermediates: str = "float32"
@@ -87,6 +88,7 @@ class Numerics:
     finite_empty_parts: bool = False
     activation_format: str = "int8"
     finite_unused_slots: bool = False
+    accumulator_rounds: bool = False
 
     def __post_init__(self) -> None:
         self._choose("intermediates", (*_WIDE, INPUT))

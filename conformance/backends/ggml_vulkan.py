@@ -27,7 +27,7 @@ _FEW: dict[str, Any] = {"qtype": _TYPES, "where": "m <= 8"}
 _MANY: dict[str, Any] = {"qtype": _TYPES, "where": "m > 8"}
 _HALF_TILES = Numerics(intermediates="float16")
 # The running sum is float16 too, unless GGML_PREC_F32 is asked for, which `ggml_mul_mat_id` does not take.
-_HALF_SUMS = Numerics(intermediates="float16", accumulator_bits=11)
+_HALF_SUMS = Numerics(intermediates="float16", accumulator_bits=11, accumulator_rounds=True)
 
 
 class _DeviceGraph(Graph):

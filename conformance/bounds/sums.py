@@ -40,9 +40,12 @@ def accumulated(arithmetic: Arithmetic, terms: Error, total: Array, size: Array)
     numerics = arithmetic.numerics
     unit, window = accumulator_unit(numerics), accumulator_window(numerics, terms)
     windows = np.ceil(terms / np.maximum(window, 1))
+    rounds = numerics.accumulator_rounds and unit > FLOAT32.unit
     if not arithmetic.dense:
-        return (2 * unit * window + FLOAT32.unit * windows) * size, 0.0
-    loss = unit * (_GUARDED_LOSS if unit == FLOAT32.unit else 1.0)
+        return ((1 if rounds else 2) * unit * window + FLOAT32.unit * windows) * size, 0.0
+    loss: Error = unit * (_GUARDED_LOSS if unit == FLOAT32.unit else 1.0)
+    if rounds:  # it has no bias until its step is as large as a term, which a sum of one sign then loses
+        loss = unit * (2 * unit * total > np.sqrt(size / np.maximum(terms, 1) / _RUN))
     drift = loss * window * (total + np.sqrt(windows * size))
     return drift, (unit**2 * window + FLOAT32.unit**2 * windows) / 3 * (size + total**2)
 

@@ -10,7 +10,7 @@ from conformance.api import Numerics
 from conformance.cases.shipped import data_root
 from conformance.files.document import Document
 
-_ACCUMULATOR_FIELDS = ("accumulator_bits", "promote_every")
+_ACCUMULATOR_FIELDS = ("accumulator_bits", "promote_every", "accumulator_rounds")
 
 
 class Frozen(BaseModel):
@@ -18,15 +18,19 @@ class Frozen(BaseModel):
 
 
 class Accumulator(Frozen):
-    """At least `bits` wide and, if that is set, added into float32 at least every `promote_every` products."""
+    """At least `bits` wide and, if that is set, added into float32 at least every `promote_every` products.
+
+    With `rounds`, it may not truncate.
+    """
 
     bits: int
     promote_every: int | None = None
+    rounds: bool | None = None
 
     def admits(self, numerics: Numerics) -> bool:
         period = numerics.promote_every
         promoted = self.promote_every is None or (period is not None and period <= self.promote_every)
-        return numerics.accumulator_bits >= self.bits and promoted
+        return numerics.accumulator_bits >= self.bits and promoted and (numerics.accumulator_rounds or not self.rounds)
 
 
 class PrecisionClass(Frozen):

@@ -75,11 +75,13 @@ def from_tensor(p: Gguf, tensor: Stored) -> Array:
 
 
 def flushed(arguments: Arguments) -> Array:
-    """The blocks with zero for each subnormal float16 scale."""
+    """The blocks with zero for each subnormal scale."""
     rows, kind = arguments["blocks"], BLOCK_TYPES[arguments["qtype"]]
     blocks = kind.split(rows)
     for start in kind.scales if kind.scale_type == "float16" else ():
         blocks[..., start : start + 2] *= (blocks[..., start + 1 : start + 2] & 0x7C) != 0
+    if kind.scale_type == "e8m0":  # the code 0 stands for 2^-127
+        blocks[..., 1:] *= blocks[..., :1] != 0
     return blocks.reshape(rows.shape)
 
 

@@ -70,7 +70,7 @@ def closed_groups_score_zero(**arguments: Any) -> tuple[Tensor, Tensor]:
 
 
 def biased_weights(**arguments: Any) -> tuple[Tensor, Tensor]:
-    weights, ids = _torch.moe_topk(**arguments | {"renormalize": False})
+    weights, ids = _torch.moe_topk(**dict[str, Any](arguments, renormalize=False))
     return _finished(weights + arguments["bias"][ids], arguments), ids
 
 

@@ -64,7 +64,7 @@ def without_subnormals(scale: Tensor) -> Tensor:
 
 def as_one_row(**arguments: Any) -> Tensor:
     flat = {name: part.reshape(1, -1) for name, part in arguments.items() if isinstance(part, Tensor)}
-    return _torch.weight_dequant(**arguments | flat).view(len(arguments["weight"]), -1)
+    return _torch.weight_dequant(**dict(arguments, **flat)).view(len(arguments["weight"]), -1)
 
 
 def padding_mixed_in(**arguments: Any) -> Tensor:
@@ -76,7 +76,7 @@ def padding_mixed_in(**arguments: Any) -> Tensor:
 
 def half_multiplier(**arguments: Any) -> tuple[Tensor, Tensor]:
     x = arguments["x"]
-    q, scale = _torch.fp8_quant(**arguments | {"scale_layout": None})
+    q, scale = _torch.fp8_quant(**dict[str, Any](arguments, scale_layout=None))
     scale = scale.clamp_min(2.0**-42)
     multiplier = (1 / scale).half().repeat_interleave(arguments["group_size"], 1)
     overflowed = encoded((x * multiplier).float().nan_to_num(torch.inf), arguments["format"])
@@ -101,7 +101,7 @@ def _first_half(full: Tensor) -> Tensor:
 
 
 def half_of_each_row(**arguments: Any) -> tuple[Tensor, Tensor]:
-    q, scale = _torch.act_quant(**arguments | {"scale_layout": None})
+    q, scale = _torch.act_quant(**dict[str, Any](arguments, scale_layout=None))
     return _first_half(q), to_layout(_first_half(scale), arguments["scale_layout"])
 
 
