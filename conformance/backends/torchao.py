@@ -40,8 +40,14 @@ def _block(x: Tensor, granularity: str, group_size: int | None = None) -> list[i
     return [{"tensor": len(x), "block": width}.get(granularity, 1), width]
 
 
+def _padded(scale: Tensor, rows: int, scale_layout: str | None) -> Tensor:
+    """Swizzled scales in the shape of their padded matrix; torchao shapes each tile as 32 × 16."""
+    return scale.view(rows + -rows % 128, -1) if scale_layout else scale
+
+
 class Torchao(Backend):
     name = "torchao"
+    api = 2
 
     def setup(self) -> None:
         self.affine = require("torchao.quantization.quant_primitives", extra("torchao"))
@@ -108,30 +114,61 @@ class Torchao(Backend):
         q = (nibbles ^ 8) - 8 if zero_point is None else nibbles
         return self.affine.dequantize_affine(q, [1, group_size], scale, zero_point, torch.int8, output_dtype=out_dtype)
 
-    def _to_mx(self, x: Tensor, format: str, scale_rule: str) -> tuple[Tensor, Tensor]:
-        scale, codes = self.mx.to_mx(x, _ELEMENTS[format][0], 32, self.mx.ScaleCalculationMode(scale_rule))
+    def _to_mx(self, x: Tensor, format: str, scale_rule: str, swizzled: bool = False) -> tuple[Tensor, Tensor]:
+        scale, codes = self.mx.to_mx(x, _ELEMENTS[format][0], 32, self.mx.ScaleCalculationMode(scale_rule), swizzled)
         return codes, scale
 
     @implements("mx_quant", **_BLOCKED)
-    def mx_quant(self, x: Tensor, format: str, scale_rule: str) -> tuple[Tensor, Tensor]:
-        codes, scale = (part.view(torch.uint8) for part in self._to_mx(x, format, scale_rule))
-        return pack(codes, 6) if _ELEMENTS[format][1] == 6 else codes, scale
+    def mx_quant(self, x: Tensor, format: str, scale_rule: str, scale_layout: str | None) -> tuple[Tensor, Tensor]:
+        codes, scale = (part.view(torch.uint8) for part in self._to_mx(x, format, scale_rule, bool(scale_layout)))
+        return pack(codes, 6) if _ELEMENTS[format][1] == 6 else codes, _padded(scale, len(x), scale_layout)
 
     @implements("mx_qdq", **_BLOCKED)
     def mx_qdq(self, x: Tensor, format: str, scale_rule: str) -> Tensor:
         return self.mx.to_dtype(*self._to_mx(x, format, scale_rule), _ELEMENTS[format][0], 32, x.dtype)
 
     @implements("mx_dequant", **_DENSE)
-    def mx_dequant(self, packed: Tensor, scale: Tensor, format: str, out_dtype: torch.dtype) -> Tensor:
+    def mx_dequant(
+        self, packed: Tensor, scale: Tensor, format: str, out_dtype: torch.dtype, scale_layout: str | None
+    ) -> Tensor:
         element, bits = _ELEMENTS[format]
         codes = unpack(packed, 6).byte() if isinstance(element, str) else packed.view(element) if bits == 8 else packed
+        if scale_layout:
+            scale = self.mx.from_blocked(scale, len(packed), packed.shape[1] // (4 * bits))
         return self.mx.to_dtype(codes, scale.view(torch.float8_e8m0fnu), element, 32, out_dtype)
 
     @implements("nvfp4_quant", numerics=Numerics(min_scale=torch.finfo(torch.float8_e4m3fn).tiny), **_BLOCKED)
-    def nvfp4_quant(self, x: Tensor, global_scale: Tensor) -> tuple[Tensor, Tensor]:
-        scale, packed = self.nvfp4.nvfp4_quantize(x, 16, global_scale.reshape(()))
-        return packed, scale
+    def nvfp4_quant(self, x: Tensor, global_scale: Tensor, scale_layout: str | None) -> tuple[Tensor, Tensor]:
+        q = self.nvfp4.NVFP4Tensor.to_nvfp4(x, 16, global_scale.reshape(()), is_swizzled_scales=bool(scale_layout))
+        return q.qdata, _padded(q.scale, len(x), scale_layout)
+
+    def _nvfp4(
+        self, packed: Tensor, scale: Tensor, global_scale: Tensor, dtype: torch.dtype, layout: str | None
+    ) -> Any:
+        return self.nvfp4.NVFP4Tensor(
+            packed, scale, 16, dtype, global_scale.reshape(()), is_swizzled_scales=bool(layout)
+        )
 
     @implements("nvfp4_dequant", **_DENSE)
-    def nvfp4_dequant(self, packed: Tensor, scale: Tensor, global_scale: Tensor, out_dtype: torch.dtype) -> Tensor:
-        return self.nvfp4.NVFP4Tensor(packed, scale, 16, out_dtype, global_scale.reshape(())).dequantize(out_dtype)
+    def nvfp4_dequant(
+        self, packed: Tensor, scale: Tensor, global_scale: Tensor, out_dtype: torch.dtype, scale_layout: str | None
+    ) -> Tensor:
+        return self._nvfp4(packed, scale, global_scale, out_dtype, scale_layout).dequantize(out_dtype)
+
+    @implements("nvfp4_matmul", numerics=Numerics(intermediates="input"), **_DENSE)
+    def nvfp4_matmul(
+        self,
+        a: Tensor,
+        a_scale: Tensor,
+        a_global_scale: Tensor,
+        b: Tensor,
+        b_scale: Tensor,
+        b_global_scale: Tensor,
+        out_dtype: torch.dtype,
+        bias: Tensor | None,
+        scale_layout: str | None,
+    ) -> Tensor:
+        """The emulated product, which dequantizes both operands to `out_dtype`."""
+        left = self._nvfp4(a, a_scale, a_global_scale, out_dtype, scale_layout)
+        right = self._nvfp4(b, b_scale, b_global_scale, out_dtype, scale_layout).t()
+        return torch.mm(left, right) if bias is None else torch.addmm(bias, left, right)

@@ -1,0 +1,12 @@
+# Faults of bitsandbytes. Each is reduced to its smallest input in docs/findings.md.
+known_failures:
+  - reason: >-
+      The INT8 product is scaled by 6.200124e-05 in the place of 1 / 127², which is 6.2000124e-05. It shows in a 16-bit
+      output only where that changes a rounding.
+    link: docs/findings.md#int8-a-mistyped-constant
+    versions: bitsandbytes<=0.51.0
+    status: failed
+    cause: slightly wrong values
+    may_pass: true
+    cases:
+      - "scaled_mm-int8-token-*"
