@@ -18,6 +18,7 @@ def _described(
     q_scale: float | None,
     k_scale: float | None,
     v_scale: float | None,
+    non_causal: bool | None,
 ) -> dict[str, Any]:
     """The kernel's arguments that describe the batch. It takes descales only for FP8."""
     cu_seqlens_k = cu_seqlens if cu_seqlens_k is None else cu_seqlens_k
@@ -30,14 +31,17 @@ def _described(
         "max_seqlen_q": int(cu_seqlens.diff().max()),
         "max_seqlen_k": int(cu_seqlens_k.diff().max()),
         "softmax_scale": softmax_scale,
+        "is_causal": not non_causal,
         **dict(zip(("q_descale", "k_descale", "v_descale"), descales, strict=True)),
     }
     unset = dict.fromkeys(schemas.names("fwd")[3:])
     return {"options": unset | _CAUSAL | batch}
 
 
-def _described_wide(q: Tensor, cu_seqlens: Tensor, cu_seqlens_k: Tensor | None, softmax_scale: float) -> dict[str, Any]:
-    return _described(q, cu_seqlens, cu_seqlens_k, softmax_scale, None, None, None)
+def _described_wide(
+    q: Tensor, cu_seqlens: Tensor, cu_seqlens_k: Tensor | None, softmax_scale: float, non_causal: bool | None
+) -> dict[str, Any]:
+    return _described(q, cu_seqlens, cu_seqlens_k, softmax_scale, None, None, None, non_causal)
 
 
 def _heads_first(lse_a: Tensor, lse_b: Tensor) -> dict[str, Tensor]:
@@ -55,21 +59,24 @@ _CAUSAL = {
     "cp_world_size": 1,
     "cp_rank": 0,
 }
-_FLASH: dict[str, Any] = {
-    "where": "s > 0",
-    "layouts": ["contiguous"],
-    "requires": kernels.needs("fwd", hardware="sm==90"),
-}
+_FLASH: dict[str, Any] = {"layouts": ["contiguous"], "requires": kernels.needs("fwd", hardware="sm==90")}
+# Heads are whole 16-byte vectors, padded to the next size that is built. Those of two sizes are built for MLA alone.
+_SIZES = "head_size == v_head_size <= 256 or 128 < head_size <= 192 and 96 < v_head_size <= 128"
+_FP8_SHAPES = f"s > 0 and head_size % 16 == 0 and v_head_size % 16 == 0 and ({_SIZES})"
+_WIDE_SHAPES = (
+    f"s > 0 and head_size % 8 == 0 and v_head_size % 8 == 0 and ({_SIZES} or head_size <= 64 and v_head_size <= 512)"
+)
 
 
 class AttentionKernels(Backend):
-    @implements("mla_prefill", prepare=_described_wide, **all_in("float16"), **_FLASH)
-    @implements("mla_prefill", prepare=_described_wide, **all_in("bfloat16"), **_FLASH)
+    @implements("mla_prefill", where=_WIDE_SHAPES, prepare=_described_wide, **all_in("float16"), **_FLASH)
+    @implements("mla_prefill", where=_WIDE_SHAPES, prepare=_described_wide, **all_in("bfloat16"), **_FLASH)
     @implements(
         "mla_prefill",
         dtype=["float8_e4m3fn"],
         out_dtype=["bfloat16"],
         numerics=Numerics(probabilities="e4m3fn", accumulator_bits=14),
+        where=_FP8_SHAPES,
         prepare=_described,
         **_FLASH,
     )

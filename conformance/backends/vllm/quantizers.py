@@ -141,6 +141,7 @@ class QuantizerKernels(Backend):
     @implements(
         "kv_cache_quant",
         format=["e4m3fn", "e5m2"],
+        granularity=["tensor", "head"],
         where="m > 0",
         layouts=["contiguous"],
         requires=kernels.needs("reshape_and_cache_flash", hardware="sm>=80"),
