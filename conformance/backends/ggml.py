@@ -18,21 +18,25 @@ _LONG = [
     *("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "TQ1_0", "TQ2_0"),
     *("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_XS"),
 ]
+_Q8_0 = Numerics(activation_block=32, intermediates="float16")
 
 
 def _products(prepare: str) -> list[dict[str, Any]]:
     both = {"layouts": ["unaligned"], "prepare": prepare}
     return [
         {"qtype": _LONG, "numerics": Numerics(activation_block=256), **both},
-        {"qtype": _SHORT, "numerics": Numerics(activation_block=32, intermediates="float16"), **both},
+        {"qtype": _SHORT, "numerics": _Q8_0, **both},
     ]
 
 
 class _CpuGraph(Graph):
     def __init__(self, ggml: Any, operation: Callable[..., Any], *operands: Operand) -> None:
-        super().__init__(ggml, operation, *operands)
-        for operand, leaf in self.leaves.items():
-            leaf.contents.data = operand.tensor.data_ptr()
+        def placed(context: Any, *leaves: Any) -> Any:
+            for operand, leaf in zip(operands, leaves, strict=True):  # first, since a view copies the address
+                leaf.contents.data = operand.tensor.data_ptr()
+            return operation(context, *leaves)
+
+        super().__init__(ggml, placed, *operands)
         self._plan = ggml.ggml_graph_plan(self.graph, torch.get_num_threads(), None)
         self._work = torch.empty(self._plan.work_size, dtype=torch.uint8)
         self._plan.work_data = ctypes.cast(self._work.data_ptr(), ctypes.POINTER(ctypes.c_uint8))
@@ -71,3 +75,7 @@ class Ggml(GgmlGraphs):
     @implements_each("gguf_expert_matmul", _products("experts_graph"))
     def mul_mat_id(self, graph: Graph, x: Tensor) -> Tensor:
         return graph.compute().to(x.dtype)
+
+    @implements("gguf_attention", layouts=["unaligned"], numerics=_Q8_0, prepare="attention_graph")
+    def flash_attn_ext(self, graph: Graph, q: Tensor) -> Tensor:
+        return graph.compute().to(q.dtype)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from conformance.api import Backend
 
+PREC_F32 = 10
 _NODES = 16
 _PLAIN = {"F32": torch.float32, "F16": torch.float16, "I32": torch.int32}
 
@@ -83,3 +84,27 @@ class GgmlGraphs(Backend, ABC):
     ) -> dict[str, Graph]:
         operands = Operand(blocks, qtype), Operand(x if per_choice else x[:, None]), Operand(topk_ids, "I32")
         return {"graph": self.graph(self.ggml.ggml_mul_mat_id, *operands)}
+
+    def attention_graph(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor,
+        sinks: Tensor | None,
+        softmax_scale: float,
+        k_qtype: str,
+        v_qtype: str,
+        soft_cap: float | None,
+    ) -> dict[str, Graph]:
+        """As llama.cpp builds it: on views with the tokens inside the heads, and in float32."""
+
+        def attention(context: Any, *leaves: Any) -> Any:
+            views = (self.ggml.ggml_permute(context, leaf, 0, 2, 1, 3) for leaf in leaves[:3])
+            result = self.ggml.ggml_flash_attn_ext(context, *views, leaves[3], softmax_scale, 0.0, soft_cap or 0.0)
+            self.ggml.ggml_flash_attn_ext_add_sinks(result, None if sinks is None else leaves[4])
+            self.ggml.ggml_flash_attn_ext_set_prec(result, PREC_F32)
+            return result
+
+        operands = Operand(q), Operand(k, k_qtype), Operand(v, v_qtype), Operand(mask, "F16")
+        return {"graph": self.graph(attention, *operands, *([] if sinks is None else [Operand(sinks)]))}

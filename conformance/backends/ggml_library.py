@@ -2,7 +2,7 @@
 
 import ctypes
 import os
-from ctypes import POINTER, c_bool, c_char_p, c_int, c_int64, c_size_t, c_uint8, c_void_p
+from ctypes import POINTER, c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_uint8, c_void_p
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -39,6 +39,10 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "ggml_mul_mat": (_Tensor, c_void_p, _Tensor, _Tensor),
     "ggml_mul_mat_set_prec": (None, _Tensor, c_int),
     "ggml_mul_mat_id": (_Tensor, c_void_p, _Tensor, _Tensor, _Tensor),
+    "ggml_permute": (_Tensor, c_void_p, _Tensor, c_int, c_int, c_int, c_int),
+    "ggml_flash_attn_ext": (_Tensor, c_void_p, _Tensor, _Tensor, _Tensor, _Tensor, c_float, c_float, c_float),
+    "ggml_flash_attn_ext_add_sinks": (None, _Tensor, _Tensor),
+    "ggml_flash_attn_ext_set_prec": (None, _Tensor, c_int),
     "ggml_backend_vk_reg": (c_void_p,),
     "ggml_backend_reg_dev_count": (c_size_t, c_void_p),
     "ggml_backend_reg_dev_get": (c_void_p, c_void_p, c_size_t),

@@ -10,10 +10,9 @@ from torch import Tensor
 
 from conformance.api import Numerics, Unavailable, implements
 from conformance.backends import ggml_library
-from conformance.backends.ggml_graph import GgmlGraphs, Graph, Operand
+from conformance.backends.ggml_graph import PREC_F32, GgmlGraphs, Graph, Operand
 
 _DEVICES_VARIABLE = "GGML_VK_VISIBLE_DEVICES"
-_PREC_F32 = 10
 _NAN_BYTE = 0xFF
 # There are no shaders for TQ1_0 and TQ2_0.
 _TYPES = [
@@ -86,7 +85,7 @@ class GgmlVulkan(GgmlGraphs):
 
     def precise_graph(self, x: Tensor, blocks: Tensor, qtype: str) -> dict[str, Graph]:
         prepared = self.product_graph(x, blocks, qtype)
-        self.ggml.ggml_mul_mat_set_prec(prepared["graph"].result, _PREC_F32)
+        self.ggml.ggml_mul_mat_set_prec(prepared["graph"].result, PREC_F32)
         return prepared
 
     @implements("gguf_dequant", qtype=[name for name in _TYPES if name != "MXFP4"], prepare="rows_graph")
