@@ -70,6 +70,11 @@ cases:
       - {<<: *deepseek, experts: 256}
       - {scoring: sigmoid, bias: [false, true], experts: 60, topk: 6}
       - {groups: 8, topk_groups: 3, experts: 160, topk: 6}
+  # Routers have a kernel for each size that a model has.
+  - op: moe_topk
+    inputs: each_expert
+    grid: {scoring: [null, sigmoid], bias: true, renormalize: true, dtype: float32, m: 9}
+    each: [{experts: [16, 32, 128], topk: [1, 4]}, {experts: [64, 128, 256, 384], topk: 8}, {experts: 512, topk: 10}]
 
   - op: moe
     profile: standard

@@ -22,9 +22,17 @@ cases:
       - {n: 0}
 
   - op: weight_matmul
-    inputs: [exact, one_hot]
+    inputs: [exact, every_scale]
     grid: {m: 67, n: 64, k: 256}
     each: *formats
+  - op: weight_matmul
+    inputs: every_scale
+    grid: {dtype: bfloat16, m: 19, n: 64, k: 256}
+    each: [{format: [mxfp4, nvfp4]}, {group_size: 128}]
+  # More columns than int16 counts, beside a partial tile of tokens.
+  - op: weight_matmul
+    inputs: exact
+    grid: {format: affine4, group_size: 64, m: 35, n: 32803, k: 64, sampled: true}
   - op: weight_matmul
     inputs: [cancelling, absorbing]
     grid: {group_size: 128, dtype: [float16, bfloat16], m: 2, n: 64, k: 2048}

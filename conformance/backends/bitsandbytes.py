@@ -38,20 +38,19 @@ class Bitsandbytes(Backend):
     def describe(self) -> Mapping[str, str]:
         return {"library": f"bitsandbytes {metadata.version('bitsandbytes')}"}
 
-    def _nf4(self, weight: Tensor, scale: Tensor, group_size: int | None, dtype: torch.dtype) -> tuple[Tensor, Any]:
+    def _nf4(self, weight: Tensor, scale: Tensor, group_size: int, dtype: torch.dtype) -> tuple[Tensor, Any]:
         shape = torch.Size([len(weight), 2 * weight.shape[1]])
-        absmax = scale.flatten() if group_size else scale.repeat_interleave(shape[1] // 32)
-        state = self.bnb.functional.QuantState(absmax, shape, blocksize=group_size or 32, quant_type="nf4", dtype=dtype)
+        state = self.bnb.functional.QuantState(
+            scale.flatten(), shape, blocksize=group_size, quant_type="nf4", dtype=dtype
+        )
         return weight.view(-1, 1), state
 
     @implements("weight_dequant", **_NF4)
-    def dequantize_4bit(self, weight: Tensor, scale: Tensor, group_size: int | None, out_dtype: torch.dtype) -> Tensor:
+    def dequantize_4bit(self, weight: Tensor, scale: Tensor, group_size: int, out_dtype: torch.dtype) -> Tensor:
         return self.bnb.functional.dequantize_4bit(*self._nf4(weight, scale, group_size, out_dtype))
 
     @implements("weight_matmul", numerics=Numerics(intermediates="input"), **_NF4)
-    def matmul_4bit(
-        self, x: Tensor, weight: Tensor, scale: Tensor, group_size: int | None, bias: Tensor | None
-    ) -> Tensor:
+    def matmul_4bit(self, x: Tensor, weight: Tensor, scale: Tensor, group_size: int, bias: Tensor | None) -> Tensor:
         return self.bnb.matmul_4bit(x, *self._nf4(weight, scale, group_size, x.dtype), bias=bias)
 
     @implements("int8_quant", scheme=["symmetric"], dtype=["float16"], **_ROWS)

@@ -85,7 +85,7 @@ class Mlx(Backend):
         global_scale: Array | None = None,
         group_size: int | None = None,
     ) -> Array:
-        operands = self.load(weight, scale, format, offset, group_size)["layer"]
+        operands = self.load(weight, scale, offset)["layer"]
         options = {"global_scale": self._amax(global_scale), "dtype": getattr(self.mx, np.dtype(out_dtype).name)}
         return self._get(self.mx.dequantize(*operands, **options, **_mode(format, group_size)))
 
@@ -97,13 +97,7 @@ class Mlx(Backend):
     def nvfp4_dequant(self, packed: Array, scale: Array, global_scale: Array, out_dtype: np.dtype[Any]) -> Array:
         return self.dequantize(packed, scale, "nvfp4", out_dtype, global_scale=global_scale)
 
-    def load(
-        self, weight: Array, scale: Array, format: str, offset: Array | None, group_size: int | None
-    ) -> dict[str, Any]:
-        """A row's one scale and offset are repeated for each 32."""
-        if offset is not None and not group_size:
-            groups = weight.shape[1] // (4 * _mode(format)["bits"])
-            scale, offset = scale.repeat(groups, 1), offset.repeat(groups, 1)
+    def load(self, weight: Array, scale: Array, offset: Array | None) -> dict[str, Any]:
         layer = self._words(weight), self._put(scale), self._put(offset)
         self.mx.eval(layer)
         return {"layer": layer}
@@ -135,7 +129,7 @@ class Mlx(Backend):
         split = blocks.reshape(*blocks.shape[:2], -1, 20)
         header, nibbles = split[..., :4].copy().view(np.float16), split[..., 4:]
         codes = np.concatenate([nibbles & 15, nibbles >> 4], -1).reshape(*blocks.shape[:2], -1)
-        return self.load(codes[..., ::2] | codes[..., 1::2] << 4, header[..., 0], "affine4", header[..., 1], 32)
+        return self.load(codes[..., ::2] | codes[..., 1::2] << 4, header[..., 0], header[..., 1])
 
     @implements(
         "gguf_expert_matmul", qtype=["Q4_1"], dtype=["float32", "float16"], numerics=_IN_DTYPE, prepare="load_q4_1"

@@ -45,11 +45,6 @@ def _packed(codes: Tensor, bits: int) -> Tensor:
     return joined(F.pad(codes, (0, -codes.shape[-1] % (8 // bits))), bits, 8 // bits).byte()
 
 
-def _repeated(column: Tensor, x: Tensor) -> Tensor:
-    """A row's one scale or zero point, for each of the shortest blocks."""
-    return column.repeat(1, -(-x.shape[1] // _BLOCKS[-1]))
-
-
 def _axes(granularity: str, group_size: int | None, *tensors: Tensor) -> tuple[list[Tensor], dict[str, Any]]:
     """Scales and zero points in the shape that QuantizeLinear and its inverse take, with their attributes."""
     if granularity == "group":
@@ -176,9 +171,6 @@ class OnnxRuntime(Backend):
         group_size: int,
     ) -> dict[str, _Node]:
         bits = int(format[4])
-        if group_size is None:
-            group_size = _BLOCKS[-1]
-            scale, zero_point = (each if each is None else _repeated(each, x) for each in (scale, zero_point))
         block = group_size * bits // 8
         blocks = F.pad(weight, (0, -weight.shape[1] % block)).unflatten(1, (-1, block))
         inputs = [x, blocks, scale, None if zero_point is None else _packed(zero_point, bits), None, bias]
@@ -199,8 +191,7 @@ class OnnxRuntime(Backend):
         return self._nbits(4, x, weight, scale, format, zero_point, bias, group_size)
 
     def load_bnb4(self, x: Tensor, weight: Tensor, scale: Tensor, group_size: int) -> dict[str, _Node]:
-        sizes = {"K": x.shape[1], "N": len(weight), "block_size": group_size or _BLOCKS[-1]}
-        scale = scale if group_size else _repeated(scale, x)
+        sizes = {"K": x.shape[1], "N": len(weight), "block_size": group_size}
         return {"node": self._node("MatMulBnb4", [x, weight.flatten(), scale.flatten()], quant_type=1, **sizes)}
 
     @implements("weight_matmul", group_size=_BLOCKS, prepare="load_nbits", **_NBITS)

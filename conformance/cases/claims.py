@@ -48,7 +48,7 @@ class Method:
             value = getattr(params, name)
             if value is not None and value not in allowed:
                 return f"{name} {value} is not claimed"
-            if value is None and value not in allowed and get_op(self.op).parameters[name].exclusive:
+            if value is None and value not in allowed and name in params.fields and params.is_exclusive(name):
                 return f"only {name}{''.join(f' {each}' for each in allowed if each is not True)} is claimed"
         return None
 

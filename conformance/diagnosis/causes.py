@@ -24,7 +24,7 @@ from conformance.op import LEAST_EVIDENCE, Call, Finding, Hypothesis, Outputs, P
 # Each hypothesis costs a reference, so larger problems get none.
 _EXPERIMENT_ELEMENTS = 1 << 21
 # Nearer to its limit than this, a failure may go away with any change of the arguments.
-_CLEAR_SHARE = 8
+_CLEAR_SHARE, _FAR = 8, 0.5
 _Hypotheses = Callable[[Problem, Outputs], Iterator[Hypothesis]]
 
 
@@ -123,13 +123,13 @@ class _Experiments:
             return None
 
     def _fits(self, hypothesis: Hypothesis, problem: Problem, outputs: Outputs) -> bool:
-        """A fault under which nothing is bound, as when all overflows, explains nothing."""
+        """A fault explains nothing if its limits are so wide, as when all overflows, that they admit any answer."""
         faulty, outputs = hypothesis.problem or problem, hypothesis.outputs or outputs
         can_focus = self.row is not None and faulty.op.can_focus
         if can_focus and not self.plain.judge(replace(faulty.changed(), focus=self.row), outputs).passed:
             return False
         judgement = self.plain.judge(faulty, outputs)
-        return judgement.passed and not all(np.all(expected.unbound) for expected, _ in judgement.comparisons)
+        return judgement.passed and faulty.op.distance(faulty, outputs, judgement.comparisons) < _FAR
 
     def _confirmed(self, causes: list[str], hypotheses: _Hypotheses) -> list[str]:
         if not causes or self.control is None:

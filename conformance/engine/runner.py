@@ -118,7 +118,8 @@ class Runner:
         A `deep` one is diagnosed in depth, however many were before it.
         """
         method = (task.key[1:], task.case.op_name)
-        is_due = self._unexplained[method] < self.in_depth and cost(task.case) <= _MOST_COST_IN_DEPTH
+        is_due = self._unexplained[method] < self.in_depth and not task.unreachable
+        is_due = is_due and cost(task.case) <= _MOST_COST_IN_DEPTH
         depth: _Depth = ("deep" if deep or is_due else "usual") if explain else None
         outcome = self.attempt(task, lambda: self._examine(task, problems, depth))
         for sanitizer in self.sanitizers:

@@ -39,6 +39,7 @@ class Op(Generic[S]):
         shape_patterns: Patterns that show a wrong or missing element at any shape; the first pattern if none.
         tokens: The axis that grows with the batch, if it has that one.
         long_sum: A pattern and sizes that make an output a long sum, whose two halves have the same weights.
+        effort: The judge's work on an element, relative to a plain product's. Fitted cases are so much smaller.
     """
 
     name: str
@@ -54,6 +55,7 @@ class Op(Generic[S]):
     shape_patterns: tuple[str, ...] = ()
     tokens: str = "m"
     long_sum: tuple[str, Mapping[str, Any]] | None = None
+    effort: float = 1.0
     common: ClassVar[tuple[Param, ...]] = COMMON
     looser, sharpest = relaxations, exact_patterns
 

@@ -8,7 +8,6 @@ from torch import Tensor
 from conformance.api import Backend, Numerics, implements
 from conformance.backends.torch.layout import fields
 
-_LEAST_GROUP = 32
 _TINYGEMM: dict[str, Any] = {
     "group_size": [32, 64, 128, 256],
     "dtype": ["bfloat16"],
@@ -19,25 +18,24 @@ _TINYGEMM: dict[str, Any] = {
 _ROUNDINGS: dict[str, Any] = {"intermediates": "bfloat16", "bias_after_rounding": True}
 
 
-def _scales_and_offsets(weight: Tensor, scale: Tensor, zero_point: Tensor | None, group_size: int | None) -> Tensor:
-    """float32 `[groups,n,2]`, where a weight is `(q - 8) * scale + offset`. A whole row is cut into groups."""
+def _scales_and_offsets(scale: Tensor, zero_point: Tensor | None) -> Tensor:
+    """float32 `[groups,n,2]`, where a weight is `(q - 8) * scale + offset`."""
     wide = scale.float()
-    both = torch.stack([wide, wide * (0 if zero_point is None else 8 - zero_point)], -1).transpose(0, 1)
-    return both.expand(2 * weight.shape[1] // (group_size or _LEAST_GROUP), -1, -1).contiguous()
+    return torch.stack([wide, wide * (0 if zero_point is None else 8 - zero_point)], -1).transpose(0, 1).contiguous()
 
 
-def _for_cpu(weight: Tensor, scale: Tensor, zero_point: Tensor | None, group_size: int | None) -> dict[str, Tensor]:
+def _for_cpu(weight: Tensor, scale: Tensor, zero_point: Tensor | None) -> dict[str, Tensor]:
     return {
         "weight": torch.ops.aten._convert_weight_to_int4pack_for_cpu(fields(weight, 4).int().contiguous(), 1),
-        "scale": _scales_and_offsets(weight, scale, zero_point, group_size),
+        "scale": _scales_and_offsets(scale, zero_point),
     }
 
 
-def _for_cuda(weight: Tensor, scale: Tensor, zero_point: Tensor | None, group_size: int | None) -> dict[str, Tensor]:
+def _for_cuda(weight: Tensor, scale: Tensor, zero_point: Tensor | None) -> dict[str, Tensor]:
     """It takes the first code from the high nibble."""
     return {
         "weight": torch._convert_weight_to_int4pack((weight << 4) | (weight >> 4), 8),
-        "scale": _scales_and_offsets(weight, scale, zero_point, group_size).bfloat16(),
+        "scale": _scales_and_offsets(scale, zero_point).bfloat16(),
     }
 
 
@@ -49,10 +47,8 @@ class CpuQuantizedKernels(Backend):
         where="m > 0 and n % 16 == 0 and k % 32 == 0 and k % group_size == 0",
         prepare=_for_cpu,
     )
-    def tinygemm(self, x: Tensor, weight: Tensor, scale: Tensor, group_size: int | None, bias: Tensor | None) -> Tensor:
-        y = torch.ops.aten._weight_int4pack_mm_for_cpu(
-            x.float().contiguous(), weight, group_size or _LEAST_GROUP, scale
-        )
+    def tinygemm(self, x: Tensor, weight: Tensor, scale: Tensor, group_size: int, bias: Tensor | None) -> Tensor:
+        y = torch.ops.aten._weight_int4pack_mm_for_cpu(x.float().contiguous(), weight, group_size, scale)
         return (y if bias is None else y + bias).to(x.dtype)
 
 
@@ -65,8 +61,8 @@ class CudaQuantizedKernels(Backend):
         prepare=_for_cuda,
         **_TINYGEMM,
     )
-    def tinygemm(self, x: Tensor, weight: Tensor, scale: Tensor, group_size: int | None, bias: Tensor | None) -> Tensor:
-        y = torch._weight_int4pack_mm(x, weight, group_size or _LEAST_GROUP, scale)
+    def tinygemm(self, x: Tensor, weight: Tensor, scale: Tensor, group_size: int, bias: Tensor | None) -> Tensor:
+        y = torch._weight_int4pack_mm(x, weight, group_size, scale)
         return y if bias is None else y + bias
 
     @implements(

@@ -21,7 +21,7 @@ def _formats(integers: list[str], *, deterministic: bool, **common: Any) -> list
     plain, mx = (Numerics(**_ROUNDINGS, deterministic=deterministic, e8m0_zero=zero) for zero in (False, True))
     common |= {"layouts": ["contiguous"]}
     return [
-        {"format": [*integers, "nvfp4"], "group_size": [32, 64, 128], "dtype": HALVES, "numerics": plain, **common},
+        {"format": [*integers, "nvfp4"], "group_size": [None, 32, 64, 128], "dtype": HALVES, "numerics": plain, **common},
         {"format": ["mxfp4"], "dtype": ["bfloat16"], "numerics": mx, **common},
     ]
 
@@ -96,7 +96,7 @@ class WeightKernels(Backend):
     @implements(
         "weight_matmul",
         format=["uint4b8", "uint8b128", "uint4"],
-        group_size=[64, 128],
+        group_size=[None, 64, 128],
         dtype=HALVES,
         where="m > 0 and n % 128 == 0 and k % 64 == 0 and k % group_size == 0",
         layouts=["contiguous"],

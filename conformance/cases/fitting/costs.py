@@ -9,7 +9,7 @@ SMALL, LARGE, LARGEST = 1 << 20, 1 << 23, 1 << 26
 def cost(case: Case) -> float:
     """About the judge's work and, unless the case is optional, that of a CPU kernel which pads to whole blocks."""
     p, judged = case.params, case.judged
-    own = sum(tensor.elements(judged.size_of) for tensor in judged.tensors) + judged.flops() / 64
+    own = case.op.effort * (sum(tensor.elements(judged.size_of) for tensor in judged.tensors) + judged.flops() / 64)
     if case.optional:
         return own
     tensors = p.tensors

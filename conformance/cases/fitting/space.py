@@ -107,7 +107,8 @@ class Space:
 
     def _holds(self, values: dict[str, Any]) -> bool:
         p, text = self.op.signature(**self._unset | values), self.method.where
-        return not any(p.rules()) and (not text or where.holds(text, self.op.dimensions(p)))
+        is_allowed = not any(p.rules()) and not self.method.unclaimed_value(p)
+        return is_allowed and (not text or where.holds(text, self.op.dimensions(p)))
 
     def values(self, combination: int) -> dict[str, Any]:
         """Of all the op's parameters. Axes are unset."""

@@ -65,10 +65,10 @@ class Param:
     def is_later_than(self, api: int) -> bool:
         return isinstance(self.since, int) and self.since > api
 
-    def known_to(self, api: int) -> tuple[str, ...] | None:
+    def known_to(self, api: int) -> tuple[str | None, ...] | None:
         """The values that a backend of that `api` claims without naming them; None if that is all of them."""
         if isinstance(self.since, int):
-            return () if self.since > api else None
+            return (None,) * self.exclusive if self.since > api else None
         since = self.since
         known = tuple(value for value in self.choices if since.get(value, 1) <= api)
         return known if known != self.choices else None

@@ -102,6 +102,7 @@ class GgufAttention(Attention[GgufAttentionSignature]):
         for name, operands in OPERANDS.items()
     }
     variant = "k_qtype"
+    effort = 5
     relaxations = {
         "probabilities": ("float16", "bfloat16"),
         "intermediates": ("float16", "bfloat16"),

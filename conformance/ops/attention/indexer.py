@@ -107,6 +107,7 @@ class IndexerLogits(Op[IndexerSignature]):
         "large": _pattern(_of(lambda rng, shape: rng.uniform(128, 448, shape)), dense=False),
         "one_hot": _pattern(_one_hot, dense=False),
     }
+    effort = 2
     exact_patterns = shape_patterns = ("exact",)
     relaxations = {"intermediates": ("float16", "bfloat16"), "accumulator_bits": (14,), "promote_every": (None,)}
 

@@ -108,6 +108,7 @@ class Paged(Attention[P]):
 
     variant = "format"
     tokens = "contexts"
+    effort = 3
     pooled: Sequence[str]
     relaxations = {**Attention.relaxations, "finite_unused_slots": (True,)}
 

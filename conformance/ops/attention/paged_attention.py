@@ -51,7 +51,10 @@ class PagedAttentionSignature(PagedSignature):
         scale = Tensor("float32", *slots, 1 if self.granularity == "tensor" else "kv_heads", is_scale=True)
         return {
             "q": Tensor(self.dtype, "s", heads, "head_size"),
-            "k_cache": cache, "v_cache": cache, "k_scale": scale, "v_scale": scale,
+            "k_cache": cache,
+            "v_cache": cache,
+            "k_scale": scale,
+            "v_scale": scale,
             **self.batch_inputs(),
             "sinks": Tensor("float32", heads, is_added=True) if self.sinks else None,
         }

@@ -29,7 +29,7 @@ class PagedSignature(Signature):
     dtype: str = choice((*HALF_DTYPES, "float8_e4m3fn", "float8_e4m3fnuz"), "bfloat16", argument=False)
     out_dtype: str = choice(FLOAT_DTYPES, "bfloat16", label="to_")
     page_size: int = count(16, label="page", claimable=True, argument=False, guessed=False, tries=(64, 1, 48, 256))
-    queries: int = count(1, label="q", claimable=True, argument=False, guessed=False, tries=(2, 4, 35))
+    queries: int = count(1, label="q", claimable=True, argument=False, guessed=False, tries=(2, 4, 9))
     mixed: bool | None = flag(claimable=True, argument=False, exclusive=True)
     contexts: tuple[int, ...] = sequence_lengths((77, 16, 0), label="c", from_source=True)
     paging: str | None = choice(("shared", "repeated"), None, claimable=False)

@@ -9,7 +9,8 @@ from typing_extensions import TypeVar
 from conformance.api import Numerics
 from conformance.bounds import Expected, Weights
 from conformance.files.tensors import Stored
-from conformance.formats import FLOAT32, BlockFormat, Format
+from conformance.formats import FLOAT32, BlockFormat, Format, load
+from conformance.formats.numbers import is_power_of_two
 from conformance.op import Arguments, Op, Pattern, Problem, Relation, Rng, shuffled
 from conformance.op.signature import OUT_DTYPE, SAMPLE_ELEMENTS, Operand, Signature, Tensor, Tensors, axis
 from conformance.ops import data, served
@@ -91,8 +92,10 @@ class Dequantize(Op[D]):
         if not isinstance(fmt, BlockFormat):
             return expected_weights(weights, dtype, numerics, exact=not fmt.has_minimum)
         weights = Weights(fmt.oriented(weights.value), None if weights.offset is None else fmt.oriented(weights.offset))
+        whole, in_powers = operand.parts(problem.arguments).global_scale, fmt.scale == "e8m0"
+        is_odd = whole is not None and not is_power_of_two(load(whole)).all()
         expected = expected_weights(
-            weights, dtype, numerics, exact=fmt.scale == "e8m0", scale_rounds=fmt.scale != "e8m0"
+            weights, dtype, numerics, exact=in_powers, scale_rounds=not in_powers, odd_factor=is_odd
         )
         if fmt.scale != "float32" or not arithmetic.narrow:
             return expected

@@ -11,18 +11,25 @@ _RUN = 16
 
 
 def expected_weights(
-    weights: Weights, dtype: str, numerics: Numerics, *, exact: bool = True, scale_rounds: bool = True
+    weights: Weights,
+    dtype: str,
+    numerics: Numerics,
+    *,
+    exact: bool = True,
+    scale_rounds: bool = True,
+    odd_factor: bool = False,
 ) -> Expected:
     """What a decoder may return.
 
     Args:
         exact: float32 holds every step of the decoding.
         scale_rounds: 16-bit intermediates may round a scale; they cannot round a power of two.
+        odd_factor: A global scale is no power of two, so that even a short weight has been rounded on its way.
     """
     arithmetic, output = Arithmetic(numerics, dense=False), float_format(dtype)
     estimate = Estimate(weights.value)
     if not exact:
-        estimate = estimate.widened(_float32_error(weights))
+        estimate = estimate.widened(2 * FLOAT32.ulp(weights.magnitude) if odd_factor else _float32_error(weights))
     if arithmetic.narrow:
         if scale_rounds:
             estimate = estimate.widened(weights.decoding_error(arithmetic))

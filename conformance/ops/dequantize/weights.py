@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator
 
-from conformance.formats import FLOAT16, Array, float_format, load, store
+from conformance.formats import Array
 from conformance.op import Arguments, Hypothesis, Outputs, Pattern, Problem, Rng
 from conformance.op.signature import OUT_DTYPE, axis
-from conformance.ops import data
 from conformance.ops.dequantize.family import DecodeSignature, Dequantize, quantized
 from conformance.ops.weights import generated, misread
 from conformance.ops.weights.formats import AnyWeights
@@ -26,16 +25,7 @@ def _every_code(p: WeightDequantSignature, rng: Rng) -> Arguments:
 
 def _every_scale(p: WeightDequantSignature, rng: Rng) -> Arguments:
     """Scales from zero and float16's subnormals to where its results overflow."""
-    fmt, layer = p.block_format, dict(_every_code(p, rng))
-    shape = layer["scale"].shape
-    if fmt.scale == "e8m0":
-        return layer | {"scale": rng.integers(127 - 30, 127 + 20, shape, layer["scale"].dtype)}
-    if fmt.global_scale:
-        return layer | {"scale": store(rng.choice(float_format(fmt.scale).magnitudes, shape), str(fmt.scale))}
-    factors = data.powers_of_two(rng, shape, -20, 14) * (rng.random(shape) < 0.9)
-    for name in ("scale", "offset")[: 1 + fmt.offset]:
-        layer[name] = store((load(layer[name]) * factors).clip(FLOAT16.min, FLOAT16.max), str(fmt.scale))
-    return layer
+    return p.operand.named(generated.under_any_scales(p.block_format, rng, (p.k, p.n), 14))
 
 
 class WeightDequant(Dequantize[WeightDequantSignature]):

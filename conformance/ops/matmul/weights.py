@@ -43,11 +43,17 @@ def _sized(activation: float, weight: float) -> Pattern:
     return Pattern(build, dense=True)
 
 
+def _every_scale(p: AnyWeightMatmulSignature, rng: Rng) -> Arguments:
+    x = data.one_hot((p.m, p.k), data.signs(rng, p.m))
+    return p.assemble(rng, x, lambda: generated.under_any_scales(p.block_format, rng, (p.k, p.n), 4), probe=True)
+
+
 class AnyWeightMatmul(WeightMatmul[AnyWeightMatmulSignature]):
     name = "weight_matmul"
     signature = AnyWeightMatmulSignature
     patterns = {
         **WeightMatmul.patterns,
+        "every_scale": Pattern(_every_scale),
         # Scales that are subnormal in float16, under activations whose sums with the codes overflow it.
         "faint": _sized(2.0**10, 2.0**-13),
         "loud": _sized(2.0**-10, 2.0**9),

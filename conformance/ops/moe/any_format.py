@@ -29,6 +29,7 @@ class AnyMoe(Moe):
     }
     exact_patterns = ("second_gemm", "quantizers")
     runs_layers = False
+    effort = 2
 
     def assemble(self, p: AnyMoeSignature, rng: Rng, x: Array, w13: Layers, w2: Layers) -> Arguments:
         return any_inputs.assemble(p, rng, x, w13, w2, hidden=8.0)

@@ -59,6 +59,7 @@ class GgufExpertMatmul(ExpertMatmul):
     patterns = {name: _pattern(GgufMatmul.patterns[name]) for name in _PATTERNS}
     linear_in = "x"
     variant = "qtype"
+    effort = 2
 
     def from_tensor(self, p: GgufExpertMatmulSignature, rng: Rng, tensor: Stored) -> Arguments:  # type: ignore[override]
         rows = blocks.from_tensor(p, tensor)

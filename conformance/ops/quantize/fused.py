@@ -98,6 +98,7 @@ class FusedQuant(Op[F]):
     """The scale is checked on its own, and then the codes under the scale that was returned."""
 
     shape_patterns = ("outliers",)
+    effort = 4
     relaxations = {"min_scale": (1e-12, 1e-10, 1 / (448 * 512)), "fp8_max": (224,), **Quantize.relaxations}
 
     def computed(self, problem: Problem[F], arithmetic: Arithmetic) -> Estimate:

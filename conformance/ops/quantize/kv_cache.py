@@ -53,9 +53,13 @@ class KvCacheSignature(PagedWrite):
         scale = Tensor("float32", "heads" if self.granularity == "head" else 1, is_scale=True)
         mapping = Tensor("int64", "m", indexes="slots")
         return {
-            "k": tokens, "v": tokens,
+            "k": tokens,
+            "v": tokens,
             **dict.fromkeys(("k_scale", "v_scale"), None if is_dynamic else scale),
-            "slot_mapping": mapping, "slots": int, "k_cache": cache, "v_cache": cache,
+            "slot_mapping": mapping,
+            "slots": int,
+            "k_cache": cache,
+            "v_cache": cache,
             **dict.fromkeys(("k_scale_cache", "v_scale_cache"), scales),
         }
 

@@ -144,7 +144,7 @@ class Quantizer:
         exactly, middle = Arithmetic(Numerics(), dense=False), (self.element.min + self.element.max + 1) / 2
         sums = (Estimate(codes.value - shift, codes.bound) for shift in (0, middle))
         unsigned, signed = (exactly.rounded(each, self.arithmetic.intermediate).bound for each in sums)
-        return Estimate(codes.value, np.maximum(unsigned, signed))
+        return Estimate(codes.value, np.maximum(unsigned, signed + (signed > 0) * middle * 2.0**-50))
 
     def _shifted(self, quotient: Estimate, zero_point: Array | float) -> tuple[Estimate, Rounding]:
         """With the zero point added, and the rounding that then gives the codes."""

@@ -76,15 +76,18 @@ class Nvfp4Quant(Quantize):
         x, global_scale, scale = problem.values("x"), problem.values("global_scale").item(), load(outputs[1])
         # Both steps have two divisions, and either may be done with a reciprocal.
         exact = np.maximum(block_scale(x, global_scale), numerics.min_scale)
-        relative = 2 * RECIPROCAL_ERROR + 3 * Arithmetic(numerics, dense=False).intermediate.unit
+        fmt = Arithmetic(numerics, dense=False).intermediate
+        # amax / 6 may be stored before the global scale meets it, and may be subnormal.
+        lost = (exact > 0) * fmt.min_subnormal / 2 / global_scale
+        bound = (2 * RECIPROCAL_ERROR + 3 * fmt.unit) * exact + np.minimum(lost, exact)
         flushed = numerics.flush_subnormals & (exact < E4M3FN.min_normal)
         expected_scale = Expected(
-            "scale", ("row", "block"), Estimate(exact, relative * exact), E4M3FN, saturate=True, zero_allowed=flushed
+            "scale", ("row", "block"), Estimate(exact, bound), E4M3FN, saturate=True, zero_allowed=flushed
         )
         if numerics.zero_scale is not None:
             may_vanish = (expected_scale.interval[0] == 0) | flushed
             replaced = (expected_scale.interval[1] == 0) | (may_vanish & np.isin(scale, (0, numerics.zero_scale)))
-            estimate = Estimate(np.where(replaced, numerics.zero_scale, exact), ~replaced * relative * exact)
+            estimate = Estimate(np.where(replaced, numerics.zero_scale, exact), ~replaced * bound)
             expected_scale = replace(expected_scale, estimate=estimate, zero_allowed=False)
         groups, whole = NVFP4.groups(x.shape), scale * global_scale
         codes = Quantizer(x, groups, E2M1, whole, True, numerics).expected_codes(whole)

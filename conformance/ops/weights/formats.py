@@ -85,6 +85,9 @@ class AnyWeights(Signature):
     def operand(self) -> Operand:
         return Operand(self.block_format, "n", "k", "weight", "scale", "zero_point", "offset", "global_scale")
 
+    def is_exclusive(self, name: str) -> bool:
+        return self.format in GROUPED_FORMATS if name == "group_size" else super().is_exclusive(name)
+
     def rules(self) -> Objections:
         yield from super().rules()
         if self.group_size and self.format in FORMATS:

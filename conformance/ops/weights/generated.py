@@ -6,7 +6,7 @@ from functools import cache
 
 import numpy as np
 
-from conformance.formats import Array, BlockFormat, IntFormat, Quantized
+from conformance.formats import E8M0_BIAS, FLOAT16, Array, BlockFormat, IntFormat, Quantized, float_format, load, store
 from conformance.formats.numbers import Codebook, binade
 from conformance.op import Rng
 from conformance.op.signature import stored_parts
@@ -80,3 +80,22 @@ def plain(fmt: BlockFormat, codes: Array, scale: Array | float, negated: Array |
     """`codes * scale`, for matrices that select or repeat. In the `negated` columns, codes of 1 stand for -1."""
     zero_point = np.reshape(negated, (-1, 1)) * np.int8(bool(fmt.zero_point))
     return assemble(fmt, np.where(negated, zero_point.T - codes, codes).T, np.reshape(scale, (-1, 1)), zero_point)
+
+
+def under_any_scales(fmt: BlockFormat, rng: Rng, shape: tuple[int, int], most: int) -> Quantized:
+    """Random codes. The scales go from zero and float16's subnormals to about 2^`most`; in FP8 they are any."""
+    layer = random(fmt, rng, shape, 1)
+    assert layer.scale is not None and fmt.scale
+    size = layer.scale.shape
+    if fmt.scale == "e8m0":
+        return layer._replace(scale=rng.integers(E8M0_BIAS - 30, E8M0_BIAS + most + 6, size, np.uint8))
+    if fmt.global_scale:
+        return layer._replace(scale=store(rng.choice(float_format(fmt.scale).magnitudes, size), fmt.scale))
+    factors = data.powers_of_two(rng, size, -20, most) * (rng.random(size) < 0.9)
+    parts = {name: part for name in ("scale", "offset") if (part := getattr(layer, name)) is not None}
+    return layer._replace(
+        **{
+            name: store((load(part) * factors).clip(FLOAT16.min, FLOAT16.max), fmt.scale)
+            for name, part in parts.items()
+        }
+    )

@@ -23,7 +23,8 @@ def decode(fmt: Format, parts: Quantized) -> tuple[Array, Array | None]:
     groups, scale = fmt.groups(codes.shape), block_scales(fmt, parts)
     value = codes * groups.spread(scale)
     if parts.zero_point is None and parts.offset is None:
-        return value, None
+        biased = getattr(fmt.element, "biased", False)
+        return value, groups.spread(-fmt.element.min * scale) if biased else None
     share = np.zeros(scale.shape) if parts.offset is None else -load(fmt.oriented(parts.offset))
     if parts.zero_point is not None and fmt.zero_point is not None:
         share = share + _unpacked(fmt, fmt.zero_point, parts.zero_point) * scale

@@ -77,12 +77,12 @@ class Attention(Block):
             if stop > start:
                 keys = self.keys(*span)
                 queries, read_k, read_v = (x.transpose(0, 1) for x in (q[start:stop], k[keys], v[keys]))
-                result = self._sequence(queries, read_k, read_v, scale)
+                result = self.sequence(queries, read_k, read_v, scale)
                 out[start:stop], lse[start:stop] = result[0].transpose(0, 1), result[1][..., 0].T
         out = self.store(out * (v_scale or 1.0), out_dtype)
         return (out, lse) if return_lse else out
 
-    def _sequence(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    def sequence(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
         queries, keys = q.shape[1], k.shape[1]
         visible = self.visible(torch.arange(queries)[:, None], torch.arange(keys), keys - queries)
         s = self.masked(self.logits(self.qk(q, k) * scale), visible)

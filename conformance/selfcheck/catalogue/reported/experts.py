@@ -178,7 +178,7 @@ grouped.faulty(
 by_id = Shelf("gguf_expert_matmul", api=2)
 # https://github.com/ggml-org/llama.cpp/pull/26223
 # Metal's tiled kernel casts the activations to float16, so one beyond that range makes its results Inf or NaN. That it
-# runs from 32 tokens on is from memory.
+# runs from 32 tokens on is from memory. Its float16 intermediates are not declared here, as they would excuse that.
 by_id.faulty(
     "filed_half_activations_in_tiles",
     "narrow",
@@ -188,7 +188,6 @@ by_id.faulty(
     ),
     qtype=["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4"],
     dtype=["float32"],
-    numerics=Numerics(intermediates="float16"),
 )
 
 router = Shelf("moe_topk", api=2)

@@ -64,7 +64,11 @@ def without_subnormals(scale: Tensor) -> Tensor:
 
 def as_one_row(**arguments: Any) -> Tensor:
     flat = {name: part.reshape(1, -1) for name, part in arguments.items() if isinstance(part, Tensor)}
-    return _torch.weight_dequant(**dict(arguments, **flat)).view(len(arguments["weight"]), -1)
+    return (
+        _torch.weight_dequant(**dict(arguments, **flat)).view(len(arguments["weight"]), -1)
+        if len(arguments["weight"])
+        else _torch.weight_dequant(**arguments)
+    )
 
 
 def padding_mixed_in(**arguments: Any) -> Tensor:
