@@ -27,6 +27,7 @@ _MANY: dict[str, Any] = {"qtype": _TYPES, "where": "m > 8"}
 _HALF_TILES = Numerics(intermediates="float16")
 # The running sum is float16 too, unless GGML_PREC_F32 is asked for, which `ggml_mul_mat_id` does not take.
 _HALF_SUMS = Numerics(intermediates="float16", accumulator_bits=11, accumulator_rounds=True)
+_HALF_ATTENTION = Numerics(intermediates="float16", probabilities="float16")
 
 
 class _DeviceGraph(Graph):
@@ -107,3 +108,7 @@ class GgmlVulkan(GgmlGraphs):
     @implements("gguf_expert_matmul", **_MANY, numerics=_HALF_SUMS, prepare="experts_graph")
     def mul_mm_f16acc(self, graph: Graph, x: Tensor) -> Tensor:
         return graph.compute().to(x.dtype)
+
+    @implements("gguf_attention", numerics=_HALF_ATTENTION, prepare="attention_graph")
+    def flash_attn_ext(self, graph: Graph, q: Tensor) -> Tensor:
+        return graph.compute().to(q.dtype)

@@ -6,10 +6,13 @@ from conformance.api import Unavailable
 from conformance.backends.vllm import kernels
 from conformance.backends.vllm.attention import AttentionKernels
 from conformance.backends.vllm.awq import AwqKernels
+from conformance.backends.vllm.caches import CacheKernels
 from conformance.backends.vllm.cutlass_moe import CutlassMoeKernels
 from conformance.backends.vllm.deep_gemm import DeepGemmKernels
 from conformance.backends.vllm.fused import FusedKernels
 from conformance.backends.vllm.gguf import GgufKernels
+from conformance.backends.vllm.mla_decode import MlaDecodeKernels
+from conformance.backends.vllm.paged_attention import PagedAttentionKernels
 from conformance.backends.vllm.quantizers import QuantizerKernels
 from conformance.backends.vllm.routers import RouterKernels
 from conformance.backends.vllm.scaled_mm import ScaledMmKernels
@@ -28,7 +31,10 @@ class Vllm(
     RouterKernels,
     CutlassMoeKernels,
     TritonMoeKernels,
+    CacheKernels,
     AttentionKernels,
+    PagedAttentionKernels,
+    MlaDecodeKernels,
 ):
     name = "vllm"
     device = "cuda"

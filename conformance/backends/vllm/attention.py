@@ -34,8 +34,7 @@ def _described(
         "is_causal": not non_causal,
         **dict(zip(("q_descale", "k_descale", "v_descale"), descales, strict=True)),
     }
-    unset = dict.fromkeys(schemas.names("fwd")[3:])
-    return {"options": unset | _CAUSAL | batch}
+    return {"options": FLASH_OPTIONS | batch}
 
 
 def _described_wide(
@@ -48,7 +47,7 @@ def _heads_first(lse_a: Tensor, lse_b: Tensor) -> dict[str, Tensor]:
     return {"lse_a": lse_a.T.contiguous(), "lse_b": lse_b.T.contiguous()}
 
 
-_CAUSAL = {
+FLASH_OPTIONS: dict[str, Any] = dict.fromkeys(schemas.names("fwd")[3:]) | {
     "is_causal": True,
     "window_size_left": -1,
     "window_size_right": -1,
@@ -59,7 +58,13 @@ _CAUSAL = {
     "cp_world_size": 1,
     "cp_rank": 0,
 }
-_FLASH: dict[str, Any] = {"layouts": ["contiguous"], "requires": kernels.needs("fwd", hardware="sm==90")}
+FLASH: dict[str, Any] = {"layouts": ["contiguous"], "requires": kernels.needs("fwd", hardware="sm==90")}
+# FP8 queries, with both products on FP8 tensor cores.
+ALL_IN_FP8: dict[str, Any] = {
+    "dtype": ["float8_e4m3fn"],
+    "out_dtype": ["bfloat16"],
+    "numerics": Numerics(probabilities="e4m3fn", accumulator_bits=14),
+}
 # Heads are whole 16-byte vectors, padded to the next size that is built. Those of two sizes are built for MLA alone.
 _SIZES = "head_size == v_head_size <= 256 or 128 < head_size <= 192 and 96 < v_head_size <= 128"
 _FP8_SHAPES = f"s > 0 and head_size % 16 == 0 and v_head_size % 16 == 0 and ({_SIZES})"
@@ -69,17 +74,9 @@ _WIDE_SHAPES = (
 
 
 class AttentionKernels(Backend):
-    @implements("mla_prefill", where=_WIDE_SHAPES, prepare=_described_wide, **all_in("float16"), **_FLASH)
-    @implements("mla_prefill", where=_WIDE_SHAPES, prepare=_described_wide, **all_in("bfloat16"), **_FLASH)
-    @implements(
-        "mla_prefill",
-        dtype=["float8_e4m3fn"],
-        out_dtype=["bfloat16"],
-        numerics=Numerics(probabilities="e4m3fn", accumulator_bits=14),
-        where=_FP8_SHAPES,
-        prepare=_described,
-        **_FLASH,
-    )
+    @implements("mla_prefill", where=_WIDE_SHAPES, prepare=_described_wide, **all_in("float16"), **FLASH)
+    @implements("mla_prefill", where=_WIDE_SHAPES, prepare=_described_wide, **all_in("bfloat16"), **FLASH)
+    @implements("mla_prefill", where=_FP8_SHAPES, prepare=_described, **ALL_IN_FP8, **FLASH)
     def flash_attention_3(
         self, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], return_lse: bool | None
     ) -> Tensor | tuple[Tensor, Tensor]:

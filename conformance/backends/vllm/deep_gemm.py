@@ -1,4 +1,4 @@
-"""DeepGEMM's block FP8 products on Hopper, from the copy in vLLM's wheel."""
+"""DeepGEMM's block FP8 products and its indexer on Hopper, from the copy in vLLM's wheel."""
 
 from typing import Any
 
@@ -56,3 +56,17 @@ class DeepGemmKernels(Backend):
         out = _output(a, b)
         sources.deep_gemm.m_grouped_fp8_gemm_nt_masked((a, a_scale), (b, b_scale), out, offsets, usual, **_OPTIONS)
         return out
+
+    @implements(
+        "indexer_logits",
+        format=["e4m3fn"],
+        where="m > 0 and heads in (32, 64) and head_size in (32, 64, 128)",
+        layouts=["contiguous"],
+        padding={"k_scale": 12},  # it is read as whole vectors of 16 bytes
+        numerics=Numerics(accumulator_bits=14),
+        requires=f"sm==90 and {sources.needs('mqa_logits')}",
+    )
+    def mqa_logits(
+        self, q: Tensor, k: Tensor, k_scale: Tensor, weights: Tensor, starts: Tensor, ends: Tensor, filled: bool | None
+    ) -> Any:
+        return sources.mqa_logits((q, None), (k, k_scale), weights, starts, ends, clean_logits=bool(filled))

@@ -34,6 +34,14 @@ def home() -> Path:
     return Path(spec.origin).parent
 
 
+def load_library(path: Path) -> None:
+    try:
+        torch.ops.load_library(str(path))
+    except OSError as error:
+        cause = error.__cause__ or error
+        raise ImportError(f"{path.name} does not load under torch {torch.__version__}: {cause}") from None
+
+
 @cache
 def load() -> tuple[str, ...]:
     """Load the libraries that are there, and give their names."""
@@ -41,11 +49,7 @@ def load() -> tuple[str, ...]:
     for name in _LIBRARIES:
         paths = (place / f"{name}.abi3.so" for place in (folder, folder / "vllm_flash_attn"))
         if path := next(filter(Path.is_file, paths), None):
-            try:
-                torch.ops.load_library(str(path))
-            except OSError as error:
-                cause = error.__cause__ or error
-                raise ImportError(f"{path.name} does not load under torch {torch.__version__}: {cause}") from None
+            load_library(path)
             loaded.append(name)
     if not loaded:
         raise ImportError(f"{folder} holds none of {', '.join(f'{name}.abi3.so' for name in _LIBRARIES)}")

@@ -11,7 +11,7 @@ from conformance.backends.vllm import kernels
 HALVES = ["float16", "bfloat16"]
 FP8, FP8_MAX = torch.float8_e4m3fn, 448.0
 LEAST_GROUP_AMAX, LEAST_POWER_SCALE, LEAST_TOKEN_SCALE = 1e-10, 1e-10, 1 / (FP8_MAX * 512)
-_LIMITS, _CACHE_BLOCK = (LEAST_GROUP_AMAX, -FP8_MAX, FP8_MAX), 16
+_LIMITS = (LEAST_GROUP_AMAX, -FP8_MAX, FP8_MAX)
 _QUANTIZER: dict[str, Any] = {"layouts": ["contiguous"], "requires": kernels.needs("static_scaled_fp8_quant")}
 _E4M3: dict[str, Any] = {"format": ["e4m3fn"], **_QUANTIZER}
 _GROUPS: dict[str, Any] = {
@@ -137,18 +137,3 @@ class QuantizerKernels(Backend):
         q = torch.empty_like(x, dtype=torch.int8)
         kernels.static_scaled_int8_quant(q, x, scale, zero_point)
         return (q, scale) if zero_point is None else (q, scale, zero_point)
-
-    @implements(
-        "kv_cache_quant",
-        format=["e4m3fn", "e5m2"],
-        granularity=["tensor", "head"],
-        where="m > 0",
-        layouts=["contiguous"],
-        requires=kernels.needs("reshape_and_cache_flash", hardware="sm>=80"),
-    )
-    def reshape_and_cache(
-        self, k: Tensor, v: Tensor, k_scale: Tensor, v_scale: Tensor, slot_mapping: Tensor, slots: int, format: str
-    ) -> tuple[Tensor, ...]:
-        caches = [k.new_zeros((slots // _CACHE_BLOCK, _CACHE_BLOCK, *k.shape[1:]), dtype=torch.uint8) for _ in "kv"]
-        kernels.reshape_and_cache_flash(k, v, *caches, slot_mapping, f"fp8_{format[:4]}", k_scale, v_scale)
-        return tuple(cache.flatten(0, 1).view(getattr(torch, f"float8_{format}")) for cache in caches)

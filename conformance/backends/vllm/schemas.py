@@ -19,6 +19,7 @@ ARGUMENTS = {
     "dynamic_scaled_int8_quant": "result input scale azp?",
     "per_token_group_quant_int8": "input output_q output_s group_size:int eps:float int8_min:float int8_max:float",
     "reshape_and_cache_flash": "key value key_cache value_cache slot_mapping kv_cache_dtype:str k_scale v_scale",
+    "concat_and_cache_mla": "kv_c k_pe kv_cache slot_mapping kv_cache_dtype:str scale",
     "silu_and_mul": "result input",
     "silu_and_mul_with_clamp": "result input limit:float",
     "gelu_and_mul": "out input",

@@ -1,12 +1,13 @@
-"""The kernels that vLLM ships as source, loaded without the package around them.
+"""The kernels that vLLM ships as source or without a schema, loaded without the package around them.
 
-`deep_gemm`, `fused_moe` and `int8_utils` are attributes of this module, and raise `ImportError` if they cannot be had.
+Each name in `_LOADERS` is an attribute of this module, and raises `ImportError` if it cannot be had.
 """
 
 import ast
 import functools
 import importlib.util
 import sys
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -15,17 +16,21 @@ import torch
 
 from conformance.backends.vllm import kernels
 
-_LAYERS = "model_executor/layers"
+_LAYERS, _ATTENTION = "model_executor/layers", "v1/attention/ops"
+# In 0.36 the Triton files of attention need more of the package, and DeepGEMM's indexer has another result.
+_EARLIER = ("0.22",)
+_FP8 = torch.finfo(torch.float8_e4m3fn)
+KV_MODES = SimpleNamespace(NONE=0, FP8_PER_TENSOR=1, INT8_PER_TOKEN_HEAD=2, FP8_PER_TOKEN_HEAD=3)
 
 
 def needs(*sources: str) -> str:
     return " and ".join(f'has("{__name__}:{source}")' for source in sources)
 
 
-def _file(relative: str) -> Path:
+def _file(relative: str, releases: Sequence[str] = kernels.RELEASES) -> Path:
     """Python has no schemas to check, so the release itself must be known."""
-    if not (version := kernels.version()).startswith(tuple(f"{release}." for release in kernels.RELEASES)):
-        raise ImportError(f"the Python files of vLLM {' and '.join(kernels.RELEASES)} are known, not of vLLM {version}")
+    if not (version := kernels.version()).startswith(tuple(f"{release}." for release in releases)):
+        raise ImportError(f"the {relative} of vLLM {' and '.join(releases)} is known, not of vLLM {version}")
     if not (path := kernels.home() / relative).is_file():
         raise ImportError(f"{kernels.home()} has no {relative}")
     return path
@@ -38,6 +43,7 @@ def _surroundings() -> dict[str, Any]:
         is_cuda=lambda: True,
         is_rocm=lambda: False,
         is_xpu=lambda: False,
+        fp8_dtype=lambda: torch.float8_e4m3fn,
         is_device_capability=lambda number: capability() == divmod(number, 10),
         is_device_capability_family=lambda number: capability()[0] == number // 10,
     )
@@ -57,16 +63,16 @@ def _surroundings() -> dict[str, Any]:
     }
 
 
-def _functions(relative: str, *names: str) -> ModuleType:
-    """A module of those statements of a file that define the named functions."""
-    path = _file(relative)
+def _functions(relative: str, *names: str, releases: Sequence[str] = kernels.RELEASES, **known: Any) -> ModuleType:
+    """A module of those statements of a file that define the named functions, or any. `known` are its other globals."""
+    path = _file(relative, releases)
     tree, module = ast.parse(path.read_text()), ModuleType(f"vllm_{path.stem}")
     tree.body = [
         statement
         for statement in tree.body
-        if any(isinstance(node, ast.FunctionDef) and node.name in names for node in ast.walk(statement))
+        if any(isinstance(node, ast.FunctionDef) and (node.name in names or not names) for node in ast.walk(statement))
     ]
-    vars(module).update(_surroundings())
+    vars(module).update(_surroundings() | known)
     exec(compile(tree, path, "exec"), vars(module))
     return module
 
@@ -92,9 +98,49 @@ def _deep_gemm() -> ModuleType:
     return module
 
 
+def _mqa_logits() -> Any:
+    _file("third_party/deep_gemm/__init__.py", _EARLIER)
+    return sys.modules[__name__].deep_gemm.fp8_fp4_mqa_logits
+
+
+def _attention(name: str, **known: Any) -> ModuleType:
+    return _functions(f"{_ATTENTION}/triton_{name}.py", releases=_EARLIER, **known)
+
+
+def _unified_attention() -> ModuleType:
+    helpers = {name: each for name, each in vars(_attention("attention_helpers")).items() if not name.startswith("__")}
+    return _attention("unified_attention", **helpers, KVQuantMode=KV_MODES, is_batch_invariant=False, float8_info=_FP8)
+
+
+def _cache_writers() -> ModuleType:
+    return _attention(
+        "reshape_and_cache_flash",
+        is_quantized_kv_cache=lambda name: name != "auto",
+        _PER_TOKEN_HEAD_QUANT_PARAMS={torch.int8: (127.0, -128.0), torch.float8_e4m3fn: (_FP8.max, _FP8.min)},
+    )
+
+
+def _library(name: str) -> Any:
+    """The ops of one of FlashMLA's libraries, whose arguments have no names in 0.22."""
+    kernels.load_library(_file(f"{name}.abi3.so"))
+    return getattr(torch.ops, name)
+
+
+_LOADERS: dict[str, Callable[[], Any]] = {
+    "deep_gemm": _deep_gemm,
+    "mqa_logits": _mqa_logits,
+    "fused_moe": _fused_moe,
+    "int8_utils": _int8_utils,
+    "unified_attention": _unified_attention,
+    "decode_attention": lambda: _attention("decode_attention", is_hip_=False),
+    "cache_writers": _cache_writers,
+    "flash_mla": lambda: _library("_flashmla_C"),
+    "flash_mla_fp8": lambda: _library("_flashmla_extension_C"),
+}
+
+
 def __getattr__(name: str) -> Any:
-    loaders = {"deep_gemm": _deep_gemm, "fused_moe": _fused_moe, "int8_utils": _int8_utils}
-    if name not in loaders:
+    if name not in _LOADERS:
         raise AttributeError(name)
-    globals()[name] = loaders[name]()
+    globals()[name] = _LOADERS[name]()
     return globals()[name]

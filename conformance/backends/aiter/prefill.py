@@ -1,12 +1,10 @@
-"""AITER's FP8 MLA prefill for gfx950, directly and through vLLM. Written from their source; never run on hardware.
+"""AITER's FP8 MLA prefill for gfx950, directly and through vLLM.
 
 The kernel splits the work into tiles, writes partial results to scratch, and a second kernel merges them by their
 log-sum-exp.
 """
 
 import inspect
-from collections.abc import Mapping
-from importlib import metadata
 from types import SimpleNamespace
 from typing import Any
 
@@ -23,16 +21,8 @@ _COMMON: dict[str, Any] = {"out_dtype": ["bfloat16"], "where": "s > 0 and heads 
 _THROUGH_VLLM = {"requires": f'{_KERNELS} and has("{_VLLM_MODULE}:AiterMLAImpl")', "prepare": "vllm_layer", **_COMMON}
 
 
-class Aiter(Backend):
-    name = "aiter"
-    device = "cuda"
-
-    def setup(self) -> None:
-        self.aiter = require("aiter", "install AITER for ROCm")
-
-    def describe(self) -> Mapping[str, str]:
-        names = (name for module in ("aiter", "vllm") for name in metadata.packages_distributions().get(module, ()))
-        return {"library": ", ".join(f"{name} {metadata.version(name)}" for name in names) or "aiter"}
+class PrefillKernels(Backend):
+    aiter: Any
 
     def schedule(self, q: Tensor, cu_seqlens: Tensor, cu_seqlens_k: Tensor | None) -> dict[str, Any]:
         """AITER's plan of the tiles, which it makes on the host."""
