@@ -155,7 +155,7 @@ def test_aiter_sets_up_the_builder_of_either_release(builder, given, monkeypatch
         AiterMLAImpl=type("Layer", (), {}),
         is_workspace_manager_initialized=lambda: True,
     )
-    monkeypatch.setattr(aiter.prefill, "require", lambda *_: modules)
+    monkeypatch.setattr(aiter, "require", lambda *_: modules)
     backend = aiter.Aiter()
     backend.aiter = SimpleNamespace(mla_prefill_ps_asm_fwd=None, mla_reduce_v1=None)
     prepared = backend.vllm_layer(torch.zeros(5, 16, 192), torch.zeros(5, 16, 128), torch.tensor([0, 2, 5]), 0.25)

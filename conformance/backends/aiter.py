@@ -1,17 +1,20 @@
-"""AITER's FP8 MLA prefill for gfx950, directly and through vLLM.
+"""AITER's FP8 MLA prefill for gfx950, directly and through vLLM. Written from their source; never run on hardware.
 
 The kernel splits the work into tiles, writes partial results to scratch, and a second kernel merges them by their
 log-sum-exp.
 """
 
 import inspect
+from collections.abc import Mapping
+from importlib import metadata
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from conformance.api import Backend, Numerics, implements
+from conformance.api import Numerics, implements
+from conformance.backends.aiter_paged import PagedKernels
 from conformance.backends.libraries import require
 
 _QUERY_TILE, _KEY_TILE = 256, 128
@@ -21,8 +24,16 @@ _COMMON: dict[str, Any] = {"out_dtype": ["bfloat16"], "where": "s > 0 and heads 
 _THROUGH_VLLM = {"requires": f'{_KERNELS} and has("{_VLLM_MODULE}:AiterMLAImpl")', "prepare": "vllm_layer", **_COMMON}
 
 
-class PrefillKernels(Backend):
-    aiter: Any
+class Aiter(PagedKernels):
+    name = "aiter"
+    device = "cuda"
+
+    def setup(self) -> None:
+        self.aiter = require("aiter", "install AITER for ROCm")
+
+    def describe(self) -> Mapping[str, str]:
+        names = (name for module in ("aiter", "vllm") for name in metadata.packages_distributions().get(module, ()))
+        return {"library": ", ".join(f"{name} {metadata.version(name)}" for name in names) or "aiter"}
 
     def schedule(self, q: Tensor, cu_seqlens: Tensor, cu_seqlens_k: Tensor | None) -> dict[str, Any]:
         """AITER's plan of the tiles, which it makes on the host."""

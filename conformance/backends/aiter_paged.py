@@ -1,4 +1,4 @@
-"""AITER's attention over paged FP8 caches, the writers of those caches, and DeepSeek's indexer."""
+"""AITER's attention over paged FP8 caches, their writers and the indexer. From its source; never run on hardware."""
 
 from collections.abc import Iterator
 from importlib import import_module
