@@ -150,3 +150,32 @@ def test_quark_qdq_gives_nan_at_the_ends_of_float16(quark, amax):
 def test_quark_dq_clamps_the_scale(quark, code, dtype, got):
     halves = cuda([[0x11] * 256], torch.uint8)
     assert quark.dq_mxfp4_hip(halves, cuda([[code] * 16], torch.uint8), dtype)[0, 0].item() == got
+
+
+class TestVllmTritonAttention:
+    @pytest.fixture
+    def sources(self, vllm):
+        from conformance.backends.vllm import sources
+
+        try:
+            return sources.cache_writers, sources.unified_attention
+        except ImportError as error:
+            pytest.skip(str(error))
+
+    def test_the_int8_cache_writer_truncates(self, sources):
+        x = cuda([[[127, 0.9, -0.9, 1.75]]], torch.float16)
+        caches, scales = (
+            cuda([0] * 128, torch.int8).view(2, 1, 16, 1, 4),
+            cuda([0] * 32, torch.float32).view(2, 1, 16, 1),
+        )
+        sources[0].triton_reshape_and_cache_flash_per_token_head_quant(x, x, *caches, *scales, cuda([0], torch.int64))
+        assert caches[0, 0, 0, 0].tolist() == [127, 0, 0, 1]  # 127, 1, -1 and 2 are right
+
+    @pytest.mark.parametrize(("logit", "is_nan"), [(2500, False), (2700, True)])
+    def test_the_soft_cap_overflows(self, sources, logit, is_nan):
+        """One key, whose value of ones is the right answer."""
+        q, cache = cuda([[[1] * 32]], torch.float16), cuda([[[[1] * 32]] * 16], torch.float16)
+        out, (ends, lengths, table) = torch.empty_like(q), (cuda(each, torch.int32) for each in ([0, 1], [1], [[0]]))
+        batch = (ends, 1, lengths, 1, logit / 32, True, (-1, -1), table)
+        sources[1].unified_attention(q, cache, cache, out, *batch, 30.0, None, None, None)
+        assert (out.isnan() if is_nan else out == 1).all()

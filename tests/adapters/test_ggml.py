@@ -33,9 +33,9 @@ def started(kind):
 
 
 @pytest.mark.parametrize("kind", [Ggml, GgmlVulkan])
-def test_both_claim_the_four_ops(kind):
+def test_both_claim_the_gguf_ops(kind):
     ops = {method.op for method in inspect_backend(kind, kind.name).methods}
-    assert ops >= {"gguf_dequant", "gguf_matvec", "gguf_matmul", "gguf_expert_matmul"}
+    assert ops >= {"gguf_dequant", "gguf_matvec", "gguf_matmul", "gguf_expert_matmul", "gguf_attention"}
 
 
 @pytest.mark.parametrize(
@@ -64,6 +64,21 @@ def test_each_token_meets_its_experts(kind, per_choice):
     assert torch.equal(graph.compute(), expected)
     x.neg_()
     assert torch.equal(graph.compute(), -expected)
+
+
+@pytest.mark.parametrize(("sinks", "soft_cap"), [(None, None), (torch.tensor([0.0, 1, 2, 3]), 2.0)])
+def test_each_head_attends_to_its_own_keys(sinks, soft_cap):
+    """Rows are constant, so that a logit is the product of a query's number and a key's."""
+    q, k, v = torch.arange(8.0).view(2, 4) / 8, torch.tensor([[1.0, 2], [4, -1], [2, 1]]), torch.arange(6.0).view(3, 2)
+    mask = torch.tensor([[0, -1, -math.inf], [0, 0, 0]])
+    rows = [each[..., None].repeat(1, 1, 32) for each in (q, k, v)]
+    blocks = (torch.from_numpy(gguf.quantize(each.numpy(), Q4_0)) for each in rows[1:])
+    prepared = started(Ggml).attention_graph(rows[0], *blocks, mask.half(), sinks, 1 / 32, "Q4_0", "Q4_0", soft_cap)
+    k, v = (each.T.repeat_interleave(2, 0) for each in (k, v))
+    logits = q[..., None] * k
+    weights = ((soft_cap * (logits / soft_cap).tanh() if soft_cap else logits) + mask[:, None]).exp()
+    expected = (weights * v).sum(2) / (weights.sum(2) + (0 if sinks is None else sinks.exp()))
+    torch.testing.assert_close(prepared["graph"].compute(), expected[..., None].expand(2, 4, 32), rtol=2e-3, atol=0)
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,10 @@ import pytest
 import torch
 
 from conformance import Unavailable
-from conformance.backends import aiter, vllm_engine
+from conformance.backends import aiter, aiter_paged, vllm_engine
 from conformance.backends.vllm import Vllm, kernels, schemas, sources
+from conformance.executors.inspection import inspect_backend
+from conformance.ops import all_ops
 
 ROUTER = "Tensor! topk_weights, Tensor! topk_indices, Tensor! token_expert_indices, Tensor gating_output"
 SIZES = "SymInt size_k, SymInt size_n, int num_bits"
@@ -31,7 +33,7 @@ def release(request, tmp_path, monkeypatch):
         return calls
 
     yield register
-    for name in (*schemas.ARGUMENTS, "int8_utils"):
+    for name in (*schemas.ARGUMENTS, "int8_utils", "unified_attention"):
         vars(kernels).pop(name, None)
         vars(sources).pop(name, None)
 
@@ -105,6 +107,42 @@ def test_functions_are_taken_from_a_file_without_its_imports(release, tmp_path, 
     assert sources.int8_utils.per_token_quant_int8(2.7) == 3
 
 
+def test_attention_gets_its_helpers_and_constants_in_the_known_release_alone(release, tmp_path, monkeypatch):
+    for module in ("triton", "triton.language"):
+        monkeypatch.setitem(sys.modules, module, SimpleNamespace())
+    folder = tmp_path / "v1/attention/ops"
+    folder.mkdir(parents=True)
+    (folder / "triton_attention_helpers.py").write_text("def halved(x): return x / 2\n")
+    (folder / "triton_unified_attention.py").write_text(
+        "import vllm.absent\ndef unified_attention(most=float8_info.max): return halved(most)\n"
+    )
+    release("0.36.0")
+    with pytest.raises(ImportError, match=r"of vLLM 0\.22 is known, not of vLLM 0\.36\.0"):
+        sources.unified_attention.unified_attention()
+    release("0.22.1")
+    assert sources.unified_attention.unified_attention() == 224
+
+
+@pytest.mark.parametrize(
+    ("op", "params", "methods"),
+    [
+        ("mla_prefill", {"head_size": 72, "v_head_size": 72, "non_causal": True}, {"flash_attention_3"}),
+        ("mla_prefill", {"head_size": 72, "v_head_size": 72, "dtype": "float8_e4m3fn"}, set()),
+        ("mla_prefill", {"head_size": 256, "v_head_size": 64}, set()),
+        ("kv_cache_quant", {}, {"reshape_and_cache"}),
+        ("kv_cache_quant", {"page_size": 16}, {"reshape_and_cache", "triton_cache"}),
+        ("kv_cache_quant", {"page_size": 16, "granularity": "token"}, {"triton_cache_per_token"}),
+        ("kv_cache_quant", {"page_size": 16, "format": "int8"}, set()),
+        ("mla_decode", {"format": "deepseek", "page_size": 64}, set()),
+        ("mla_decode", {"format": "deepseek", "page_size": 64, "topk": 128}, {"flash_mla_sparse"}),
+        ("mla_decode", {"dtype": "float8_e4m3fn", "page_size": 64, "queries": 2, "mixed": True}, set()),
+    ],
+)
+def test_a_case_goes_to_the_kernels_that_serve_it(op, params, methods):
+    bound, claimed = all_ops()[op].bind(params), inspect_backend(Vllm, "vllm").methods
+    assert {method.name for method in claimed if method.op == op and not method.refusal(bound)} == methods
+
+
 def bits(count):
     return {"quant_type": SimpleNamespace(size_bits=count)}
 
@@ -161,3 +199,10 @@ def test_aiter_sets_up_the_builder_of_either_release(builder, given, monkeypatch
     prepared = backend.vllm_layer(torch.zeros(5, 16, 192), torch.zeros(5, 16, 128), torch.tensor([0, 2, 5]), 0.25)
     assert prepared["batch"].given == given
     assert prepared["layer"]._fp8_prefill_one_scale is None
+
+
+def test_aiter_is_given_a_slot_for_each_key():
+    table, ends, lengths = (torch.tensor(each, dtype=torch.int32) for each in ([[3, 1], [2, 0]], [0, 2, 3], [3, 1]))
+    _, bounds, slots, last_pages, longest = aiter_paged._slots(torch.zeros(4, 2, 576), table, ends, lengths)["batch"]
+    assert (bounds.tolist(), slots.tolist(), last_pages.tolist(), longest) == ([0, 3, 4], [6, 7, 2, 4], [1, 1], 2)
+    assert bounds.dtype == slots.dtype == torch.int32

@@ -21,7 +21,13 @@ def _formats(integers: list[str], *, deterministic: bool, **common: Any) -> list
     plain, mx = (Numerics(**_ROUNDINGS, deterministic=deterministic, e8m0_zero=zero) for zero in (False, True))
     common |= {"layouts": ["contiguous"]}
     return [
-        {"format": [*integers, "nvfp4"], "group_size": [None, 32, 64, 128], "dtype": HALVES, "numerics": plain, **common},
+        {
+            "format": [*integers, "nvfp4"],
+            "group_size": [None, 32, 64, 128],
+            "dtype": HALVES,
+            "numerics": plain,
+            **common,
+        },
         {"format": ["mxfp4"], "dtype": ["bfloat16"], "numerics": mx, **common},
     ]
 
