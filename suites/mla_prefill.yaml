@@ -122,5 +122,12 @@ cases:
     inputs: huge
     grid: {dtype: *main, heads: 128, lengths: [[16]], key_lengths: [[90000]]}
 
+  # A chunk of context, and other heads.
+  - op: mla_prefill
+    inputs: [needle, indicator]
+    each:
+      - {non_causal: true, lengths: [[70, 3, 5, 0]], key_lengths: [[33, 200, 0, 4]], return_lse: true}
+      - {head_size: 64, v_head_size: 64, lengths: [[140, 9]]}
+
   - op: mla_prefill
     fit: all

@@ -19,6 +19,13 @@ cases:
       - {window: 33, queries: 3, contexts: [[0, 31, 47, 300]]}
       - {sinks: true, return_lse: true, group: 3, contexts: [*decode]}
       - {contexts: [[128000, 3]], paging: repeated, kv_heads: 1, group: 8}
+  # Pages and groups that are no whole number of tiles.
+  - op: paged_attention
+    inputs: needle
+    each:
+      - {page_size: 1, group: 3, contexts: [[130, 5]]}
+      - {page_size: 48, group: 12, contexts: [[150, 47]]}
+      - {page_size: 192, group: 20, contexts: [[400, 191]]}
   - op: paged_attention
     inputs: [outliers, ladder, steep]
     grid: {soft_cap: 30, queries: 2}
@@ -68,16 +75,13 @@ cases:
   - op: gguf_attention
     inputs: [outliers, needle, indicator]
     grid: {dtype: float32, keys: 256}
-    each: [{m: 1}, {k_qtype: Q4_0, v_qtype: Q4_0, m: 35}, {sinks: true, group: 3, keys: 40}]
+    each: [{m: 1}, {k_qtype: Q4_0, v_qtype: Q4_0, m: 35}, {sinks: true, group: 3, m: 5}]
+  - op: gguf_attention
+    inputs: positive
+    grid: {dtype: float32, keys: 1024, kv_heads: 1}
   - op: gguf_attention
     inputs: [outliers, ladder]
     grid: {dtype: float32, soft_cap: 30}
-
-  - op: mla_prefill
-    inputs: [needle, indicator]
-    each:
-      - {non_causal: true, lengths: [[70, 3, 5, 0]], key_lengths: [[33, 200, 0, 4]], return_lse: true}
-      - {head_size: 64, v_head_size: 64, lengths: [[140, 9]]}
 
   - op: [paged_attention, mla_decode]
     profile: standard
@@ -114,6 +118,10 @@ cases:
     profile: full
     requires: memory>=20GiB
     grid: {spare: 66000}
+  - op: indexer_logits
+    profile: full
+    inputs: huge
+    grid: {m: 33001, n: 65536, heads: 16}
 
   - op: [paged_attention, mla_decode, mla_cache_quant, indexer_logits, gguf_attention]
     fit: all

@@ -224,7 +224,7 @@ def _layout(shape: Sequence[int], itemsize: int, layout: str | None) -> tuple[li
         step = 2
     strides = [0] * len(shape)
     for axis in order:
-        strides[axis] = step
+        strides[axis] = step = step * (2 if layout == "apart" and not axis else 1)
         step *= lengths[axis]
         if layout == "sliced":
             step += 64 // itemsize if axis == order[0] else step // lengths[axis]

@@ -35,7 +35,7 @@ class Kernel:
         says: A regular expression for the findings that state its own cause or its true place, and no other.
         profile: The smallest profile that must fail it.
         without: Optional arguments that it does not take.
-        declaration: The keywords of `implements`, and the `api` whose arguments a function of any is given.
+        declaration: The keywords of `implements`, and its backend's `api`.
         legal_under: If its only fault is arithmetic that it does not declare, the declaration that it should give.
         undiagnosed: The record: no finding states its cause or place.
         misdiagnosed: The record: some finding gives it a wrong cause.
@@ -60,7 +60,8 @@ class Kernel:
         known = (*op.arguments, *op.optional)
         named, takes_all = named_arguments(run)
         declaration = dict(self.declaration)
-        later = op.later_than(declaration.pop("api", 1))
+        api = declaration.pop("api", 1)
+        later = op.later_than(api)
         passed = [name for name in known if (takes_all and name not in later) or name in named]
 
         def kernel(self: Backend, **arguments: Any) -> Any:
@@ -69,7 +70,7 @@ class Kernel:
         names = ["self", *(name for name in passed if name not in self.without)]
         parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
         kernel.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        return type(self.name, (Backend,), {"kernel": implements(self.op, **declaration)(kernel)})
+        return type(self.name, (Backend,), {"api": api, "kernel": implements(self.op, **declaration)(kernel)})
 
 
 class Shelf:

@@ -8,7 +8,7 @@ SMALL, LARGE, LARGEST = 1 << 20, 1 << 23, 1 << 26
 
 def cost(case: Case) -> float:
     """About the judge's work and, unless the case is optional, that of a CPU kernel which pads to whole blocks."""
-    p, judged = case.params, case.judged
+    p, judged = case.params.costed(), case.judged.costed()
     own = case.op.effort * (sum(tensor.elements(judged.size_of) for tensor in judged.tensors) + judged.flops() / 64)
     if case.optional:
         return own

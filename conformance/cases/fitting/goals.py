@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -93,7 +94,12 @@ class Goals:
         sizes = {name: case.values[name] for name in self.space.axes}
         longest = max((max(size) for size in sizes.values() if isinstance(size, tuple)), default=0)
         followers = {name: value for name, value in case.values.items() if isinstance(value, tuple)}
-        return {name: max(value) - longest for name, value in followers.items()} | sizes
+        # Fewer keys than queries, or none, cannot be told by how many more the longest has.
+        lengths = next((size for size in sizes.values() if isinstance(size, tuple)), ())
+        return {
+            name: value if any(map(operator.lt, value, lengths)) else max(value) - longest
+            for name, value in followers.items()
+        } | sizes
 
     def unclaimed_examples(self) -> Iterator[Goal]:
         """Each shape and pattern of the suite's that the method never meets, moved to the nearest that it claims."""
@@ -150,6 +156,14 @@ class Goals:
         for name, param in self.space.axes.items():
             if param.kind == "lengths":
                 yield Goal(self.aim({name: (2,) * 300}), like=plain, budget=LARGE)
+            if (param.most or 0) > 1 << 16:  # ids past 16 bits, into as small a tensor as there can be
+                yield Goal(
+                    self.aim({name: param.most, **self.least().sizes} | {name: param.most}),
+                    like=plain,
+                    budget=LARGE,
+                    thrifty=True,
+                )
+                continue
             for size in sizes if param.kind == "count" and param.most != 1 else ():
                 shorter = Goal(self.aim({name: _LONG[1]}, 11, 2), like=plain, budget=4 * LARGE, thrifty=True)
                 yield replace(shorter, aim=self.aim({name: size}, 11, 2), budget=LARGE, otherwise=shorter)
@@ -166,10 +180,14 @@ class Goals:
         """Three rows that lie far apart have a stride of 2^31. Nineteen have a stride that fits 32 bits."""
         first = self.space.op.bind().input_tensors.get(self.space.op.laid_out[0])
         outer = [extent for place, extent in (first.extents if first else ()) if not place]
+        paged = dict(zip(["page_size"], filter(None, self.space.domains.get("page_size", ())), strict=False))
+        counts = {"far": (3, 19), "mixed": (19,) * (len(self.space.op.laid_out) > 1), "apart": (19,) * len(paged)}
         for layout in (name for name, claim in LAYOUT_CLAIMS.items() if claim in self.space.method.layouts):
-            for rows in {"far": (3, 19), "mixed": (19,) * (len(self.space.op.laid_out) > 1)}.get(layout, (19,)):
+            for rows in counts.get(layout, (19,)):
                 aim = self.aim({each.axis: rows * each.per for each in outer if each.axis in self.space.axes}, rows, 64)
-                yield Goal(aim, {"layout": layout}, optional=layout == "far", brief=False)
+                yield Goal(
+                    aim, {"layout": layout}, paged if layout == "apart" else {}, optional=layout == "far", brief=False
+                )
 
     def sequences(self) -> Iterator[Goal]:
         """Streams and graphs are optional, since a method need not be one that they can hold."""

@@ -29,7 +29,7 @@ class Aim:
     """A length for each axis, or a tuple for one of sequences. Those that stand first are met first.
 
     Attributes:
-        sizes: For lengths that go with an axis's, as keys go with queries, it may give how much longer they are.
+        sizes: For lengths that go with an axis's, as keys go with queries: those, or how much longer they are.
         down: A length that is not claimed is rather rounded down than up.
     """
 
@@ -75,7 +75,9 @@ class _Search:
             return {name: length}
         followers = (key for key, value in values.items() if isinstance(value, tuple) and key not in self.axes)
         more = {key: self.aim.sizes.get(key, _FURTHER_KEYS) for key in followers}
-        return {name: length} | {key: (length[0] + extra, *length[1:]) for key, extra in more.items()}
+        return {name: length} | {
+            key: extra if isinstance(extra, tuple) else (length[0] + extra, *length[1:]) for key, extra in more.items()
+        }
 
     def _may_hold(self, values: Mapping[str, Any], name: str) -> bool:
         p = self.op.signature(**values)

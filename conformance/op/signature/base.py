@@ -94,6 +94,10 @@ class Signature:
         """The axes whose entries do not affect each other, each with a length that is enough for a sample."""
         return {}
 
+    def costed(self) -> Self:
+        """Sizes that stand for its work, if parts of its tensors are only copied."""
+        return self
+
     def is_exclusive(self, name: str) -> bool:
         """Whether a claim on a parameter must list None to cover this case, which leaves it unset."""
         return self.fields[name].exclusive

@@ -14,7 +14,7 @@ from conformance.formats import FLOAT_DTYPES, BlockFormat, spelling_key
 # How a case's activations lie in memory, and the claim that each needs.
 LAYOUT_CLAIMS = {
     "sliced": "strided", "transposed": "strided", "stepped": "strided", "unaligned": "unaligned",
-    "far": "strided", "mixed": "strided",
+    "far": "strided", "mixed": "strided", "apart": "strided",
 }  # fmt: skip
 # What a case's call may follow, each with its words in a diagnosis.
 CALL_SEQUENCES = {

@@ -10,6 +10,7 @@ from conformance.formats import FLOAT32, Array, float_format, store
 from conformance.op import Arguments, Hypothesis, Op, Outputs, Pattern, Problem, Relation, Rng, shuffled
 from conformance.op.signature import Signature, Tensor, Tensors, axis, choice, flag
 from conformance.ops import data
+from conformance.ops.huge import huge
 from conformance.ops.matmul.model import expected_result
 
 _TILE_PRODUCTS = 1 << 19
@@ -107,6 +108,7 @@ class IndexerLogits(Op[IndexerSignature]):
         "large": _pattern(_of(lambda rng, shape: rng.uniform(128, 448, shape)), dense=False),
         "one_hot": _pattern(_one_hot, dense=False),
     }
+    patterns["huge"] = huge(patterns["exact"], "m")
     effort = 2
     exact_patterns = shape_patterns = ("exact",)
     relaxations = {"intermediates": ("float16", "bfloat16"), "accumulator_bits": (14,), "promote_every": (None,)}

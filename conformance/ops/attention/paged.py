@@ -50,10 +50,10 @@ class Placement:
 
     @classmethod
     def drawn(cls, p: PagedSignature, rng: Rng, greatest: float) -> "Placement":
-        """The first page, which pads the table, and the last are unused. The one before the last is used."""
+        """The first page, which pads the table, is unused. So is the last, for a -1, unless it is to lie `far` off."""
         size, counts = p.page_size, [p.own_pages(keys) for keys in p.key_lengths]
         chosen = rng.choice(p.pages - 2, sum(counts), replace=False) + 1
-        chosen[chosen == chosen.max(initial=0)] = p.pages - 2
+        chosen[chosen == chosen.max(initial=0)] = p.pages - 2 + (p.layout == "far")
         table, slots = np.zeros((len(counts), p.width), np.int32), list[Array]()
         for row, own, keys in zip(table, np.split(chosen, np.cumsum(counts)[:-1]), p.key_lengths, strict=True):
             needed = math.ceil(keys / size)

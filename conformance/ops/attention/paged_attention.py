@@ -25,7 +25,7 @@ class PagedAttentionSignature(PagedSignature):
     sinks: bool | None = flag()
     soft_cap: float | None = number(claimable=True, exclusive=True, tries=(30.0,))
     kv_heads: int = axis(2, label="kv", most=32)
-    group: int = count(2, label="g", claimable=True, argument=False, guessed=False, tries=(1, 5, 8, 16))
+    group: int = count(2, label="g", claimable=True, argument=False, guessed=False, tries=(1, 5, 8, 20))
     head_size: int = axis(64, label="d", most=256)
 
     switches = {"q_scale": "dtype"}

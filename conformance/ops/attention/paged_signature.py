@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -28,12 +28,12 @@ class PagedSignature(Signature):
     format: str
     dtype: str = choice((*HALF_DTYPES, "float8_e4m3fn", "float8_e4m3fnuz"), "bfloat16", argument=False)
     out_dtype: str = choice(FLOAT_DTYPES, "bfloat16", label="to_")
-    page_size: int = count(16, label="page", claimable=True, argument=False, guessed=False, tries=(64, 1, 48, 256))
+    page_size: int = count(16, label="page", claimable=True, argument=False, guessed=False, tries=(64, 1, 48, 192))
     queries: int = count(1, label="q", claimable=True, argument=False, guessed=False, tries=(2, 4, 9))
     mixed: bool | None = flag(claimable=True, argument=False, exclusive=True)
     contexts: tuple[int, ...] = sequence_lengths((77, 16, 0), label="c", from_source=True)
     paging: str | None = choice(("shared", "repeated"), None, claimable=False)
-    spare: int = axis(3, least=2, most=98307)
+    spare: int = axis(3, least=2, most=66000)
     softmax_scale: float | None = number(tries=(0.1147,))
     return_lse: bool | None = flag(claimable=True)
     seen: tuple[tuple[int, ...], int, int] | None = None
@@ -113,6 +113,9 @@ class PagedSignature(Signature):
             yield "dtype", "FP8 queries are in the cache's format"
         if self.seen and min(self.contexts) < 0:
             yield "contexts", "seq_lens counts a sequence's queries too, so it is at least their number"
+
+    def costed(self) -> Self:
+        return self.changed(spare=(self.spare or 0) // 192)
 
     def flops(self) -> int:
         most = vars(self).get("window") or vars(self).get("topk") or math.inf

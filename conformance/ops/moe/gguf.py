@@ -50,7 +50,18 @@ def _pattern(plain: Pattern) -> Pattern:
     return replace(plain, build=build)
 
 
-_PATTERNS = ("normal", "outliers", "exact", "zeros", "large", "one_hot", "cancelling", "absorbing", "near_integers")
+_PATTERNS = (
+    "normal",
+    "outliers",
+    "exact",
+    "zeros",
+    "large",
+    "one_hot",
+    "cancelling",
+    "absorbing",
+    "near_integers",
+    "overflowing",
+)
 
 
 class GgufExpertMatmul(ExpertMatmul):

@@ -79,7 +79,7 @@ writer = Shelf("kv_cache_quant", api=2)
 writer.faulty(
     "served_page_stride_from_shape",
     "strides",
-    says.STRIDES,
+    "wrong only on apart input",
     pages_taken_as_adjacent,
     format=["e4m3fn", "e4m3fnuz"],
     granularity=["tensor"],
@@ -120,4 +120,5 @@ indexer.faulty(
     w.then(_torch.indexer_logits, late_rows_dropped),
     format=["e4m3fn", "e4m3fnuz"],
     where="head_size == 128 and heads % 16 == 0",
+    profile="full",
 )

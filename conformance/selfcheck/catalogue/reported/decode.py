@@ -222,7 +222,7 @@ paged.faulty(
 paged.faulty(
     "served_fp8_queries_drop_cache_scales",
     "factor",
-    "ignores [kv]_scale",
+    "ignores ([kv]_scale|both scales)",
     w.rewired(_torch.paged_attention, scales_lost_for_fp8_queries),
     without=["return_lse"],
     dtype=[*SIXTEEN_BITS, "float8_e4m3fn"],
@@ -256,7 +256,7 @@ latent = Shelf("mla_decode", api=2, dtype=["bfloat16"], out_dtype=["bfloat16"], 
 latent.faulty(
     "served_page_offset_in_uint32",
     "index",
-    r"32 bits|32-bit|int32|2\^32",
+    r"32 bits|32-bit|int32|2\^32|wrong only on far input",
     w.rewired(_torch.mla_decode, offsets_in_uint32),
     without=["q_scale", "indices"],
     format=["e4m3fn"],
