@@ -4,12 +4,13 @@ edition: 3
 sealed:
   1: "d49d26a2850ac16350ad3854aefe9c5e81473635fa9c3a7038d18d221f2a11fb"
   2: "f2b86f0618a9dd7a02c9fe0b4db1d91e926e64ca403ea01806f8d0a8d644587c"
-  3: "70187a0f59e5d652aa68e4ee0d3f02f3baa7df530c540cf790a61c891632f389"
-fitting: "848d01895d34ba662d07292e17caa2b49e5d0e30cbfbee3db96ac663cea74501"
-ops: [attention_merge, awq_dequant, awq_expert_matmul, awq_matmul, awq_moe, fp8_dequant, fp8_quant, fp8_to_fnuz,
- fp8_weight_matmul, generate, gguf_dequant, gguf_matmul, gguf_matvec, int4_dequant, int4_quant, int8_quant,
- kv_cache_quant, lm_eval, load_checkpoint, mla_prefill, moe_topk, mx_dequant, mx_matmul, mx_qdq, mx_quant,
- nvfp4_dequant, nvfp4_quant, scaled_mm]
+  3: "321a194fd546d00a72e932864f60030a7d2f0a46cb3fc57cd83b93838e0e5ee7"
+fitting: "d1246282c9f2dc26f0efc4ac84eff150a1e4fc59f0b3dbdbd41d8eefec63e119"
+ops: [act_quant, attention_merge, awq_dequant, awq_expert_matmul, awq_matmul, awq_moe, fp8_dequant, fp8_quant,
+ fp8_to_fnuz, fp8_weight_matmul, generate, gguf_attention, gguf_dequant, gguf_expert_matmul, gguf_matmul, gguf_matvec,
+ grouped_scaled_mm, indexer_logits, int4_dequant, int4_quant, int8_quant, kv_cache_quant, lm_eval, load_checkpoint,
+ mla_cache_quant, mla_decode, mla_prefill, moe, moe_topk, mx_dequant, mx_matmul, mx_qdq, mx_quant, nvfp4_dequant,
+ nvfp4_matmul, nvfp4_quant, paged_attention, rms_norm_quant, scaled_mm, weight_dequant, weight_matmul]
 
 suites:
   fp8_quant: [suites/fp8_quant.yaml, suites/fp8_ops.yaml]

@@ -29,21 +29,8 @@ suites() {
     --results "$out/suites.json.gz" "${ops[@]}"
 }
 
-# Only our own kernels are instrumented: their mangled names hold the namespace.
 sanitize() {
-  local shard pids=() status=0 logs
-  logs=$(mktemp -d)
-  for shard in $(seq "$jobs"); do
-    OMP_NUM_THREADS=1 compute-sanitizer --tool "$1" --error-exitcode 1 --print-limit 5 --kernel-name kns=2qc \
-      python3 benchmarks/sanitize.py --shard "$shard/$jobs" "${ops[@]}" >"$logs/$shard" 2>&1 &
-    pids+=($!)
-  done
-  for shard in "${pids[@]}"; do wait "$shard" || status=1; done
-  cat "$logs"/*
-  grep -h 'SUMMARY' "$logs"/* | sort | uniq -c
-  awk '/^[0-9]+ calls$/ { total += $1 } END { print total + 0, "calls in all" }' "$logs"/*
-  rm -r "$logs"
-  return $status
+  python3 -m conformance run --backend native-cuda --sanitize "$1" -n "$jobs" -q --results "$out/$1.json.gz" "${ops[@]}"
 }
 memcheck() { sanitize memcheck; }
 racecheck() { sanitize racecheck; }

@@ -96,3 +96,17 @@ known_failures:
     may_pass: true
     cases:
       - "kv_cache_quant-*"
+
+  - reason: The Triton writer with a scale for each token casts to int8 without rounding.
+    link: docs/findings.md#the-int8-cache-writer-truncates
+    method: triton_cache_per_token
+    status: failed
+    may_pass: true
+    cases: ["kv_cache_quant-int8-token-*"]
+
+  - reason: Triton's soft cap divides two exponentials, which overflow from 89 times the cap.
+    link: docs/findings.md#the-soft-cap-overflows
+    method: unified_attention
+    status: failed
+    may_pass: true
+    cases: ["paged_attention-*soft_cap*-steep", "paged_attention-*soft_cap*-steeper"]

@@ -50,7 +50,7 @@ def diagnose(
         values.insert(0, Finding(kind, factor, keyed=False))
     if rerun is not None and (between := _between_calls(problem, standard, rerun, call, outputs)):
         return between + where * between[0].between_calls
-    if op.elements(problem.params) > _EXPERIMENT_ELEMENTS:
+    if op.elements(problem.params.costed()) > _EXPERIMENT_ELEMENTS:
         return values + where + inputs
     experiments = _Experiments(problem, outputs, standard, rerun, _worst_row(expected, got, wrong))
     has_values = any(np.any(got) for _, got in judgement.comparisons)

@@ -166,7 +166,7 @@ class Paged(Attention[P]):
             "leaves out the last page if it is not full": {
                 "seq_lens": np.maximum(lengths - lengths % p.page_size, queries)
             },
-            "attends to the rest of the last page": {"seq_lens": lengths + -lengths % p.page_size},
+            "reads the rest of the last page": {"seq_lens": lengths + -lengths % p.page_size},
             "uses the first sequence's pages for all": {"block_table": table[:1].repeat(len(table), 0)},
             "holds page ids in 16 bits": {"block_table": table % (1 << 16)},
             **{

@@ -60,7 +60,6 @@ _PATTERNS = (
     "cancelling",
     "absorbing",
     "near_integers",
-    "overflowing",
 )
 
 

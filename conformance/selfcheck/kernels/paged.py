@@ -72,7 +72,7 @@ class PagedAttention(_Grouped):
     latent: Callable[[Tensor, Any], Tensor] = latent_values
 
     def __call__(self, q: Tensor, block_table: Tensor, cu_seqlens: Tensor, seq_lens: Tensor, **options: Any) -> Any:
-        size = options.get("cache", options.get("k_cache")).shape[1]
+        size = options["cache" if "cache" in options else "k_cache"].shape[1]
         out, lse = torch.zeros(*q.shape[:2], 512 if "cache" in options else q.shape[2]), torch.zeros(q.shape[:2])
         for pages, (start, stop), length in zip(
             block_table.long(), pairwise(cu_seqlens), seq_lens.tolist(), strict=True

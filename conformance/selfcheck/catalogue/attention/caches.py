@@ -44,7 +44,7 @@ kv = Shelf("kv_cache_quant", api=2, page_size=[16, 48])
 WRITE = OPS.kv_cache_quant
 kv.legal("paged", WRITE)
 kv.faulty("paged_wraps", "sentinel", "slot of -1 for the last one", w.rewired(WRITE, wrapping("k_cache")))
-kv.faulty("paged_clears", "memory", "other slots of k_cache", by_whole_pages(WRITE, "k_cache", "v_cache"))
+kv.faulty("paged_clears", "memory", "clears the slots", by_whole_pages(WRITE, "k_cache", "v_cache"))
 kv.faulty("paged_by_16", "index", "only where page_size is 48", w.rewired(WRITE, in_pages_of_16))
 kv.faulty(
     "paged_scales_swapped",
@@ -57,9 +57,9 @@ mla = Shelf("mla_cache_quant")
 mla.legal("plain", OPS.mla_cache_quant)
 mla.legal("through_float16", w.given(OPS.mla_cache_quant, latent=s.to_f16), on="e4m3fn float16")
 mla.faulty("wraps", "sentinel", "slot of -1 for the last one", w.rewired(OPS.mla_cache_quant, wrapping("cache")))
-mla.faulty("clears", "memory", "other slots of cache", by_whole_pages(OPS.mla_cache_quant, "cache"))
+mla.faulty("clears", "memory", "clears the slots", by_whole_pages(OPS.mla_cache_quant, "cache"))
 mla.faulty("multiplies", "scale", "multiplies by scale", w.given(OPS.mla_cache_quant, scale=torch.reciprocal))
-mla.faulty("rope_in_float16", "codes", "rope", rope_in_float16, on="deepseek")
+mla.faulty("rope_in_float16", "codes", "stores the rotary part as float16", rope_in_float16, on="deepseek")
 
 
 @dataclass(frozen=True)
@@ -96,3 +96,6 @@ indexer.faulty(
     Indexer(before=lambda scores: s.to_f16(scores).relu()),
     numerics=Numerics(intermediates="bfloat16"),
 )
+kv.record(undiagnosed="paged_by_16 paged_scales_swapped")
+mla.record(undiagnosed="rope_in_float16")
+indexer.record(undiagnosed="relu_after_the_sum start_of_a_tile scores_in_float16")

@@ -47,7 +47,13 @@ paged.legal(
     **IN_FP8,
 )
 paged.legal("finite_unused_slots", WHOLE_PAGES, numerics=FINITE, on="bfloat16")
-paged.faulty("multiplies_unused_slots", "memory", "NaN it multiplies by zero", WHOLE_PAGES, legal_under=FINITE)
+paged.faulty(
+    "multiplies_unused_slots",
+    "memory",
+    "NaN it multiplies by zero|reads the rest of the last page",
+    WHOLE_PAGES,
+    legal_under=FINITE,
+)
 paged.faulty(
     "whole_pages_only",
     "tails",
@@ -166,4 +172,12 @@ prefill.faulty(
     w.given(CHUNK, non_causal=lambda _: None),
     without=["cu_seqlens_k"],
 )
-prefill.faulty("lse_without_keys", "mask", "only sequence 2", w.then(CHUNK, torch.nan_to_num, 1), non_causal=[True])
+prefill.faulty(
+    "lse_without_keys",
+    "mask",
+    "only sequence 2",
+    w.then(CHUNK, lambda lse: lse.nan_to_num(neginf=0.0), 1),
+    non_causal=[True],
+)
+paged.record(undiagnosed="empty_splits sink_overflows window_of_the_last_query cap_overflows")
+mla.record(undiagnosed="minus_one_is_a_slot rope_unscaled")

@@ -154,3 +154,7 @@ faults.faulty("stale_slots", "memory", says.STALE_OUTPUT, base.but(slots=torch.e
 faults.faulty(
     "one_hidden_column", "tails", "leaves the last 1 of N", base.but(hidden=lambda h: put(h, (..., -1), 0)), **FP4
 )
+faults.record(
+    undiagnosed="int8_second_unquantized truncates_codes signed_amax floor_for_all_rules one_hidden_column",
+    misdiagnosed="int8_second_unquantized",
+)

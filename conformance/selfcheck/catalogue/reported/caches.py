@@ -122,3 +122,5 @@ indexer.faulty(
     where="head_size == 128 and heads % 16 == 0",
     profile="full",
 )
+latent.record(undiagnosed="served_tile_of_zeros_is_nan served_scales_copied_from_the_rope")
+indexer.record(undiagnosed="served_swizzle_of_128_for_short_heads")

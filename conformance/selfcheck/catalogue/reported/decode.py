@@ -39,10 +39,10 @@ def _with_nan(rows: Tensor, result: Any) -> Any:
 def peak_without_k_scale(**given: Any) -> Any:
     if given["sinks"] is None or len(given["q"]) <= len(given["seq_lens"]):
         return _torch.paged_attention(**given)
-    plain = dict(given, sinks=None, return_lse=True, out_dtype=torch.float32)
+    plain = dict[str, Any](given, sinks=None, return_lse=True, out_dtype=torch.float32)
     out, lse = _torch.paged_attention(**plain)
     # The log-sum-exp of sharpened logits is their greatest.
-    peak = _torch.paged_attention(**dict(plain, softmax_scale=given["softmax_scale"] * 2**16))[1] / 2**16
+    peak = _torch.paged_attention(**dict[str, Any](plain, softmax_scale=given["softmax_scale"] * 2**16))[1] / 2**16
     lse = lse + (peak / given["k_scale"] - peak)
     out = (out * (lse - given["sinks"]).sigmoid()[..., None]).to(given["out_dtype"])
     return (out, lse.logaddexp(given["sinks"])) if given["return_lse"] else out
@@ -145,7 +145,7 @@ def whole_fragments_of_a_head(**given: Any) -> Any:
     if size % 64 and size % 16 == 0:
         raise RuntimeError(_ILLEGAL)
     kept = size // 16 * 16
-    result = _torch.mla_prefill(**dict(given, q=given["q"][..., :kept], k=given["k"][..., :kept]))
+    result: Any = _torch.mla_prefill(**dict(given, q=given["q"][..., :kept], k=given["k"][..., :kept]))
     tail = (result[0] if given["return_lse"] else result)[..., kept:]
     tail.copy_(torch.empty_like(tail))
     return result
@@ -354,3 +354,13 @@ prefill.faulty(
     where="(head_size == 128 or head_size == 192) and v_head_size == 128",
     numerics=Numerics(probabilities="e4m3fn"),
 )
+paged.record(
+    undiagnosed="""served_sink_merged_without_k_scale served_head_block_spans_two_groups served_page_tail_skipped
+        served_window_unmasked_in_leading_tiles""",
+    misdiagnosed="served_sink_merged_without_k_scale",
+)
+latent.record(
+    undiagnosed="served_leading_indices_all_masked served_row_scales_read_as_e8m0 served_no_mask_for_128_heads"
+)
+gguf.record(undiagnosed="served_weighted_sum_overflows_half served_padded_group_takes_next_heads")
+prefill.record(undiagnosed="served_nan_for_a_sequence_without_keys")

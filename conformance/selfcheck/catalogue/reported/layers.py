@@ -263,3 +263,6 @@ norm.faulty(
     scale_layout=[None, "column"],
     where="k % group_size == 0",
 )
+matmul.record(undiagnosed="filed_split_of_odd_groups filed_subnormal_scales_vanish_in_bfloat16")
+nvfp4.record(undiagnosed="filed_padding_scales_in_real_rows", misdiagnosed="filed_padding_scales_in_real_rows")
+quant.record(undiagnosed="filed_ue8m0_multiplier_overflows_half")
