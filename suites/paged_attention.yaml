@@ -58,7 +58,7 @@ cases:
     inputs: [outliers, boundaries, zeros, saturating]
     grid: {format: [e4m3fn, deepseek], dtype: bfloat16}
   - op: mla_cache_quant
-    grid: {m: [0, 1]}
+    each: [{m: [0, 1]}, {spare: 1100}]
   - op: kv_cache_quant
     inputs: [outliers, boundaries, zeros]
     grid: {page_size: 16, dtype: bfloat16}

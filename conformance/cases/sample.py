@@ -18,7 +18,7 @@ _LONGEST = 512
 
 def _is_separable(op: Op, p: Signature) -> bool:
     floats = all(tensor.dtype in FLOAT_DTYPES for tensor in p.output_tensors.values())
-    return floats and type(op).compare is Op.compare
+    return floats and op.has_fixed_limits
 
 
 def _length(op: Op, p: Signature, pattern: str, axis: str, enough: int) -> int | None:

@@ -129,6 +129,8 @@ class _Experiments:
         if can_focus and not self.plain.judge(replace(faulty.changed(), focus=self.row), outputs).passed:
             return False
         judgement = self.plain.judge(faulty, outputs)
+        if hypothesis.problem is None:
+            return judgement.passed
         if all(np.all(expected.unbound | (expected.ideal == 0)) for expected, _ in judgement.comparisons):
             return False
         return judgement.passed and faulty.op.distance(faulty, outputs, judgement.comparisons) < _FAR

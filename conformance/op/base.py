@@ -184,6 +184,11 @@ class Op(Generic[S]):
         """The arguments that a case's `layout` applies to."""
         return self.arguments[:1] if self.signature is not Signature else ("x",)
 
+    @property
+    def has_fixed_limits(self) -> bool:
+        """Whether each element's limits hang on the inputs alone."""
+        return type(self).compare is Op.compare
+
     def later_than(self, api: int) -> list[str]:
         """The optional arguments that a later `api` brought."""
         return [

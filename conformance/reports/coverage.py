@@ -52,8 +52,10 @@ def declared_methods(backends: Mapping[str, Mapping[str, Any]]) -> dict[Row, lis
 def _claimed(method: Mapping[str, Any]) -> Iterator[tuple[str, object]]:
     """The values that it names, the choices that it leaves open, and its layouts."""
     op, claims = all_ops().get(str(method.get("op"))), table(method.get("claims"))
+    left_out = (op.optional.keys() if op else set()) - set(map(str, items(method.get("accepts"))))
     for name, param in op.parameters.items() if op else ():
-        values = items(claims[name]) if name in claims else param.choices if param.claimable else ()
+        is_open = param.claimable and name not in left_out
+        values = items(claims[name]) if name in claims else param.choices if is_open else ()
         yield from ((name, value) for value in values if isinstance(value, str | int | float))
     if op and op.common:
         yield from (

@@ -19,7 +19,7 @@ CASES = {
         "scaled_mm-int8-tensor-bias-to_float32-m3-n5-k64-exact",
         "weight_dequant-uint2b2-g16-to_float16-n3-k40-every_code",
         "weight_matmul-uint4-g32-bias-float32-m3-n5-k80-normal",
-        "weight_matmul-uint8-float16-m3-n5-k48-normal",
+        "weight_matmul-uint8-g16-float16-m3-n5-k48-normal",
         "weight_matmul-nf4-g64-float32-m3-n5-k128-exact",
         "moe-uint4-group-g16-silu-bias-float32-m3-n32-k48-e3-top2-dropped-wide",
         "moe-uint4b8-group-g16-swiglu_oai-limit7-float16-m3-n32-k48-e3-top2-wide",
@@ -27,7 +27,7 @@ CASES = {
     "mlx": [
         "mx_quant-mxfp4-rceil-bfloat16-m3-k64-normal",
         "nvfp4_quant-float32-m2-k48-normal",
-        "weight_dequant-affine3-to_float16-n3-k96-every_code",
+        "weight_dequant-affine3-g32-to_float16-n3-k96-every_code",
         "weight_matmul-affine5-g64-bias-bfloat16-m3-n5-k128-exact",
         "weight_matmul-nvfp4-float32-m3-n5-k64-exact",
         "gguf_expert_matmul-Q4_1-float32-m3-n5-k64-e4-top2-exact",
@@ -41,7 +41,7 @@ CASES = {
     ],
     "bitsandbytes": [
         "int8_quant-symmetric-token-float16-m3-k64-normal",
-        "weight_dequant-nf4-to_float32-n3-k96-every_code",
+        "weight_dequant-nf4-g32-to_float32-n3-k96-every_code",
         "weight_matmul-nf4-g64-bias-bfloat16-m3-n5-k128-exact",
     ],
     "torchao": [

@@ -39,7 +39,14 @@ def test_each_tier_has_cases_of_each_of_its_ops(shipped):
 
 def test_each_field_of_numerics_has_a_place_in_the_precision_classes(shipped):
     loosest = shipped.rules.precision_classes[max(shipped.rules.precision_classes)]
-    named = {*loosest.free, *loosest.allows, *loosest.at_most, "accumulator_bits", "promote_every"}
+    named = {
+        *loosest.free,
+        *loosest.allows,
+        *loosest.at_most,
+        "accumulator_bits",
+        "promote_every",
+        "accumulator_rounds",
+    }
     assert named == {field.name for field in dataclasses.fields(Numerics)}
 
 

@@ -40,7 +40,10 @@ def test_a_tier_caps_how_loose_and_how_narrow_a_claim_is(issuer, methods, precis
         ({"accumulator_bits": 14}, "D"),
         ({"accumulator_bits": 14, "promote_every": 4096}, "D"),
         ({"accumulator_bits": 8}, None),
-        ({"activation_block": 1 << 20}, None),
+        ({"activation_block": 1 << 20}, "D"),
+        ({"activation_block": 32, "activation_format": "e5m2"}, None),
+        ({"accumulator_bits": 11, "accumulator_rounds": True}, "E"),
+        ({"accumulator_bits": 11}, None),
     ],
 )
 def test_precision_classes(issuer, numerics, precision):

@@ -76,8 +76,11 @@ def test_a_row_offset_that_wraps_is_seen(examine, name, bits):
 
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_bits_that_hang_on_the_batch_are_seen_if_invariance_is_claimed(examine, name):
-    case, invariant = case_of(name), Numerics(batch_invariant=True)
-    factor = next(key for key in ("softmax_scale", "b_scale", "scale", "x") if key in case.op.arguments)
+    many = {"contexts": [5] * 33} if "contexts" in all_ops()[name].parameters else {}
+    many |= {"m": 33} if name in ("gguf_attention", "indexer_logits") else {}
+    case, invariant = case_of(name, **many), Numerics(batch_invariant=True)
+    factors = ("softmax_scale", "b_global_scale", "b_scale", "scale", "k_scale", "x")
+    factor = next(key for key in factors if key in case.op.arguments)
     first = case.op.laid_out[0]
 
     def skewed(arguments):

@@ -38,7 +38,10 @@ def cases_of(method, profile="quick", on_gpu=False):
 
 def test_the_shipped_suites_fit_every_kernel_op():
     assert sorted(fits()) == OPS
-    assert len(OPS) == 25
+    assert len(OPS) == 38
+
+
+TOO_COSTLY_BEYOND = {"gguf_attention": 1 << 15, "mla_cache_quant": 512}
 
 
 @pytest.mark.parametrize("name", OPS)
@@ -53,8 +56,9 @@ def test_quick_reaches_what_special_paths_key_on(name):
     assert {"after_larger", "same_address"} <= {case.values["call_sequence"] for case in cases}
     for axis, param in axes_of(op).items():
         if param.kind == "count":
-            assert any(case.values[axis] == case.params.multiple_of(axis) for case in cases), axis
-            assert max(case.values[axis] for case in cases) >= (param.most or (1 << 16) + 1), axis
+            assert any(case.values[axis] == max(case.params.multiple_of(axis), param.least) for case in cases), axis
+            longest = TOO_COSTLY_BEYOND.get(name, (1 << 16) + 1)
+            assert max(case.values[axis] for case in cases) >= (param.most or longest), axis
 
 
 def test_every_gguf_type_meets_one_block_and_both_sides_of_a_tile():

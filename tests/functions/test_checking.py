@@ -15,7 +15,7 @@ from conformance.executors.tensors import as_integers, to_torch
 from conformance.ops import all_ops, get_op
 from conformance.ops.models import ModelOp
 
-KERNEL_OPS = [name for name, op in all_ops().items() if not isinstance(op, ModelOp)]
+KERNEL_OPS = [name for name, op in all_ops().items() if not isinstance(op, ModelOp) and op.bind().outputs()]
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +28,9 @@ def call_of(name, backend):
     """The torch backend's function for the op's default case, its declaration and its arguments."""
     op = get_op(name)
     case = Case(name, vars(op.bind()), next(iter(op.patterns)))
-    method = next(each for each in backend.claiming(name, case.params)[0] if "int4pack" not in each.name)
+    method = next(
+        each for each in backend.claiming(name, case.params)[0] if each.name not in ("int4pack_mm", "tinygemm")
+    )
     arguments = {
         key: to_torch(value)
         if isinstance(value, np.ndarray)
@@ -48,14 +50,19 @@ def mirrored(output):
 @pytest.mark.parametrize("name", KERNEL_OPS)
 def test_every_kernel_op_passes_a_right_kernel_and_fails_a_wrong_one(name, torch_backend):
     kernel, numerics, arguments = call_of(name, torch_backend)
-    taken = named_arguments(kernel)[0]
-    output = kernel(**{key: arguments.get(key) for key in taken})
-    conformance.check(name, kernel, numerics=numerics, **arguments)
+    named, takes_all = named_arguments(kernel)
+    taken = [*get_op(name).arguments, *get_op(name).optional] if takes_all else named
+
+    def called(**given):
+        return kernel(**{key: given.get(key) for key in taken})
+
+    output = called(**arguments)
+    conformance.check(name, called if takes_all else kernel, numerics=numerics, **arguments)
     conformance.assert_output(name, output, numerics=numerics, **arguments)
     with pytest.raises(AssertionError, match=f"^{name}: "):
         conformance.assert_output(name, mirrored(output), numerics=numerics, **arguments)
     with pytest.raises(AssertionError, match=r"elements of .* are wrong"):
-        conformance.check(name, lambda **given: mirrored(kernel(**{key: given.get(key) for key in taken})), **arguments)
+        conformance.check(name, lambda **given: mirrored(called(**given)), **arguments)
 
 
 @pytest.fixture

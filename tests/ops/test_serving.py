@@ -129,3 +129,15 @@ def test_a_cache_writer_may_change_no_other_byte():
     holds_only(
         "mla_cache_quant", right.to(FP8), spilled.to(FP8), cache=before.to(FP8), scale=torch.tensor([0.5]), **tokens
     )
+
+
+def test_a_writer_that_returns_nothing_is_judged_by_its_cache():
+    tokens = {"latent": torch.ones(1, 512), "rope": torch.ones(1, 64), "slot_mapping": torch.tensor([1])}
+    given = {"cache": torch.zeros(1, 2, 576).to(FP8), "scale": torch.ones(1), **tokens}
+
+    def write(cache, slot_mapping):
+        cache[0, slot_mapping.item()] = 1
+
+    conformance.check("mla_cache_quant", write, **given)
+    with pytest.raises(AssertionError, match="cache"):
+        conformance.check("mla_cache_quant", lambda cache: None, **given)

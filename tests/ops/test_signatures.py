@@ -34,7 +34,10 @@ def test_inputs_have_the_declared_types_and_give_their_axes_back():
         arrays = {name: value for name, value in problem.arguments.items() if isinstance(value, np.ndarray)}
         made = {name: (array.dtype.name, array.shape) for name, array in arrays.items()}
         assert made == {name: (each.dtype, each.shape(problem.size_of)) for name, each in declared.items()}, case.id
-        assert case.op.read_dimensions(problem.arguments).items() <= case.values.items(), case.id
+        read = case.params.changed(**case.op.read_dimensions(problem.arguments))
+        assert made == {name: (each.dtype, each.shape(read.size_of)) for name, each in read.input_tensors.items()}
+        stated = {name: getattr(read, name) for name in case.values if name != "spare"}  # no tensor shows those
+        assert stated.items() <= case.values.items(), case.id
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,4 @@
+import itertools
 import re
 from fnmatch import fnmatch
 
@@ -137,8 +138,10 @@ def test_every_shipped_pattern_matches_a_shipped_or_fitted_case(pool):
     fixed = [case.id for case in suite.cases]
     for file in (data_root() / "known_failures").glob("*.yaml"):
         listed = KnownFailures(read_known_failures(file, file.stem))
-        ops = {pattern.partition("-")[0] for _, pattern in listed.unmatched(fixed)}
         names = {name for entry in listed.entries for name in entry.backends if "*" not in name} | {file.stem}
-        fits = [fit for fit in suite.fits if any(fnmatch(fit.like.op_name, op) for op in ops)]
-        fitted = [task.case.id for fit in fits for task in fitted_tasks(fit, pool.inspect(names), "standard")]
-        assert listed.unmatched(fixed + fitted) == []
+        unmatched = {pattern for _, pattern in listed.unmatched(fixed)}
+        for profile, fit in itertools.product(("quick", "standard"), suite.fits):
+            if any(fnmatch(fit.like.op_name, pattern.partition("-")[0]) for pattern in unmatched):
+                fitted = [task.case.id for task in fitted_tasks(fit, pool.inspect(names), profile)]
+                unmatched &= {pattern for _, pattern in listed.unmatched(fitted)}
+        assert not unmatched, file.name

@@ -1,5 +1,6 @@
 """A pattern accepts its own kernel's cause or place, and nothing else."""
 
+import functools
 import itertools
 import re
 from dataclasses import replace
@@ -60,13 +61,13 @@ TRUE_OF = {
     "flushes subnormals to zero": "flushe",
     "does not saturate": "saturation|wraps|clamp|at_448|to_480|scale_overflows|zero_block_is_nan|reflects",
     "saturates at 240, not at 448": "at_240",
-    "nibbles swapped": "nibbles_swapped",
+    "nibbles swapped": "nibbles",
     "matches scale rule ceil": "ceil_for_rceil",
     "takes amax without the absolute value": "amax_without_abs|signed_amax",
     "ignores scale_ub": "bound_(ignored|in_groups)",
-    "ignores v_scale": "v_scale_dropped|drops_scales",
-    "applies no causal mask": "^$",
-    "swaps gate and up": "gate_and_up_swapped",
+    "ignores v_scale": "v_scale_dropped|drops_scales|drop_cache_scales",
+    "applies no causal mask": "see_each_other|no_mask",
+    "swaps gate and up": "gate_and_up_swapped|swapped_halves|act_quant_swapped",
     "adds 1 to the zero points": "zeros_plus_one",
     "renormalizes the top-k weights": "renormalizes",
     "an intermediate overflows: with x / 256 it passes": "overflow|float16|int16|half_ac|two_to_eight|no_maximum",
@@ -89,8 +90,13 @@ AWAY = Kernel("k", "mx_dequant", MxDequant(), "rounding", "rounds ties away")
 TRUE, FALSE = (Finding(text, cause=True) for text in ("rounds ties away from zero", "nibbles swapped"))
 
 
+@functools.cache
+def patterns():
+    return [(re.compile(kernel.says), kernel) for kernel in all_kernels().values() if kernel.kind]
+
+
 def accepting(text):
-    return [name for name, kernel in all_kernels().items() if grade(kernel, [Finding(text)]).named]
+    return [kernel.name for says, kernel in patterns() if says.search(text) and grade(kernel, [Finding(text)]).named]
 
 
 def advice(numerics):

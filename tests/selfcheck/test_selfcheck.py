@@ -102,7 +102,7 @@ def test_a_choice_claims_its_own_parameter():
     shelf = Shelf("fp8_quant")
     shelf.legal("k", print, on="e5m2 token group")
     assert shelf.kernels["fp8_quant_k"].declaration == {"format": ["e5m2"], "granularity": ["token", "group"]}
-    with pytest.raises(ValueError, match="'tokn' is a choice of 0 parameters"):
+    with pytest.raises(ValueError, match="'tokn' is a choice of no parameter"):
         shelf.legal("typo", print, on="tokn")
 
 

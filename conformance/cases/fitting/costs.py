@@ -8,14 +8,14 @@ SMALL, LARGE, LARGEST = 1 << 20, 1 << 23, 1 << 26
 
 def cost(case: Case) -> float:
     """About the judge's work and, unless the case is optional, that of a CPU kernel which pads to whole blocks."""
-    p, judged = case.params.costed(), case.judged.costed()
-    own = case.op.effort * (sum(tensor.elements(judged.size_of) for tensor in judged.tensors) + judged.flops() / 64)
+    p = case.params.costed()
+    judged, units = case.judged.costed() if p.sampled else p, p.units()
+    sizes = {axis: judged.size_of(axis) for axis in units}
+    own = case.op.effort * (sum(tensor.elements(sizes.get) for tensor in judged.tensors) + judged.flops() / 64)
     if case.optional:
         return own
-    tensors = p.tensors
-    units = dict(sorted((extent.axis, extent.per) for tensor in tensors for _, extent in tensor.extents))
     padded = {axis: -(-(p.size_of(axis) or 0) // unit) * unit for axis, unit in units.items()}
-    return own + (sum(tensor.elements(padded.get) for tensor in tensors) + p.flops() / 64) / 8
+    return own + (sum(tensor.elements(padded.get) for tensor in p.tensors) + p.flops() / 64) / 8
 
 
 def cheapest(case: Case, budget: float) -> Case:

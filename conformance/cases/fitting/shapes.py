@@ -57,7 +57,8 @@ class _Search:
     def __init__(self, method: Method, values: Mapping[str, Any], pattern: str, aim: Aim) -> None:
         self.op, self.method, self.pattern, self.aim = get_op(method.op), method, pattern, aim
         self.axes, self.text, self.scans = axes_of(self.op), method.where or "1", False
-        self.steps = {name: self.op.signature(**values).multiple_of(name) for name in self.axes}
+        p = self.op.signature(**values)
+        self.steps = {name: p.multiple_of(name) for name in self.axes}
 
     def extend(self, values: dict[str, Any], axes: list[str]) -> dict[str, Any] | None:
         if not axes:

@@ -6,7 +6,8 @@ import itertools
 import math
 from collections import ChainMap
 from collections.abc import Iterator, Mapping
-from functools import lru_cache
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from typing import Any, ClassVar, Self, TypeAlias
 
 from conformance.errors import InputError
@@ -18,7 +19,6 @@ from conformance.op.signature.tensor import Extent, Tensor
 Tensors: TypeAlias = Mapping[str, Tensor | type | None]
 # The parameter to blame, and what is wrong.
 Objections: TypeAlias = Iterator[tuple[str, str]]
-_Declared: TypeAlias = tuple[Tensors, Mapping[str, Tensor], Mapping[str, Tensor]]
 
 # A sample of about this many elements shows what a larger tensor would.
 SAMPLE_ELEMENTS = 1 << 18
@@ -42,6 +42,7 @@ class Signature:
     switches: ClassVar[Mapping[str, str]] = {}
     in_place: ClassVar[tuple[str, ...]] = ()
     aliases: ClassVar[Mapping[str, str]] = {}
+    _shaping: ClassVar[tuple[str, ...]] = ()
 
     layout: str | None = None
     repeat: int | None = None
@@ -57,6 +58,11 @@ class Signature:
         new = [name for name in own if name not in family]
         order = [*itertools.chain(*mixed_in), *((*family, *new) if append else (*new, *family))]
         cls.fields = {name: fields[name] for name in (*cls.first, *order)}
+        # Ours name their axes and never read their lengths, so cases that differ in those alone share their tensors.
+        is_ours = cls.__module__.startswith("conformance.ops.")
+        cls._shaping = tuple(
+            name for name, param in cls.fields.items() if is_ours and not (param.from_source and param.kind == "count")
+        )
 
     def __init__(self, **values: Any) -> None:
         vars(self).update(values)
@@ -116,24 +122,26 @@ class Signature:
 
     @property
     def _declared(self) -> _Declared:
-        return _declare(type(self), *vars(self).items()) if self.fields else ({}, {}, {})  # type: ignore[arg-type]
+        values, kind = vars(self), type(self)
+        names = self._shaping or tuple(values)
+        return _declare(kind, names, *map(values.get, names)) if self.fields else _Declared({}, {}, {})  # type: ignore[arg-type]
 
     @property
     def input_tensors(self) -> Mapping[str, Tensor]:
-        return self._declared[1]
+        return self._declared.given
 
     @property
     def output_tensors(self) -> Mapping[str, Tensor]:
-        return self._declared[2]
+        return self._declared.returned
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
-        return *self.input_tensors.values(), *self.output_tensors.values()
+        return self._declared.tensors
 
     def arguments(self) -> dict[str, Any]:
         """All of a call's arguments: those of `inputs`, and the values of the plain ones."""
         plain = {name: getattr(self, name) for name, param in self.fields.items() if param.argument}
-        return {**self._declared[0], **plain}
+        return {**self._declared.inputs, **plain}
 
     def size_of(self, axis: str) -> int | None:
         return getattr(self, axis, None)
@@ -143,7 +151,11 @@ class Signature:
         return vars(self).get(name) is not None
 
     def extents_of(self, axis: str) -> list[Extent]:
-        return [extent for tensor in self.tensors for _, extent in tensor.extents if extent.axis == axis]
+        return self._declared.extents.get(axis, [])
+
+    def units(self) -> dict[str, int]:
+        """The coarsest part of each axis."""
+        return {axis: extents[-1].per for axis, extents in self._declared.extents.items()}
 
     def multiple_of(self, axis: str) -> int:
         """What must divide an axis."""
@@ -154,9 +166,9 @@ class Signature:
         return math.lcm(*(extent.per for extent in self.extents_of(axis)))
 
     def indivisible(self) -> Objections:
-        whole = {extent for tensor in self.tensors for _, extent in tensor.extents if not extent.ragged}
-        broken = (extent for extent in whole if (self.size_of(extent.axis) or 0) % extent.per)
-        for axis, extent in {each.axis: each for each in sorted(broken, key=lambda each: each.per)}.items():
+        whole = (each for own in self._declared.extents.values() for each in own if each.per > 1 and not each.ragged)
+        broken = {each.axis: each for each in whole if (self.size_of(each.axis) or 0) % each.per}
+        for axis, extent in sorted(broken.items(), key=lambda pair: pair[1].per):
             size, multiple = getattr(self, axis), self.multiple_of(axis)
             nearest = max(round(size / multiple), 1) * multiple
             yield axis, f"{axis} = {size} is no multiple of {extent.unit or extent.per}; the nearest is {nearest}"
@@ -174,14 +186,35 @@ class Signature:
         return {axis: max(found[axis], key=lambda pair: pair[0])[1] for axis in axes}
 
 
-@lru_cache(maxsize=2048)
-def _declare(kind: type[Signature], *values: tuple[str, Any]) -> _Declared:
-    """The inputs, the tensors among them, and all output tensors. A format that is not yet known is the default."""
-    p = kind(**dict(values))
+@dataclass(frozen=True)
+class _Declared:
+    """A signature's inputs, the tensors among them, and all output tensors."""
+
+    inputs: Tensors
+    given: Mapping[str, Tensor]
+    returned: Mapping[str, Tensor]
+
+    @cached_property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return *self.given.values(), *self.returned.values()
+
+    @cached_property
+    def extents(self) -> Mapping[str, list[Extent]]:
+        """The distinct ones of each axis, those with the finest parts first."""
+        found: dict[str, list[Extent]] = {}
+        for extent in sorted(dict.fromkeys(e for t in self.tensors for _, e in t.extents), key=lambda each: each.per):
+            found.setdefault(extent.axis, []).append(extent)
+        return found
+
+
+@lru_cache(maxsize=1 << 13)
+def _declare(kind: type[Signature], names: tuple[str, ...], *values: Any) -> _Declared:
+    """Other parameters are unset. A format that is not yet known is the default."""
+    p = kind(**dict.fromkeys(kind.fields) | dict(zip(names, values, strict=True)))
     for name, param in kind.fields.items():
         if param.kind == "choice" and getattr(p, name) is None:
             setattr(p, name, param.default)
     inputs = p.inputs()
     outputs = {**p.outputs(), **{name: inputs[name] for name in kind.in_place if inputs[name]}}
     given, returned = ({k: v for k, v in each.items() if isinstance(v, Tensor)} for each in (inputs, outputs))
-    return inputs, given, returned
+    return _Declared(inputs, given, returned)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -76,11 +76,9 @@ class Tensor:
         self.dtype, self.indexes, self.splits, self.layout = dtype, indexes, splits, layout
         self.is_scale, self.is_added, self.is_packed = is_scale, is_added, is_packed
         self.lengths = tuple(Extent(length) if isinstance(length, str) else length for length in lengths)
-
-    @property
-    def extents(self) -> Iterator[tuple[int, Extent]]:
-        """Those of its lengths that hang on an axis, with their places."""
-        return ((place, length) for place, length in enumerate(self.lengths) if isinstance(length, Extent))
+        # Those of its lengths that hang on an axis, with their places.
+        self.extents = tuple((place, each) for place, each in enumerate(self.lengths) if isinstance(each, Extent))
+        self._constant = math.prod(each for each in self.lengths if isinstance(each, int))
 
     def place_of(self, axis: str) -> int | None:
         return next((place for place, extent in self.extents if extent.axis == axis), None)
@@ -93,4 +91,7 @@ class Tensor:
 
     def elements(self, sizes: Sizes) -> int:
         """How many numbers it stands for, however they are packed. An axis that is empty or unknown counts as 1."""
-        return math.prod(each if isinstance(each, int) else sizes(each.axis) or 1 for each in self.lengths)
+        count = self._constant
+        for _, extent in self.extents:
+            count *= sizes(extent.axis) or 1
+        return count

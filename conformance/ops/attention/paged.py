@@ -142,9 +142,9 @@ class Paged(Attention[P]):
         return problem.once("finite", lambda: problem.changed(**{name: finite(pool) for name, pool in pools.items()}))
 
     def rebatched(self, problem: Problem[P], rng: Rng, size: int) -> Rebatch | None:
-        """Whole sequences, a few more as `size` grows."""
+        """Whole sequences, with about `size` queries."""
         p, arguments = problem.params, problem.arguments
-        chosen, bounds = rng.integers(0, len(p.contexts), size.bit_length()), arguments["cu_seqlens"]
+        chosen, bounds = rng.integers(0, len(p.contexts), max(size // p.queries, 1)), arguments["cu_seqlens"]
         rows = np.concatenate([np.arange(*bounds[i : i + 2]) for i in chosen])
         taken = {name: arguments[name][rows] for name in ("q", "indices") if arguments.get(name) is not None}
         taken |= {name: arguments[name][chosen] for name in ("block_table", "seq_lens")}

@@ -31,7 +31,7 @@ class PagedSignature(Signature):
     page_size: int = count(16, label="page", claimable=True, argument=False, guessed=False, tries=(64, 1, 48, 192))
     queries: int = count(1, label="q", claimable=True, argument=False, guessed=False, tries=(2, 4, 9))
     mixed: bool | None = flag(claimable=True, argument=False, exclusive=True)
-    contexts: tuple[int, ...] = sequence_lengths((77, 16, 0), label="c", from_source=True)
+    contexts: tuple[int, ...] = sequence_lengths((0, 16, 77), label="c", from_source=True)
     paging: str | None = choice(("shared", "repeated"), None, claimable=False)
     spare: int = axis(3, least=2, most=66000)
     softmax_scale: float | None = number(tries=(0.1147,))

@@ -102,7 +102,7 @@ def _one(p: GroupedSignature, expert: int) -> GroupedSignature:
 def _pattern(name: str, plain: Pattern) -> Pattern:
     def build(p: GroupedSignature, rng: Rng) -> Arguments:
         each = [plain.first_call(_one(p, expert), rng) for expert in range(p.experts)]
-        return _grouped(p, rng, each, full=name == "cancelling")
+        return _grouped(p, rng, each, full=name == "cancelling" or p.layout == "far")
 
     return replace(plain, build=build)
 
@@ -158,8 +158,17 @@ class GroupedScaledMm(ScaledProduct[GroupedSignature]):
     def relations(self, problem: Problem, rng: Rng) -> Iterator[Relation]:
         return iter(())
 
-    def rebatched(self, problem: Problem, rng: Rng, size: int) -> Rebatch | None:
-        return None
+    def rebatched(self, problem: _Problem, rng: Rng, size: int) -> Rebatch | None:
+        """Each row stays in its group. Groups that are masked or aligned keep their sizes."""
+        p, offsets = problem.params, problem.arguments["offsets"]
+        if p.masked or p.align or not offsets[-1]:
+            return None
+        picks = np.sort(rng.integers(0, offsets[-1], size))
+        rows = ("a",) if p.granularity == "tensor" else ("a", "a_scale")
+        taken = {name: problem.arguments[name][picks] for name in rows}
+        return Rebatch.of(
+            problem, "m", picks, taken | {"offsets": np.searchsorted(picks, offsets).astype(np.int32)}, m=size
+        )
 
     def hypotheses(self, problem: _Problem, outputs: Outputs) -> Iterator[Hypothesis]:
         arguments, offsets = problem.arguments, problem.arguments["offsets"]

@@ -111,7 +111,7 @@ paged.faulty("cap_overflows", "saturation", says.OVERFLOW, FLASH.but(capped=tanh
 paged.faulty(
     "probabilities_underflow",
     "narrow",
-    "errors fit narrower probabilities",
+    "rounds its probabilities to FP8",
     PagedAttention().softmax(probabilities=s.to_e4m3),
     legal_under=Numerics(probabilities="e4m3fn"),
     **IN_FP8,

@@ -62,7 +62,11 @@ dequant.legal(
 dequant.faulty("nibbles", "packing", says.NIBBLES, Dequant().given(weight=s.swap_nibbles), on=NIBBLES)
 dequant.faulty("twos_complement", "codes", "two's complement", Dequant().given(weight=lambda w: w ^ 0x88), on="uint4b8")
 dequant.faulty(
-    "ragged_group", "tails", "only the last|scale from the wrong index", Dequant().rewired(whole_groups), on="uint4"
+    "ragged_group",
+    "tails",
+    "scale from the wrong index|first group's scales throughout|only the last (8|9|72) columns",
+    Dequant().rewired(whole_groups),
+    on="uint4",
 )
 dequant.faulty("subtracts_offsets", "factor", "subtracts the offsets", Dequant().given(offset=torch.neg))
 dequant.faulty("truncates", "rounding", says.TRUNCATES, Dequant(s.cast_truncating), on="nf4")
@@ -124,5 +128,10 @@ matmul.faulty(
     "flushed_scales", "rounding", "flushes subnormal scales", Matmul().given(scale=s.flush_f16), on="uint8b128 float16"
 )
 matmul.faulty(
-    "tail_of_k", "tails", "of K out of the sum", base.but(activations=s.without_tail(32)), on="uint4b8", **NARROW
+    "tail_of_k",
+    "tails",
+    "leaves the last 8 of K out of the sum",
+    base.but(activations=s.without_tail(32)),
+    on="uint4b8",
+    **NARROW,
 )

@@ -52,7 +52,7 @@ for name, formats in (("fp8", FP8), ("int8", {"format": ["int8"], "a_format": ["
     faults.faulty(
         f"{name}_one_lost_token",
         "tails",
-        "only row \\d+$|only the last",
+        "only (the last row|row 32)$",
         base.but(served=lambda pairs: pairs[:-1] if len(pairs) > 32 else pairs),
         **formats,
     )

@@ -97,7 +97,7 @@ latent.faulty(
 # A row is copied in blocks of 128 bytes, each from one source. The block that holds the scales and the start of the
 # rope is read from the rope, so the scales are the 16 bytes before it.
 latent.faulty(
-    "served_scales_copied_from_the_rope", "tails", "scales?.*(wrong|differ)|512.*52[78]", scales_from_before_the_rope
+    "served_scales_copied_from_the_rope", "tails", "takes its scales from the rotary part", scales_from_before_the_rope
 )
 
 indexer = Shelf("indexer_logits", api=2, format=["e4m3fn"])
