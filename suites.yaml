@@ -4,8 +4,8 @@ edition: 3
 sealed:
   1: "d49d26a2850ac16350ad3854aefe9c5e81473635fa9c3a7038d18d221f2a11fb"
   2: "f2b86f0618a9dd7a02c9fe0b4db1d91e926e64ca403ea01806f8d0a8d644587c"
-  3: "321a194fd546d00a72e932864f60030a7d2f0a46cb3fc57cd83b93838e0e5ee7"
-fitting: "d1246282c9f2dc26f0efc4ac84eff150a1e4fc59f0b3dbdbd41d8eefec63e119"
+  3: "24ebcb921e2cb37d866443939a6f8b6854e79ffdc1cb9d3887c8fddf71c020bc"
+fitting: "2d762a159621d813807742c9c792b468c236768f04bdf0fb42e8a2dad9e23a11"
 ops: [act_quant, attention_merge, awq_dequant, awq_expert_matmul, awq_matmul, awq_moe, fp8_dequant, fp8_quant,
  fp8_to_fnuz, fp8_weight_matmul, generate, gguf_attention, gguf_dequant, gguf_expert_matmul, gguf_matmul, gguf_matvec,
  grouped_scaled_mm, indexer_logits, int4_dequant, int4_quant, int8_quant, kv_cache_quant, lm_eval, load_checkpoint,
