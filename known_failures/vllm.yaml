@@ -110,3 +110,52 @@ known_failures:
     status: failed
     may_pass: true
     cases: ["paged_attention-*soft_cap*-steep", "paged_attention-*soft_cap*-steeper"]
+
+  - reason: Unless the experts number a power of two or a multiple of 64, a biased score under -1 is never chosen.
+    link: docs/findings.md#the-router-passes-over-scores-under--1
+    method: topk_s*
+    status: failed
+    may_pass: true
+    cases: ["moe_topk-*bias-*"]
+
+  - reason: The fast path of the grouped router has a warp for each of eight groups, and takes more groups than that.
+    link: docs/findings.md#the-grouped-router-sees-eight-groups
+    method: grouped_topk
+    status: failed
+    may_pass: true
+    cases: ["moe_topk-*-groups9-*", "moe_topk-*-groups??-*"]
+
+  - reason: The int8 quantizer of groups casts without rounding.
+    link: docs/findings.md#int8-groups-truncate
+    method: triton_mixture
+    status: failed
+    may_pass: true
+    cases: ["moe-int8-block-*"]
+
+  - reason: The logarithm of a scale is rounded to bfloat16 before its ceiling is taken.
+    link: docs/findings.md#the-masked-silu-rounds-its-logarithm
+    method: silu_masked
+    status: failed
+    may_pass: true
+    cases: ["act_quant-*-ue8m0-*"]
+
+  - reason: With more groups in a row than threads in a block, no thread writes a scale.
+    link: docs/findings.md#the-norm-writes-no-scales-for-long-rows
+    method: norm_per_block
+    status: failed
+    may_pass: true
+    cases: ["rms_norm_quant-*-k?????-*"]
+
+  - reason: Block scales that are subnormal in E4M3 are set to zero when the layer is repacked.
+    link: docs/findings.md#marlin-drops-subnormal-nvfp4-scales
+    method: marlin_*
+    status: failed
+    may_pass: true
+    cases: ["weight_matmul-nvfp4-*-every_scale"]
+
+  - reason: Only the last two pages of a split are masked, so the first of over 65 queries can see later keys.
+    link: docs/findings.md#flashmla-masks-two-pages
+    method: flash_mla_dense
+    status: failed
+    may_pass: true
+    cases: ["mla_decode-*-q????-*"]

@@ -141,8 +141,7 @@ class Arena(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if is_custom_op(func) and not torch.compiler.is_compiling():
-            with InnerAllocations(self._in_place_of):
-                return func(*args, **kwargs)
+            return InnerAllocations(self._in_place_of).call(func, args, kwargs)
         result = func(*args, **kwargs)
         is_new = func in _UNINITIALIZED or func in _FILLED
         return self._in_place_of(result, kwargs, func in _FILLED) if is_new else result

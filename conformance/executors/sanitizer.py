@@ -25,7 +25,8 @@ MARKER = "conformance_marker"
 _MARKER_SECONDS, _MOST_LINES = 20.0, 12
 _PREFIX = re.compile(r"^=+ ?", re.MULTILINE)
 _PLACE = re.compile(
-    r"(?:\bat|Device Frame:) (?:0x\w+ in )?(?P<function>.+?)(?:\+0x\w+)?(?: in (?P<line>\S+:\d+))?(?: \[.*)?$"
+    r"(?:(?:^\s*|access )at|Device Frame:) (?:0x\w+ in )?"
+    r"(?P<function>.+?)(?:\+0x\w+)?(?: in (?P<line>\S+:\d+))?(?: \[.*)?$"
 )
 
 

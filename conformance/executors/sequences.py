@@ -36,14 +36,14 @@ def follow(host: Host, key: int, call: Call, sequel: Sequel) -> Reply:
             raise Declined("unsupported", "it has work that torch does not know of, which no stream or graph holds")
     # A graph is replayed without `prepare`, so what that reads cannot change.
     fixed = host.prepared_from(key, call.arguments) if sequel.kind == "graph_replay" else ()
-    other = {name: value for name, value in sequel.earlier.items() if isinstance(value, np.ndarray)}
-    other = {name: value for name, value in other.items() if name not in fixed}
+    tensors = [name for name, value in sequel.earlier.items() if isinstance(value, np.ndarray)]
+    other = {name: sequel.earlier[name] for name in tensors if name not in fixed}
     arena = host.arena(key, call.poison)
     arguments = host.placed(replace(plain, arguments={**call.arguments, **other}), arena)
     wanted = host.placed(plain, host.arena(key, call.poison))
 
     def refill() -> None:
-        for name in other:
+        for name in tensors:  # the earlier call may have written to a fixed one
             as_integers(arguments[name]).copy_(as_integers(wanted[name]))
 
     host.run(key, arguments)

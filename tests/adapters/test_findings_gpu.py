@@ -126,6 +126,80 @@ def test_vllm_cache_writer_crashes_on_a_head_of_33(vllm):
     assert "misaligned address" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
 
 
+def test_vllm_cache_writer_never_returns_with_less_than_a_warp(vllm):
+    code = """if True:
+        import os, time, torch
+        from conformance.backends.vllm import kernels
+        k, ones = torch.ones(1, 2, 8, dtype=torch.float16, device="cuda"), torch.ones(2, device="cuda")
+        caches = [k.new_zeros((1, 16, 2, 8), dtype=torch.uint8) for _ in "kv"]
+        kernels.reshape_and_cache_flash(k, k, *caches, torch.tensor([0], device="cuda"), "fp8_e4m3", ones, ones)
+        time.sleep(2)
+        os._exit(0 if torch.cuda.current_stream().query() else 7)
+    """
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 7
+
+
+@pytest.mark.parametrize(("lowered", "got"), [(0, 2), (4, 0)])
+def test_vllm_router_passes_over_scores_under_minus_one(vllm, lowered, got):
+    """Expert 2 has the greatest bias, however far all are lowered."""
+    weights, ids, bias = cuda([[0]], torch.float32), cuda([[9]], torch.int32), cuda([0, 1, 2], torch.float32) - lowered
+    vllm.topk_sigmoid(weights, ids, ids.clone(), cuda([[0, 0, 0]], torch.float32), False, bias)
+    assert ids.item() == got
+
+
+@pytest.mark.parametrize(("groups", "is_right"), [(8, True), (9, False)])
+def test_vllm_grouped_router_sees_eight_groups(vllm, groups, is_right):
+    bias = torch.arange(2 * groups, dtype=torch.float32, device="cuda")
+    _, ids = vllm.grouped_topk(torch.zeros_like(bias)[None], groups, 1, 1, False, 1.0, bias, 1)
+    assert ids.item() == 15 and (ids.item() == 2 * groups - 1) == is_right
+
+
+def test_vllm_int8_groups_truncate(vllm):
+    x = cuda([[127, 0.9, -0.9, 1.75] + [0] * 124], torch.float16)
+    q = torch.empty_like(x, dtype=torch.int8)
+    vllm.per_token_group_quant_int8(x, q, cuda([[0]], torch.float32), 128, 1e-10, -128.0, 127.0)
+    assert q[0, :4].tolist() == [127, 0, 0, 1]
+
+
+def test_vllm_masked_silu_rounds_its_logarithm(vllm):
+    x, scale = cuda([[[16] * 128 + [14.125 / 16] * 128]], torch.bfloat16), cuda([[[0]]], torch.float32)
+    q = torch.empty_like(x[..., :128], dtype=torch.float8_e4m3fn)
+    vllm.persistent_masked_m_silu_mul_quant(x, cuda([1], torch.int32), q, scale, True)
+    assert (scale.item(), q[0, 0, 0].item()) == (2.0**-5, 448)
+
+
+@pytest.mark.parametrize(("groups", "is_written"), [(512, True), (513, False)])
+def test_vllm_norm_writes_no_scale_with_more_groups_than_threads(vllm, groups, is_written):
+    x, scale = cuda([[1] * 64 * groups], torch.bfloat16), cuda([[-1] * groups], torch.float32)
+    q = torch.empty_like(x, dtype=torch.float8_e4m3fn)
+    vllm.rms_norm_per_block_quant(q, x, x[0], scale, 1e-6, None, None, 64, False)
+    assert (scale > 0).all() if is_written else (scale == -1).all()
+
+
+@pytest.mark.parametrize(("scale", "is_dropped"), [(2.0**-6, False), (2.0**-7, True)])
+def test_vllm_marlin_drops_subnormal_nvfp4_scales(vllm, scale, is_dropped):
+    from conformance.backends.vllm import sources
+
+    name = "nvfp4_marlin_process_scales"
+    process = getattr(sources._functions("model_executor/layers/quantization/utils/marlin_utils_fp4.py", name), name)
+    codes, _ = process(cuda([[scale] * 4], torch.float16), scale_factor=1.0)
+    assert bool((codes.view(torch.uint8) == 0).all()) == is_dropped
+
+
+@pytest.mark.parametrize(("context", "got"), [(0, 0), (1, 63 / 64)])
+def test_vllm_flash_mla_masks_two_pages(vllm, context, got):
+    """All logits are 0, and only key 0 has a value of 0. Four sequences of 16 heads leave none of them split."""
+    from conformance.backends.vllm import sources
+
+    q, cache = torch.zeros(4, 128, 16, 576, device="cuda"), torch.ones(3, 64, 1, 576, device="cuda")
+    cache[0, 0], one = 0, cuda([1], torch.float32)
+    lengths, table = cuda([128 + context] * 4, torch.int32), cuda([[0, 1, 2]] * 4, torch.int32)
+    schedule = sources.flash_mla_fp8.get_mla_decoding_metadata_dense_fp8(lengths, 128 * 16, 1)
+    operands = (q.to(torch.float8_e4m3fn), cache.to(torch.float8_e4m3fn), 512, lengths, table, 1.0, True)
+    out, _ = sources.flash_mla_fp8.fwd_kvcache_mla_fp8(*operands, *schedule, one, one)
+    assert out[0, 0, 0, 0].item() == got  # with a context of one key, 1 / 2 is right
+
+
 @pytest.mark.skipif(not torch.__version__.startswith("2.11"), reason="seen in torch 2.11")
 def test_cudnn_attention_lets_a_masked_key_through():
     q, k, v = (torch.zeros(1, 1, 2, 64, dtype=torch.bfloat16, device="cuda") for _ in "qkv")

@@ -53,7 +53,14 @@ class Promoted(Backend):
     device = "cuda"
     fast = False
 
-    @implements("scaled_mm", numerics=Numerics(accumulator_bits=14, promote_every=128))
+    @implements(
+        "scaled_mm",
+        format=["e4m3fn"],
+        granularity=["tensor"],
+        layouts=["contiguous"],
+        where="m > 0 and n % 16 == 0 and k % 16 == 0",
+        numerics=Numerics(accumulator_bits=14, promote_every=128),
+    )
     def product(self, a, b, a_scale, b_scale, out_dtype):
         return torch._scaled_mm(a, b.T, a_scale, b_scale, out_dtype=out_dtype, use_fast_accum=self.fast)
 

@@ -13,6 +13,9 @@ STRAY = """Invalid __global__ read of size 4 bytes
     by thread (31,0,0) in block (2,0,0)
         Device Frame: void qc::(anonymous namespace)::decode<(int)4>(float *, int)+0x40 in /src/decode.cu:80
 """
+NEAREST = """Invalid __global__ read of size 1 bytes
+    at peek+0x80 in peek.cu:2
+    and is 1 bytes after the nearest allocation at 0x7f1962801200 of size 192 bytes"""
 RACE = """Error: Race reported between Write access at qc::reduce(float *)+0x90 in /src/reduce.cu:7
     and Read access at qc::reduce(float *)+0xb0 in /src/reduce.cu:9 [128 hazards]
 """
@@ -22,6 +25,7 @@ RACE = """Error: Race reported between Write access at qc::reduce(float *)+0x90 
     ("text", "what", "where"),
     [
         (STRAY, "invalid __global__ read", "decode, at loads.cuh:12"),
+        (NEAREST, "invalid __global__ read", "peek, at peek.cu:2"),
         (RACE, "a race in shared memory", "reduce, at reduce.cu:7 and reduce.cu:9"),
     ],
 )

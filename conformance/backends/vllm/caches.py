@@ -12,6 +12,11 @@ _PAGE = 16
 _NAMES = {"e4m3fn": "fp8_e4m3", "e5m2": "fp8_e5m2", "deepseek": "fp8_ds_mla"}
 _TOKENS: dict[str, Any] = {"where": "m > 0", "layouts": ["contiguous"]}
 _LATENT: dict[str, Any] = {"requires": kernels.needs("concat_and_cache_mla", hardware="sm>=80"), **_TOKENS}
+_FLASH: dict[str, Any] = {
+    "format": ["e4m3fn", "e5m2"],
+    "layouts": ["contiguous"],
+    "requires": kernels.needs("reshape_and_cache_flash", hardware="sm>=80"),
+}
 _TRITON: dict[str, Any] = {
     "page_size": [16, 32, 48, 64, 128, 256],
     "requires": f"sm>=89 and {sources.needs('cache_writers')}",
@@ -25,13 +30,9 @@ def _any_scale(cache: Tensor, scale: Tensor | None) -> dict[str, Tensor]:
 
 
 class CacheKernels(Backend):
-    @implements(
-        "kv_cache_quant",
-        format=["e4m3fn", "e5m2"],
-        granularity=["tensor", "head"],
-        requires=kernels.needs("reshape_and_cache_flash", hardware="sm>=80"),
-        **_TOKENS,
-    )
+    # With a scale for each head and less than a warp of elements it never returns: see docs/findings.md.
+    @implements("kv_cache_quant", granularity=["tensor"], where="m > 0", **_FLASH)
+    @implements("kv_cache_quant", granularity=["head"], where="m > 0 and heads * head_size >= 32", **_FLASH)
     def reshape_and_cache(
         self,
         k: Tensor,

@@ -17,7 +17,7 @@ _SMALL_GRID, _SEGMENTS = 128, 16
 
 
 def dequantizing(dtype: str) -> dict[str, Any]:
-    """The claims of a kernel that brings keys and values to the queries' type under their scales."""
+    """The claims of a kernel that rounds keys and values, or their weights, to the queries' type under their scales."""
     return all_in(dtype) | {"numerics": Numerics(intermediates=dtype, probabilities=dtype)}
 
 
@@ -122,7 +122,7 @@ class PagedAttentionKernels(Backend):
 
     @implements_each("paged_attention", [_BY_TENSOR | ALL_IN_FP8 | {"out_dtype": HALVES}])
     @implements_each("paged_attention", [_BY_TENSOR | dequantizing(dtype) for dtype in HALVES])
-    @implements_each("paged_attention", [_BY_TOKEN | all_in(dtype) for dtype in HALVES])
+    @implements_each("paged_attention", [_BY_TOKEN | dequantizing(dtype) for dtype in HALVES])
     def unified_attention(
         self,
         q: Tensor,
