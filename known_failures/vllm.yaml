@@ -35,20 +35,28 @@ known_failures:
       - "gguf_matvec-Q5_1-*-large"
 
   - reason: >-
+      The sum of a block of 32 activations is kept in float16, which overflows from 2048 each.
+    link: docs/findings.md#a-block-sum-overflows-float16
+    status: failed
+    cause: NaN or Inf
+    may_pass: true
+    cases: ["gguf_expert_matmul-Q?_0-*-large", "gguf_expert_matmul-Q?_1-*-large"]
+
+  - reason: >-
       The tiled product reads past the last row of weights when K ends inside a tile.
     link: docs/findings.md#the-gguf-matmul-reads-past-its-weights
+    method: mmq
     status: failed
-    cases:
-      - "gguf_matmul-Q4_0-*-k96-exact"
-      - "gguf_matmul-Q4_0-*-k352-exact"
-      - "gguf_matmul-Q4_1-*-k96-exact"
-      - "gguf_matmul-Q4_1-*-k352-exact"
-      - "gguf_matmul-Q5_0-*-k96-exact"
-      - "gguf_matmul-Q5_0-*-k352-exact"
-      - "gguf_matmul-Q5_1-*-k96-exact"
-      - "gguf_matmul-Q5_1-*-k352-exact"
-      - "gguf_matmul-Q8_0-*-k96-exact"
-      - "gguf_matmul-Q8_0-*-k352-exact"
+    cause: "reads *"
+    may_pass: true
+    cases: ["gguf_matmul-Q?_0-*", "gguf_matmul-Q?_1-*", "gguf_matmul-Q2_K-*", "gguf_matmul-Q3_K-*"]
+
+  - reason: The decoder writes whole runs of 256 weights.
+    link: docs/findings.md#iq4_nl-decoding-writes-past-its-output
+    status: failed
+    cause: wrote past its buffer
+    may_pass: true
+    cases: ["gguf_dequant-IQ4_NL-*"]
 
   - reason: >-
       With no tokens the quantizers launch an empty grid, and leave a CUDA error behind.
@@ -73,6 +81,12 @@ known_failures:
     status: failed
     cases:
       - "int8_quant-asymmetric-*-one_signed"
+
+  - reason: An asymmetric range need not hold zero, and a short row can have one sign by chance.
+    link: docs/findings.md#an-asymmetric-range-leaves-zero-out
+    status: failed
+    may_pass: true
+    cases: ["int8_quant-asymmetric-*-k?-*"]
 
   - reason: >-
       The output of a part with no keys is multiplied by zero, so NaN in it comes through.
@@ -111,7 +125,7 @@ known_failures:
     may_pass: true
     cases: ["paged_attention-*soft_cap*-steep", "paged_attention-*soft_cap*-steeper"]
 
-  - reason: Unless the experts number a power of two or a multiple of 64, a biased score under -1 is never chosen.
+  - reason: Where no kernel is built for the number of experts, a biased score under -1 is never chosen.
     link: docs/findings.md#the-router-passes-over-scores-under--1
     method: topk_s*
     status: failed
@@ -159,3 +173,18 @@ known_failures:
     status: failed
     may_pass: true
     cases: ["mla_decode-*-q????-*"]
+
+  - reason: The global scale of NVFP4 is folded into the routing weight, which also multiplies the bias.
+    link: docs/findings.md#marlin-scales-an-experts-bias
+    method: marlin_mixture
+    status: failed
+    may_pass: true
+    cases: ["moe-nvfp4-*-bias-*"]
+
+  - reason: A sink is left out of the running maximum, so its exponential overflows from 89 above the greatest logit.
+    link: docs/findings.md#a-high-sink-overflows-the-lse
+    method: flash_attention_3_paged
+    status: failed
+    cause: NaN or Inf
+    may_pass: true
+    cases: ["paged_attention-*sinks*return_lse*"]

@@ -200,6 +200,27 @@ def test_vllm_flash_mla_masks_two_pages(vllm, context, got):
     assert out[0, 0, 0, 0].item() == got  # with a context of one key, 1 / 2 is right
 
 
+@pytest.mark.parametrize(("weigh", "got"), [(False, 1), (True, 2.0**7)])
+def test_vllm_marlin_scales_an_experts_bias(vllm, weigh, got):
+    """Weights of zero, a bias of 1 and a routing weight of 1. A global scale of 1 is passed as 2^7."""
+    x, weight = cuda([[1] * 128], torch.float16), cuda([[[0] * 128] * 8], torch.int32)
+    bias, scales = cuda([[1] * 64], torch.float16), cuda([[[1] * 64] * 8], torch.float8_e4m3fn)
+    layer = (weight, bias, scales, None, cuda([2.0**7], torch.float32), None, None, None, cuda([0] * 1024, torch.int32))
+    tables = (cuda(each, torch.int32) for each in ([0] + [1] * 7, [0], [8]))
+    routing, e2m1 = (*tables, cuda([[1]], torch.float32), 8, 1, weigh), 2 | 1 << 8 | 1 << 16 | 1 << 49
+    y = vllm.moe_wna16_marlin_gemm(x, None, *layer, *routing, e2m1, 1, 64, 128, True, False, True, False, -1, -1, -1)
+    assert (y == got).all()
+
+
+@pytest.mark.parametrize(("sink", "got"), [(64, 64), (96, math.inf)])
+def test_vllm_flash_attention_overflows_on_a_high_sink(vllm, sink, got):
+    from conformance.backends.vllm.attention import FLASH_OPTIONS
+
+    zeros = torch.zeros(1, 1, 1, 64, dtype=torch.bfloat16, device="cuda")
+    options = FLASH_OPTIONS | {"softmax_scale": 1.0, "s_aux": cuda([sink], torch.bfloat16)}
+    assert vllm.fwd(zeros, zeros, zeros, **options)[1].item() == pytest.approx(got)
+
+
 @pytest.mark.skipif(not torch.__version__.startswith("2.11"), reason="seen in torch 2.11")
 def test_cudnn_attention_lets_a_masked_key_through():
     q, k, v = (torch.zeros(1, 1, 2, 64, dtype=torch.bfloat16, device="cuda") for _ in "qkv")
