@@ -27,8 +27,8 @@ from pathlib import Path
 
 from threadpoolctl import threadpool_limits
 
-from conformance.cases import Task, each_once, fitted_tasks, read_suites, tasks_of
-from conformance.engine import Runner
+from conformance.cases import BackendInfo, Task, each_once, fitted_tasks, read_suites, tasks_of
+from conformance.engine import Outcome, Runner
 from conformance.engine.sanitizing import Sanitizing
 from conformance.errors import InputError
 from conformance.executors.pool import Pool
@@ -112,6 +112,18 @@ def output(*command: object, **options: object) -> str:
     return subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True, **options).stdout
 
 
+def architecture() -> str:
+    return output("nvidia-smi", "-i", 0, "--query-gpu=compute_cap", "--format=csv,noheader").strip().replace(".", "")
+
+
+def sources(kind: str) -> list[Path]:
+    """Without those that only another GPU runs."""
+    files = sorted(file.relative_to(ROOT) for pattern in SOURCES[kind] for file in ROOT.glob(pattern))
+    if kind == "cuda":
+        files = [file for file in files if not file.stem.endswith("_sm80" if architecture() == "90" else "_sm90")]
+    return [file for file in files if any(user.suffix != ".cuh" for user in users_of(file, files))]
+
+
 @dataclass(frozen=True)
 class Build:
     """The kernels as they are, and the commands that made them."""
@@ -123,8 +135,7 @@ class Build:
         flags = [f"-DCONFORMANCE_{name.upper()}={'ON' if name == kind else 'OFF'}" for name in TARGETS]
         flags += [f"-DPython_EXECUTABLE={sys.executable}", "-DCMAKE_EXPORT_COMPILE_COMMANDS=ON"]
         if kind == "cuda":
-            capability = output("nvidia-smi", "-i0", "--query-gpu=compute_cap", "--format=csv,noheader")
-            flags.append(f"-DCMAKE_CUDA_ARCHITECTURES={capability.strip().replace('.', '')}")
+            flags.append(f"-DCMAKE_CUDA_ARCHITECTURES={architecture()}")
         output("cmake", "-S", ROOT, "-B", self.folder, "-GNinja", *flags)
         output("cmake", "--build", self.folder, "--target", self.target)
 
@@ -185,17 +196,30 @@ def tasks_for(backend: str, op: str, profile: str) -> list[Task]:
     )
 
 
-def first_failure(runner: Runner, tasks: Sequence[Task], seconds: float) -> str | None:
+def outcomes(runner: Runner, tasks: Sequence[Task], seconds: float = math.inf) -> Iterator[Outcome]:
     deadline = time.monotonic() + seconds
     for task in random.Random(0).sample(tasks, len(tasks)):
-        outcome = runner.examine(task, explain=False)
-        if outcome.status in BACKEND_FAULTS:
-            return f"{task.case.id}: {outcome.message.partition(chr(10))[0][:100]}"
-        if outcome.status == "error":
-            raise RuntimeError(outcome.message)
-        if time.monotonic() > deadline:
-            break
-    return None
+        if time.monotonic() < deadline:
+            yield runner.examine(task, explain=False)
+
+
+def stages(kind: str, backend: BackendInfo, ops: list[str], standard_seconds: float) -> Iterator[tuple[str, Outcome]]:
+    (pool, sanitized), watched = pools(), list[Task]()
+    quick, standard = (
+        (replace(task, backend=backend) for op in ops for task in tasks_for(BACKENDS[kind], op, profile))
+        for profile in ("quick", "standard")
+    )
+    if kind == "cuda":
+        sanitized |= {tool: SanitizedPool(tool, pool) for tool in TOOLS if tool not in sanitized}
+    runner = Runner(pool, case_timeout=CASE_SECONDS)
+    choosers, runner.sanitizers = [Sanitizing(each, 0) for each in sanitized.values()], []
+    for outcome in outcomes(runner, list(quick)):
+        yield "quick", outcome
+        watched += [outcome.task] * any(each.is_due(outcome) for each in choosers[:1])
+    runner.sanitizers = [Sanitizing(each, 3 * CASE_SECONDS) for each in sanitized.values()]
+    yield from (("sanitize", outcome) for outcome in outcomes(runner, watched))
+    runner.sanitizers, runner.traces = [], False
+    yield from (("standard", outcome) for outcome in outcomes(runner, list(standard), standard_seconds))
 
 
 def fate(kind: str, mutant: Mutant, ops: list[str], build: Build | None, standard_seconds: float) -> tuple[str, str]:
@@ -211,18 +235,14 @@ def fate(kind: str, mutant: Mutant, ops: list[str], build: Build | None, standar
             (backend,) = pool.inspect([f"{folder}/backend.py:Mutated"])
         except (subprocess.CalledProcessError, InputError):
             return "invalid", ""
-        for stage in ("quick", *["sanitize"] * (kind == "cuda"), "standard"):
-            profile, runner = stage.replace("sanitize", "quick"), Runner(pool, case_timeout=CASE_SECONDS)
-            runner.traces = stage == "sanitize"
-            if runner.traces:
-                sanitized |= {tool: SanitizedPool(tool, pool) for tool in TOOLS if tool not in sanitized}
-                runner.sanitizers = [Sanitizing(each, 3 * CASE_SECONDS) for each in sanitized.values()]
-            tasks = [replace(task, backend=backend) for op in ops for task in tasks_for(BACKENDS[kind], op, profile)]
-            if failure := first_failure(runner, tasks, standard_seconds if stage == "standard" else math.inf):
-                break
+        ran = stages(kind, backend, ops, standard_seconds)
+        stage, failure = next((each for each in ran if each[1].status in (*BACKEND_FAULTS, "error")), ("", None))
         for each in (pool, *sanitized.values()):
             each.stop(backend.spec, gently=False)
-    return (stage, failure) if failure else ("survived", "")
+    if failure is None:
+        return "survived", ""
+    how = f"{failure.task.case.id}: {failure.message.partition(chr(10))[0][:100]}"
+    return "error" if failure.status == "error" else stage, how
 
 
 def main() -> None:
@@ -234,7 +254,7 @@ def main() -> None:
     parser.add_argument("--standard-seconds", type=float, default=math.inf, help="its cases come in a random order")
     options = parser.parse_args()
     kind, rng = options.kind, random.Random(options.seed)
-    files = sorted(file.relative_to(ROOT) for pattern in SOURCES[kind] for file in ROOT.glob(pattern))
+    files = sources(kind)
     build = Build(ROOT / "build" / f"mutants-{kind}", TARGETS[kind]) if kind in TARGETS else None
     if build:
         build.make(kind)
@@ -255,7 +275,7 @@ def main() -> None:
             print(f"{index:3} {found:9} {place}: {mutant.line.strip()}" + f"\n{'':14}{how}" * bool(how), flush=True)
     faulty = fates["quick"] + fates["sanitize"] + fates["standard"]
     print(f"of {faulty} faulty, quick fails {fates['quick']}, and with --sanitize {faulty - fates['standard']}")
-    print(f"{fates['survived']} survive, and {fates['invalid']} do not compile")
+    print(f"{fates['survived']} survive, {fates['invalid']} do not compile, and {fates['error']} stop the harness")
 
 
 if __name__ == "__main__":

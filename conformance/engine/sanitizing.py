@@ -52,7 +52,7 @@ class Sanitizing:
 
     def check(self, passed: Outcome) -> Outcome:
         task, problem, tool = passed.task, passed.problem, self.pool.tool
-        if problem is None or not self._is_due(passed, problem):
+        if problem is None or not self.is_due(passed):
             return passed
         reports, fault = self._watch(task, problem)
         if reports:
@@ -68,9 +68,10 @@ class Sanitizing:
             return replace(passed, sanitized=(*passed.sanitized, tool))
         return replace(passed, status="failed", verdict=verdict, sanitized=(*passed.sanitized, tool))
 
-    def _is_due(self, passed: Outcome, problem: Problem) -> bool:
-        case, method = passed.task.case, passed.task.key[1:]
-        if problem.examiner or isinstance(problem.driver, Sequel) or case.params.layout == "far":
+    def is_due(self, passed: Outcome) -> bool:
+        """Once it has said so, the case's kernels count as watched."""
+        case, method, problem = passed.task.case, passed.task.key[1:], passed.problem
+        if problem is None or problem.examiner or isinstance(problem.driver, Sequel) or case.params.layout == "far":
             return False
         size = int(math.log(max(case.op.elements(case.params), 1), _SIZE_STEP))
         kernels = {(method, name) for name in passed.kernels}

@@ -216,8 +216,9 @@ def test_vllm_marlin_scales_an_experts_bias(vllm, weigh, got):
 def test_vllm_flash_attention_overflows_on_a_high_sink(vllm, sink, got):
     from conformance.backends.vllm.attention import FLASH_OPTIONS
 
-    zeros = torch.zeros(1, 1, 1, 64, dtype=torch.bfloat16, device="cuda")
-    options = FLASH_OPTIONS | {"softmax_scale": 1.0, "s_aux": cuda([sink], torch.bfloat16)}
+    zeros, ends = torch.zeros(1, 1, 64, dtype=torch.bfloat16, device="cuda"), cuda([0, 1], torch.int32)
+    batch = {"cu_seqlens_q": ends, "cu_seqlens_k": ends, "max_seqlen_q": 1, "max_seqlen_k": 1}
+    options = FLASH_OPTIONS | batch | {"softmax_scale": 1.0, "s_aux": cuda([sink], torch.bfloat16)}
     assert vllm.fwd(zeros, zeros, zeros, **options)[1].item() == pytest.approx(got)
 
 
