@@ -1,6 +1,6 @@
 """`conformance check-model`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -25,6 +25,10 @@ def check_model(
         bool, typer.Option("--generate", help="Also hold the whole model to its reference run.")
     ] = False,
     timeout: Annotated[float, typer.Option(min=1, help="Seconds for each backend.")] = 3600,
+    shapes_only: Annotated[
+        bool, typer.Option("--shapes-only", help="Read only the config, and run its kernel calls on generated data.")
+    ] = False,
+    tensor_parallel: Annotated[int, typer.Option(min=1, help="With --shapes-only: the number of shards.")] = 1,
 ) -> None:
     """Tell whether a checkpoint is sound, and whether a backend runs it correctly."""
     from conformance import check_model as check
@@ -37,6 +41,12 @@ def check_model(
 
     given = {"quantization": quantization, "kv_cache_dtype": kv_cache_dtype, "route": route}
     settings = {name: GENERATE.parameters[name].parse(value) for name, value in given.items()}
+    if shapes_only:
+        if generate:
+            raise InputError("--generate needs the weights, which --shapes-only does not read")
+        raise typer.Exit(_check_shapes(path, backend, tensor_parallel, timeout, settings))
+    if tensor_parallel > 1:
+        raise InputError("--tensor-parallel goes with --shapes-only")
     try:
         plan = Plan(locate(path), **settings)
     except Unavailable as reason:
@@ -60,3 +70,15 @@ def check_model(
     # Of the backends that nobody asked for, one that serves the model is enough.
     served = all(answer == "yes" for answer in answers.values()) or (not backend and "yes" in answers.values())
     raise typer.Exit(0 if served and not flaws and "wrong" not in answers.values() else 1)
+
+
+def _check_shapes(path: str, backend: list[str] | None, shards: int, timeout: float, settings: dict[str, Any]) -> int:
+    from conformance.engine.runner import Runner
+    from conformance.executors.discovery import default_backends
+    from conformance.executors.pool import Pool
+    from conformance.models import serving
+
+    model = serving.read_model(path, serving.Options(shards, **settings))
+    with Pool() as pool:
+        backends, runner = pool.inspect(backend or default_backends()), Runner(pool, case_timeout=timeout)
+        return serving.exit_status(serving.check_shapes(model, backends, runner, typer.echo), named=bool(backend))
