@@ -57,7 +57,11 @@ def _size_flaws(checkpoint: Checkpoint, layer: Layer) -> Iterator[Flaw]:
 
 
 def _kv_flaws(checkpoint: Checkpoint) -> Iterator[Flaw]:
-    for owner in checkpoint.attention_modules if checkpoint.config.kv_scales or checkpoint.kv_tensors else ():
+    for owner in (
+        checkpoint.attention_modules
+        if (checkpoint.config.cache and checkpoint.config.cache.static) or checkpoint.kv_tensors
+        else ()
+    ):
         held = checkpoint.kv_tensors.get(owner, {})
         # Quark stores the k scale alone where k and v share it.
         if len(held) < 2 and not any(tensor.name.endswith("k_proj.output_scale") for tensor in held.values()):

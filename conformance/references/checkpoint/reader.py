@@ -10,10 +10,11 @@ from typing import Any
 
 from conformance.errors import InputError
 from conformance.formats import FLOAT_DTYPES, load
-from conformance.references.checkpoint.configs import Config, read_config
+from conformance.references.checkpoint.configs import Config
 from conformance.references.checkpoint.layers import FLOATS, ROLES, Layer
 from conformance.references.checkpoint.schemes import Scheme, Spec
-from conformance.references.checkpoint.tensors import Tensor, folder_tensors, gguf_contents, read_json
+from conformance.references.checkpoint.settings import read_settings
+from conformance.references.checkpoint.tensors import Tensor, folder_tensors, gguf_contents
 
 _EMBEDDING = re.compile(r"(^|\.)(\w*(embed|embd)\w*|wte|wpe|shared|relative_attention_bias)$")
 # Layers that tools leave in 16 bits without saying so: the head, and routers, which are no plain linear layers.
@@ -134,19 +135,12 @@ def open_checkpoint(path: Path) -> Checkpoint:
         if len({_SPLIT.sub("", file.name) for file in files}) > 1:
             raise InputError(f"{path}: name one of its GGUF files: {', '.join(file.name for file in files)}")
         return _open_gguf(files[0])
-    tensors, source = folder_tensors(path), path / "config.json"
-    settings = read_json(source)
-    text_settings = settings["text_config"] if isinstance(settings.get("text_config"), dict) else {}
-    stated = settings.get("quantization_config") or settings.get("compression_config")
-    stated = stated or text_settings.get("quantization_config")
-    if not stated and (path / "quant_config.json").exists():  # where early AutoAWQ kept it
-        source = path / "quant_config.json"
-        stated = {"quant_method": "awq", **read_json(source)}
+    tensors = folder_tensors(path)
     try:
-        return Checkpoint(path, settings, read_config(stated), tensors)
+        return Checkpoint(path, *read_settings(path), tensors)
     except InputError as error:
         packed = next((tensor for tensor in tensors.values() if tensor.dtype not in FLOATS), None)
-        raise InputError(f"{source}: {error}" + (f" (needed to read {packed.name})" if packed else "")) from None
+        raise InputError(str(error) + (f" (needed to read {packed.name})" if packed else "")) from None
 
 
 def gguf_parts(name: str) -> list[str]:
