@@ -1,5 +1,6 @@
 """Build a case's inputs."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,10 +13,10 @@ from conformance.cases.sample import copies_of
 from conformance.errors import InputError
 from conformance.files import hub
 from conformance.files.tensors.reading import Damaged, matching_names, read_tensor, tensor_headers
-from conformance.formats import FLOAT_DTYPES, FP8_DTYPES, Array, load, store
+from conformance.formats import FLOAT_DTYPES, FP8_DTYPES, Array, load, numpy_dtype, store
 from conformance.gating.hardware import lacking_memory, usable_memory
 from conformance.op import Arguments, Op, Problem, Rng, TooLarge
-from conformance.op.signature import Signature
+from conformance.op.signature import Signature, Tensor, Tensors
 
 
 def build_problems(case: Case, seed: int) -> list[Problem]:
@@ -95,7 +96,7 @@ def _check_memory(path: Path, names: Sequence[str]) -> None:
 
 
 def _from_arguments(case: Case, path: Path, names: Mapping[str, str], rng: Rng) -> Problem:
-    """A call on a user's own tensors. They must have the shapes that generated ones of their dimensions would."""
+    """A call on a user's own tensors. They must have the shapes that the op gives their dimensions."""
     op, params = case.op, case.params
     stored = {argument: read_tensor(path, name) for argument, name in names.items()}
     given = {argument: tensor.array for argument, tensor in stored.items()}
@@ -104,38 +105,62 @@ def _from_arguments(case: Case, path: Path, names: Mapping[str, str], rng: Rng) 
     vars(params).update(decided, **op.stated_by(given))
     shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in given.items())
     arguments = _complete(op, params, given)
-    if missing := [name for name in op.arguments if arguments[name] is None]:
+    if missing := [name for name in op.arguments if arguments[name] is None and name not in params.switches]:
         raise InputError(f"{op.name} also needs {', '.join(missing)}")
     try:
-        decided |= {name: op.parameters[name].parse(value) for name, value in op.read_dimensions(arguments).items()}
+        for name, value in op.read_dimensions(arguments).items():
+            decided[name] = op.parameters[name].parse(value) if name in op.parameters else value
     except (ValueError, IndexError, TypeError, KeyError, ZeroDivisionError):
         raise InputError(f"these shapes do not fit {op.name}: {shapes}") from None
     for name, value in decided.items():
-        if case.values[name] not in (None, value) and op.parameters[name].from_source:
+        if case.values.get(name) not in (None, value) and op.parameters[name].from_source:
             raise InputError(f"the grid gives {name} {case.values[name]}, and the tensors {value}: {shapes}")
     vars(params).update(decided)
-    pattern = next(iter(op.patterns))
-    for _, objection in op.objections(params, pattern):
+    for _, objection in op.objections(params, ""):
         raise InputError(f"{objection}; the tensors are {shapes}")
-    example = _complete(op, params, op.patterns[pattern].first_call(params, rng))
-    for name, like in example.items():
-        if isinstance(like, np.ndarray) != (name in given):
-            fault = "is no tensor with this grid" if name in given else "is missing from the source's arguments"
-            raise InputError(f"{name} {fault}")
-    fitted = {name: _fitted(name, array, example[name], shapes) for name, array in given.items()}
+    wanted, plain = _wanted(op, params, given, rng)
+    for name in (*op.arguments, *op.optional):
+        if name in given and not wanted.get(name):
+            raise InputError(f"{name} is no tensor with this grid")
+        if name not in given and isinstance(wanted.get(name), Tensor):
+            raise InputError(f"{name} is missing from the source's arguments")
+    fitted = {
+        name: _fitted(name, given[name], kind, params, shapes)
+        for name, kind in wanted.items()
+        if kind and name in given
+    }
     # Nothing is known of this data, so its rounding errors are not taken to be independent.
-    return Problem(op, params, {**example, **fitted}, dense=False)
+    return Problem(op, params, _complete(op, params, {**plain, **fitted}), dense=False)
 
 
-def _fitted(name: str, array: Array, like: Array, shapes: str) -> Array:
-    """`array` in the dtype of `like`: floats are rounded to it, integers must fit it, and bytes are FP8 codes."""
-    if array.shape != like.shape and not array.size == like.size == 1:
-        raise InputError(f"{name} must have the shape {list(like.shape)}; the tensors are {shapes}")
-    array, have, want = array.reshape(like.shape), array.dtype.name, like.dtype.name
+def _wanted(op: Op, params: Signature, given: Arguments, rng: Rng) -> tuple[Tensors, Arguments]:
+    """What each input must be, and the plain values that neither the source nor the grid gives.
+
+    A call is generated only for such values, or for an op that has no signature.
+    """
+    inputs = params.inputs()
+    unset = (name for name, kind in inputs.items() if isinstance(kind, type) and not params.is_set(name))
+    if params.tensors and given.keys() >= set(unset):
+        return inputs, {}
+    example = next(iter(op.patterns.values())).first_call(params, rng)
+    arrays = {name: value for name, value in example.items() if isinstance(value, np.ndarray)}
+    return inputs or {name: Tensor(array.dtype.name, *array.shape) for name, array in arrays.items()}, example
+
+
+def _fitted(name: str, array: Array, kind: Tensor | type, params: Signature, shapes: str) -> Any:
+    """`array` as the op takes it: floats are rounded, integers must fit, and bytes are FP8 codes."""
+    if not isinstance(kind, Tensor):
+        if array.size != 1:
+            raise InputError(f"{name} must be one number; the tensors are {shapes}")
+        return kind(load(array.reshape(1))[0])
+    shape, dtype = kind.shape(params.size_of), numpy_dtype(kind.dtype)
+    if array.shape != shape and not array.size == math.prod(shape) == 1:
+        raise InputError(f"{name} must have the shape {list(shape)}; the tensors are {shapes}")
+    array, have, want = array.reshape(shape), array.dtype.name, dtype.name
     if have == want or (have == "uint8" and want in FP8_DTYPES):
-        return array.view(like.dtype)
+        return array.view(dtype)
     if have in (*FLOAT_DTYPES, "float64") and want in FLOAT_DTYPES:
         return store(load(array), want, saturate=bool(np.isfinite(load(array)).all()))
-    if array.dtype.kind in "iu" and like.dtype.kind in "iu" and np.array_equal(array.astype(like.dtype), array):
-        return array.astype(like.dtype)
+    if array.dtype.kind in "iu" and dtype.kind in "iu" and np.array_equal(array.astype(dtype), array):
+        return array.astype(dtype)
     raise InputError(f"{name} must be {want}, not {have}")

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 if TYPE_CHECKING:
     from conformance.api import Backend, Numerics
     from conformance.functions.running import RunResults
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 
 
 def check(op: str, kernel: Callable[..., Any], /, *, numerics: Numerics | None = None, **arguments: Any) -> None:
@@ -36,6 +40,31 @@ def assert_output(op: str, output: Any, /, *, numerics: Numerics | None = None, 
     __tracebackhide__ = True
     if message := what_is_wrong_with_output(op, output, numerics, arguments):
         raise AssertionError(message)
+
+
+def record(
+    op: str,
+    kernel: Callable[_P, _R],
+    folder: str | os.PathLike[str],
+    *,
+    max_call_bytes: int = 256 << 20,
+    max_total_bytes: int = 2 << 30,
+    **parameters: Any,
+) -> Callable[_P, _R]:
+    """Wrap `kernel`, so that one call for each distinct set of shapes, dtypes and plain arguments is saved as a suite.
+
+    Args:
+        max_call_bytes: A call whose tensors are larger is left out, with a warning.
+        max_total_bytes: So is one that would bring all that is recorded in `folder` over this.
+        parameters: Plain arguments of the op that `kernel` does not take, such as its `format`.
+
+    Raises:
+        ValueError: The kernel's names do not fit the op, or `folder` cannot be written. The wrapper raises it too,
+            before it calls `kernel`, for a shape or dtype that does not fit.
+    """
+    from conformance.functions.recording import recording
+
+    return recording(op, kernel, folder, max_call_bytes, max_total_bytes, parameters)
 
 
 def run(

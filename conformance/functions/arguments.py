@@ -1,7 +1,8 @@
 """From a user's own arguments to a problem: the op's parameters are those under which the tensors fit."""
 
+import inspect
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,14 +10,57 @@ import numpy as np
 import torch
 from torch.utils.dlpack import from_dlpack
 
-from conformance.errors import InputError
+from conformance.errors import InputError, suggest
 from conformance.executors.tensors import to_numpy
 from conformance.formats import Array, load
 from conformance.op import Op, Problem
 from conformance.op.signature import Param, Signature, Tensor
+from conformance.ops import get_op
+from conformance.ops.models import ModelOp
 
 # Rounding errors are taken to be independent on a tensor whose values, and whose rows, repeat less than this.
 _MOST_REPEATS, _MOST_SMOOTHNESS, _SAMPLED = 0.5, 0.9, 256
+
+
+def kernel_op(name: str) -> Op:
+    if not isinstance(name, str):
+        raise InputError(f"the first argument is the name of an op, not {type(name).__name__}")
+    if isinstance(op := get_op(name), ModelOp) or not op.bind().tensors:
+        raise InputError(f"{name} has no signature of tensors; give it a Backend, and use conformance.run")
+    return op
+
+
+def signature_of(op: Op, kernel: Callable[..., Any]) -> inspect.Signature | None:
+    """That of a kernel which needs only arguments of the op. A compiled function may have none."""
+    if not callable(kernel):
+        raise InputError(f"the kernel must be a function, not {type(kernel).__name__}; for a result, use assert_output")
+    try:
+        signature = inspect.signature(kernel)
+    except ValueError:
+        return None
+    known = (*op.arguments, *op.optional)
+    for name, each in signature.parameters.items():
+        is_needed = each.default is each.empty and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+        if is_needed and name not in (*known, "self"):
+            raise InputError(f"the kernel needs {name!r}, which {op.name} lacks; {suggest(name, known)}")
+    return signature
+
+
+def require_known(op: Op, names: Iterable[str]) -> None:
+    known = (*op.arguments, *op.optional)
+    for name in set(names) - {*known, *op.signature.fields}:
+        raise InputError(f"{op.name} has no argument {name!r}; it takes {', '.join(known)}")
+
+
+def require_inputs(op: Op, names: Iterable[str]) -> None:
+    """Those that every call has must be among the `names`."""
+    needed = op.bind().inputs().keys() - op.signature.switches - set(names)
+    if missing := [name for name in op.arguments if name in needed]:
+        raise InputError(f"{op.name} also needs {', '.join(missing)}")
+
+
+def parsed(op: Op, plain: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: op.parameters[name].parse(_plain(value)) for name, value in plain.items()}
 
 
 def as_array(name: str, value: Any) -> Array:
@@ -32,24 +76,28 @@ def as_array(name: str, value: Any) -> Array:
         raise InputError(f"{name} cannot be read as a tensor of numbers: {error}") from None
 
 
+def output_arrays(output: Any) -> list[Array]:
+    """Of a kernel's result. None stands for an output that this call does not have."""
+    items = output if isinstance(output, tuple | list) else [output]
+    return [as_array("the output", each) for each in items if each is not None]
+
+
 def problem_of(op: Op, given: Mapping[str, Any], outputs: Sequence[Array] = ()) -> Problem:
     """What is left out of the plain arguments is worked out from the tensors, `outputs` included, or is the default."""
     known, declared = (*op.arguments, *op.optional), op.bind().inputs()
-    for name in given.keys() - {*known, *op.signature.fields}:
-        raise InputError(f"{op.name} has no argument {name!r}; it takes {', '.join(known)}")
+    require_known(op, given)
     given = {name: value for name, value in given.items() if value is not None}
-    if missing := [
-        name for name in op.arguments if name in declared.keys() - op.signature.switches and name not in given
-    ]:
-        raise InputError(f"{op.name} also needs {', '.join(missing)}")
-    stated = {name: op.parameters[name].parse(_plain(value)) for name, value in given.items() if name not in declared}
+    require_inputs(op, given)
+    stated = parsed(op, {name: value for name, value in given.items() if name not in declared})
     inputs = {name: value for name, value in given.items() if name in declared}
     arrays = {
         name: as_array(name, value) for name, value in inputs.items() if not isinstance(value, int | float | list)
     }
     arrays |= {name: np.array(value, np.int32) for name, value in inputs.items() if isinstance(value, list)}
     arrays |= {name: np.array(value) for name, value in inputs.items() if name not in arrays}
-    flags = op.stated_by(arrays)
+    switches = (op.parameters.get(op.optional[name]) for name in arrays.keys() & op.optional.keys())
+    # Any lengths give such an argument its place, until its own are read.
+    flags = op.stated_by(arrays) | {param.name: (1,) for param in switches if param and param.kind == "lengths"}
     fits = [
         (*_fitted(op, op.bind(guess | flags | stated), arrays, outputs), guess)
         for guess in _guesses(op, arrays, stated)
@@ -102,7 +150,7 @@ def _fitted(
     op: Op, p: Signature, arrays: Mapping[str, Array], outputs: Sequence[Array]
 ) -> tuple[list[tuple[float, str]], Signature, dict[str, Any]]:
     """The mistakes, each with a weight; the parameters with the tensors' sizes; and the op's form of the arguments."""
-    if broken := [(100.0, reason) for _, reason in p.rules()]:
+    if broken := [(100.0, reason) for reason in _broken_at_any_size(p)]:
         return broken, p, {}
     wanted, fitted = p.inputs(), dict[str, Any]()
     for name, array in arrays.items():
@@ -157,6 +205,15 @@ def _fitted(
     return mistakes, p, fitted
 
 
+def _broken_at_any_size(p: Signature) -> list[str]:
+    """`p` still has the default sizes, so a rule on those must wait for the tensors' own."""
+    sizes = (name for name, param in p.fields.items() if param.from_source and param.kind != "choice")
+    try:
+        return [reason for _, reason in p.changed(**dict.fromkeys(sizes)).rules()]
+    except TypeError:  # an extension's rules need not allow for unknown sizes
+        return [reason for _, reason in p.rules()]
+
+
 def _misfits(name: str, array: Array, dtype: str, shape: tuple[int, ...], weight: float) -> list[tuple[float, str]]:
     if (array.dtype.name, array.shape) == (dtype, shape):
         return []
@@ -201,6 +258,7 @@ def _is_dense(problem: Problem) -> bool:
     return next(iter(problem.op.patterns.values())).dense and bool(matrices) and all(map(_looks_random, matrices))
 
 
+@np.errstate(all="ignore")
 def _looks_random(array: Array) -> bool:
     rows = array.reshape(-1, array.shape[-1])
     values = np.nan_to_num(load(rows[:: max(len(rows) // _SAMPLED, 1)]))

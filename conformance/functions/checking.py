@@ -1,6 +1,5 @@
 """One call on a user's own tensors, judged in this process."""
 
-import inspect
 from collections.abc import Callable, Mapping
 from copy import copy
 from typing import Any
@@ -13,24 +12,13 @@ from conformance.cases import Case, Task
 from conformance.cases.precision import precision_class
 from conformance.diagnosis.causes import diagnose
 from conformance.engine import Outcome, Runner
-from conformance.errors import InputError, suggest
+from conformance.errors import InputError
 from conformance.executors.in_process import InProcess
 from conformance.executors.inspection import named_arguments
-from conformance.formats import Array
-from conformance.functions.arguments import as_array, problem_of
+from conformance.functions.arguments import kernel_op, output_arrays, problem_of, signature_of
 from conformance.judging.standard import Standard, checked_outputs
 from conformance.judging.vacuity import check_vacuity
 from conformance.op import Op, Problem, Refuted, Reply, Verdict
-from conformance.ops import get_op
-from conformance.ops.models import ModelOp
-
-
-def _kernel_op(name: str) -> Op:
-    if not isinstance(name, str):
-        raise InputError(f"the first argument is the name of an op, not {type(name).__name__}")
-    if isinstance(op := get_op(name), ModelOp) or not op.bind().tensors:
-        raise InputError(f"{name} has no signature of tensors; give it a Backend, and use conformance.run")
-    return op
 
 
 def _on(numerics: Numerics | None, problem: Problem) -> Numerics:
@@ -43,13 +31,9 @@ def _message(op: Op, verdict: Verdict) -> str:
     return f"{op.name}: " + "\n".join(filter(None, ["; ".join(map(str, verdict.shown)), verdict.measure.message]))
 
 
-def _arrays(output: Any) -> list[Array]:
-    return [as_array("the output", each) for each in (output if isinstance(output, tuple | list) else [output])]
-
-
 def what_is_wrong_with_output(name: str, output: Any, numerics: Numerics | None, given: Mapping[str, Any]) -> str:
-    op = _kernel_op(name)
-    if not (arrays := _arrays(output)):
+    op = kernel_op(name)
+    if not (arrays := output_arrays(output)):
         raise InputError(f"{op.name}: there is no output to judge")
     problem = problem_of(op, given, arrays)
     shaped = tuple(array.reshape(each.shape) for array, each in zip(arrays, op.outputs(problem), strict=True))
@@ -70,7 +54,7 @@ def what_is_wrong_with_output(name: str, output: Any, numerics: Numerics | None,
 def what_is_wrong_with_kernel(
     name: str, kernel: Callable[..., Any], numerics: Numerics | None, given: Mapping[str, Any]
 ) -> str:
-    op = _kernel_op(name)
+    op = kernel_op(name)
     outcome = _examine(op, kernel, numerics, problem := problem_of(op, given), given)
     if outcome.verdict.measure.check == "contract" and (refitted := _by_its_outputs(op, kernel, problem, given)):
         outcome = _examine(op, kernel, numerics, refitted, given)
@@ -85,7 +69,7 @@ def _by_its_outputs(op: Op, kernel: Callable[..., Any], problem: Problem, given:
         return None
     copies = {name: value.clone() if torch.is_tensor(value) else copy(value) for name, value in given.items()}
     try:
-        return problem_of(op, given, _arrays(kernel(**{name: copies[name] for name in passed})))
+        return problem_of(op, given, output_arrays(kernel(**{name: copies[name] for name in passed})))
     except InputError:
         return None
 
@@ -103,16 +87,8 @@ def _examine(
 
 def _passed(op: Op, kernel: Callable[..., Any], problem: Problem, given: Mapping[str, Any]) -> list[str]:
     """It gets the arguments that it names. If it takes any, it gets those that are set."""
-    if not callable(kernel):
-        raise InputError(f"the kernel must be a function, not {type(kernel).__name__}; for a result, use assert_output")
-    try:
-        named, takes_all = named_arguments(kernel)
-    except ValueError:  # a compiled function without a signature
-        named, takes_all = {}, True
-    for missing in (
-        n for n, each in named.items() if n not in problem.arguments and each.default is inspect.Parameter.empty
-    ):
-        raise InputError(f"the kernel needs {missing!r}, which {op.name} lacks; {suggest(missing, problem.arguments)}")
+    signature = signature_of(op, kernel)
+    named, takes_all = named_arguments(kernel) if signature else ({}, True)
     return [n for n in problem.arguments if n in named or (takes_all and given.get(n) is not None)]
 
 
