@@ -1,43 +1,70 @@
-"""What is wrong with a checkpoint itself. Each flaw names its file and its tensor."""
+"""Where a checkpoint's names, types and shapes contradict its config, or are not understood. No weight is read."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
 
-import numpy as np
+from conformance.references.checkpoint.holdings import FLOATS, Holding
+from conformance.references.checkpoint.layers import Layer
+from conformance.references.checkpoint.reader import DECODER, Checkpoint
+from conformance.references.checkpoint.remarks import Flaw, Gap, Remark, doubted
+from conformance.references.checkpoint.values import value_remarks
 
-from conformance.formats import Array
-from conformance.references.checkpoint.layers import FLOATS, ROLES, Flaw, Layer
-from conformance.references.checkpoint.reader import Checkpoint, scalar
-from conformance.references.checkpoint.tensors import Tensor
-from conformance.references.checkpoint.weights import Weights
-
-_BLOCK = re.compile(r"(?:model\.layers|blk)\.(\d+)\.")
+# Those whose blocks are all alike, with layers of the sizes that their names suggest.
 _PLAIN_MODELS = ("llama", "mistral", "qwen2", "qwen3")
-_CHUNK = 1 << 24
+# Others may feed a layer something else than the hidden state, as a draft model or a latent mixture does.
+_USUAL_MODELS = re.compile(r"llama|mi[sx]tral|qwen[23]|deepseek_v[23]|gpt_oss|gemma[23]?(_text)?$|phi3|glm4")
+_PROJECTION = re.compile(r"(_proj|\.w\d|\.attn_[qkv])$")
+# Whole numbers that are no weights, and the zero points of an FP8 cache, which are zero.
+_BUFFERS = re.compile(r"(position_ids|num_batches_tracked|tid2eid|\.attn\.bias|[qkv]_zero_point|^d2t|^t2d)$")
+
+
+def header_remarks(checkpoint: Checkpoint) -> Iterator[Remark]:
+    config = checkpoint.config
+    yield from (Gap(f"{checkpoint.path}: {part} of the config is not understood") for part in config.unknown)
+    if config.cache and (config.cache.family != "fp8" or config.cache.granularity not in ("tensor", "head")):
+        yield Gap(f"{checkpoint.path}: the KV cache is {config.cache}; one in FP8, by tensor or by head, is covered")
+    for layer in checkpoint.layers.values():
+        yield from layer.remarks or _size_flaws(checkpoint, layer)
+    doubt = f"{config.unknown[0]} may explain that" if config.unknown else ""
+    loose = [remark for held in checkpoint.holdings.values() for remark in _loose_tensors(held)]
+    if unread := [remark for remark in loose if isinstance(remark, Gap)]:
+        doubt = f"the unknown tensors of {unread[0].layer} may explain that"
+    whole = (*_cache_remarks(checkpoint), *_depth_flaws(checkpoint), *_missing_layers(checkpoint))
+    yield from (doubted(remark, doubt) for remark in (*loose, *whole))
 
 
 def header_flaws(checkpoint: Checkpoint) -> Iterator[Flaw]:
-    """Where the config and the tensors contradict each other. No weight is read."""
-    for layer in checkpoint.layers.values():
-        yield from list(layer.flaws()) or _size_flaws(checkpoint, layer)
-    for tensor in checkpoint.others():
-        owner, _, leaf = tensor.name.rpartition(".")
-        if tensor.dtype.startswith("float8") or tensor.qtype or (len(tensor.shape) > 2 and tensor.dtype == "uint8"):
-            kind = tensor.qtype or tensor.dtype
-            yield Flaw.of(tensor, f"is {kind} of {list(tensor.shape)}, which is no known layout")
-        elif ROLES.get(leaf) == "scale" and f"{owner}.weight" not in checkpoint.tensors:
-            yield Flaw.of(tensor, f"is a scale, but {owner}.weight is missing")
-    for tensor in checkpoint.tensors.values():
-        if tensor.name.endswith(".qweight") and tensor.dtype in FLOATS:
-            yield Flaw.of(tensor, f"is {tensor.dtype}, so loaders will look for it as `weight`")
-    yield from _kv_flaws(checkpoint)
-    yield from _depth_flaws(checkpoint)
+    return (remark for remark in header_remarks(checkpoint) if isinstance(remark, Flaw))
 
 
-def _size_flaws(checkpoint: Checkpoint, layer: Layer) -> Iterator[Flaw]:
+def value_flaws(checkpoint: Checkpoint) -> Iterator[Flaw]:
+    return (remark for remark in value_remarks(checkpoint) if isinstance(remark, Flaw))
+
+
+def _loose_tensors(held: Holding) -> Iterator[Remark]:
+    """Those that are in no layer."""
+    weight, tensors = held.tensors.get("weight"), [*held.bystanders.values()]
+    if not held.is_matrix:
+        tensors += held.tensors.values()
+    if not (held.is_matrix and held.is_quantized):
+        tensors += held.strangers
+    if weight and weight.name.endswith(".qweight") and weight.dtype in FLOATS:
+        yield Flaw.of(weight, f"is {weight.dtype}, so loaders will look for it as `weight`")
+    if "scale" in held.tensors and not weight and not held.strangers:
+        yield Flaw.of(held.tensors["scale"], f"is a scale, but {held.name}.weight is missing")
+        return
+    is_unknown = not held.is_matrix and bool(held.tensors.keys() - {"weight", "input_scale"})
+    for tensor in tensors:
+        if (tensor.dtype not in FLOATS and not _BUFFERS.search(tensor.name)) or (is_unknown and tensor is not weight):
+            yield Gap.of(tensor, f"is {tensor.qtype or tensor.dtype} of {list(tensor.shape)}, in no known layout")
+
+
+def _size_flaws(checkpoint: Checkpoint, layer: Layer) -> Iterator[Remark]:
     settings = {key: value for key, value in checkpoint.settings.items() if isinstance(value, int) and value > 0}
-    if "hidden_size" not in settings or not _BLOCK.match(layer.name):
+    kind = str(checkpoint.settings.get("model_type"))
+    is_usual = _USUAL_MODELS.match(kind) and "draft_vocab_size" not in settings and not layer.held.stack
+    if "hidden_size" not in settings or not DECODER.match(layer.name) or not is_usual:
         return
     hidden, leaf = settings["hidden_size"], layer.name.rpartition(".")[2]
     sizes = []
@@ -45,7 +72,7 @@ def _size_flaws(checkpoint: Checkpoint, layer: Layer) -> Iterator[Flaw]:
         sizes.append(("hidden_size", "inputs", hidden))
     if leaf in ("o_proj", "down_proj"):
         sizes.append(("hidden_size", "outputs", hidden))
-    if checkpoint.settings.get("model_type") in _PLAIN_MODELS:
+    if kind in _PLAIN_MODELS:
         if leaf in ("gate_proj", "up_proj") and "intermediate_size" in settings:
             sizes.append(("intermediate_size", "outputs", settings["intermediate_size"]))
         if leaf in ("k_proj", "v_proj") and {"num_attention_heads", "num_key_value_heads"} <= settings.keys():
@@ -53,96 +80,55 @@ def _size_flaws(checkpoint: Checkpoint, layer: Layer) -> Iterator[Flaw]:
             sizes.append(("num_key_value_heads", "outputs", settings["num_key_value_heads"] * head))
     for key, side, size in sizes:
         if (found := layer.shape[side == "inputs"]) != size:
-            yield Flaw.of(layer.tensors["weight"], f"has {found} {side}, but the config's {key} calls for {size}")
+            flaw = layer.flaw("weight", f"has {found} {side}, but the config's {key} calls for {size}")
+            yield doubted(flaw, "".join(f"{part} may explain that" for part in checkpoint.config.unknown[:1]))
 
 
-def _kv_flaws(checkpoint: Checkpoint) -> Iterator[Flaw]:
-    for owner in (
-        checkpoint.attention_modules
-        if (checkpoint.config.cache and checkpoint.config.cache.static) or checkpoint.kv_tensors
-        else ()
-    ):
-        held = checkpoint.kv_tensors.get(owner, {})
+def _cache_remarks(checkpoint: Checkpoint) -> Iterator[Remark]:
+    cache, heads = checkpoint.config.cache, checkpoint.settings.get("num_key_value_heads")
+    depth = checkpoint.settings.get("num_hidden_layers")
+    for owner in checkpoint.attention_modules if (cache and cache.static) or checkpoint.kv_tensors else ():
+        held, block = checkpoint.kv_tensors.get(owner, {}), DECODER.match(f"{owner}.")
+        is_draft = block and isinstance(depth, int) and int(block[1]) >= depth
         # Quark stores the k scale alone where k and v share it.
-        if len(held) < 2 and not any(tensor.name.endswith("k_proj.output_scale") for tensor in held.values()):
+        if len(held) < 2 and not is_draft and not any(t.name.endswith("k_proj.output_scale") for t in held.values()):
             side = "v" if "k" in held else "k"
             yield Flaw(f"{checkpoint.path}: {owner}.{side}_scale is missing for the KV cache", owner)
     for tensor in dict.fromkeys(tensor for held in checkpoint.kv_tensors.values() for tensor in held.values()):
-        if tensor.size == 1:
-            yield from _scale_flaws(tensor, np.array([scalar(tensor)]))
-        else:
-            yield Flaw.of(tensor, f"has the shape {list(tensor.shape)}, but must be one number")
+        shape = f"has the shape {list(tensor.shape)}"
+        if tensor.dtype not in FLOATS:
+            yield Gap.of(tensor, f"is {tensor.dtype}, which is no known type of scale")
+        elif cache and cache.granularity == "head":
+            if isinstance(heads, int) and tensor.size not in (heads, 1):
+                yield Flaw.of(tensor, f"{shape}, but there are {heads} heads")
+        elif tensor.size != 1:
+            yield (Flaw if cache and cache.granularity == "tensor" else Gap).of(tensor, f"{shape}, and not one number")
 
 
 def _depth_flaws(checkpoint: Checkpoint) -> Iterator[Flaw]:
-    settings = checkpoint.settings
-    depth = settings.get("num_hidden_layers") or settings.get(f"{settings.get('general.architecture')}.block_count")
-    blocks = {int(match[1]) for name in checkpoint.tensors if (match := _BLOCK.match(name))}
+    """Blocks that predict further tokens may be there or not. GGUF counts them among the others."""
+    settings, kind = checkpoint.settings, checkpoint.settings.get("general.architecture")
+    depth = settings.get("num_hidden_layers") or settings.get(f"{kind}.block_count")
+    blocks = {int(match[1]) for name in checkpoint.tensors if (match := DECODER.match(name))}
     if isinstance(depth, int) and blocks:
-        further = settings.get("num_nextn_predict_layers") or 0
-        if len({block for block in blocks if block < depth}) < depth or max(blocks) >= depth + further:
+        counts = (count for key, count in settings.items() if re.search("nextn|mtp", key) and isinstance(count, int))
+        further = max(counts, default=0)
+        least, most = (depth - further, depth) if kind else (depth, depth + further)
+        if len({block for block in blocks if block < least}) < least or max(blocks) >= most:
             yield Flaw(f"{checkpoint.path}: the config has {depth} decoder layers, but the tensors have {len(blocks)}")
 
 
-def value_flaws(checkpoint: Checkpoint) -> Iterator[Flaw]:
-    """Scales and weights that no quantizer writes. Every tensor is read, one at a time."""
-    for layer in checkpoint.layers.values():
-        if not any(layer.flaws()):
-            yield from layer_value_flaws(layer)
-    for tensor in checkpoint.others():
-        if tensor.dtype in FLOATS and tensor.name.endswith(("weight", "bias")):
-            yield from _non_finite(tensor)
-
-
-def layer_value_flaws(layer: Layer) -> Iterator[Flaw]:
-    spec, weight = layer.scheme.weight, layer.tensors["weight"]
-    if spec is None or weight.dtype.startswith("float8"):
-        yield from _non_finite(weight)
-    if spec is None:
-        return
-    weights = layer.read()
-    if spec.family == "gguf":
-        yield from _gguf_flaws(weight, weights, layer.shape[1])
-    if (scale := weights.scale) is not None:
-        # A group of zeros may have any scale, and some 4-bit quantizers keep a sign in theirs.
-        vanished = scale == (2.0**-127 if spec.family == "mx" else 0)
-        if vanished.any():
-            scale = np.where(vanished, spec.groups(layer.shape).amax(weights.codes()) == 0, scale)
-        yield from _scale_flaws(layer.tensors["scale"], np.abs(scale) if spec.family == "int4" else scale)
-    for role, value in (("global_scale", weights.global_scale), ("input_scale", weights.input_scale)):
-        if role in layer.tensors and value is not None:
-            yield from _scale_flaws(layer.tensors[role], np.array([value]))
-
-
-def _scale_flaws(tensor: Tensor, values: Array) -> Iterator[Flaw]:
-    kinds = {"NaN": np.isnan(values), "infinite": np.isinf(values), "zero": values == 0, "negative": values < 0}
-    for kind, wrong in kinds.items():
-        if wrong.any():
-            first = [int(index) for index in np.argwhere(wrong)[0]]
-            extent = f" in {wrong.sum()} of {wrong.size} places, first at {first}" * (wrong.size > 1)
-            yield Flaw.of(tensor, f"is {kind}{extent}")
-
-
-def _non_finite(tensor: Tensor) -> Iterator[Flaw]:
-    step, count = tensor.nbytes // max(tensor.size, 1), 0
-    for start in range(0, tensor.size, _CHUNK):
-        part = replace(tensor, offset=tensor.offset + start * step, shape=(min(_CHUNK, tensor.size - start),))
-        with np.errstate(invalid="ignore"):
-            count += int(np.count_nonzero(~np.isfinite(part.read())))
-    if count:
-        yield Flaw.of(tensor, f"is NaN or infinite in {count} of {tensor.size} places")
-
-
-def _gguf_flaws(tensor: Tensor, weights: Weights, columns: int) -> Iterator[Flaw]:
-    rows, count, any_value = max(_CHUNK // max(columns, 1), 1), 0, False
-    for start in range(0, len(weights.data), rows):
-        try:
-            values = replace(weights, data=weights.data[start : start + rows]).codes()
-        except NotImplementedError:
-            yield Flaw.of(tensor, f"has the type {tensor.qtype}, which the gguf package cannot decode")
-            return
-        count, any_value = count + int(np.count_nonzero(~np.isfinite(values))), any_value or bool(values.any())
-    if count:
-        yield Flaw.of(tensor, f"has NaN or infinite block scales, which spoil {count} weights")
-    elif not any_value:
-        yield Flaw.of(tensor, "is zero throughout")
+def _missing_layers(checkpoint: Checkpoint) -> Iterator[Flaw]:
+    """Those that other blocks of a plain model have, or other experts of the same mixture."""
+    kind = checkpoint.settings.get("model_type") or checkpoint.settings.get("general.architecture")
+    is_plain = kind in _PLAIN_MODELS and not any(".experts." in name for name in checkpoint.holdings)
+    pattern = re.compile(r"(.*?(?:layers|blk)\.)(\d+)(\..+)" if is_plain else r"(.*\.experts\.)(\d+)(\..+)")
+    peers: dict[str, dict[int, set[str]]] = defaultdict(lambda: defaultdict(set))
+    for name in filter(DECODER.match, checkpoint.holdings):
+        if match := pattern.fullmatch(name):
+            peers[match[1]][int(match[2])].add(match[3])
+    for stem, members in peers.items():
+        wanted = set(filter(_PROJECTION.search, set[str]().union(*members.values())))
+        for number in sorted({*members, *range(len(members) * (not is_plain))}):
+            for leaf in sorted(wanted - members.get(number, set())):
+                yield Flaw(f"{checkpoint.path}: {stem}{number}{leaf} is missing, though its peers have one")

@@ -11,19 +11,25 @@ from typing import Any
 from conformance.errors import InputError
 from conformance.formats import FLOAT_DTYPES, load
 from conformance.references.checkpoint.configs import Config
-from conformance.references.checkpoint.layers import FLOATS, ROLES, Layer
+from conformance.references.checkpoint.holdings import FLOATS, Holding, holdings, matrices
+from conformance.references.checkpoint.layers import Layer
+from conformance.references.checkpoint.layouts import layer_of
 from conformance.references.checkpoint.schemes import Scheme, Spec
 from conformance.references.checkpoint.settings import read_settings
 from conformance.references.checkpoint.tensors import Tensor, folder_tensors, gguf_contents
 
-_EMBEDDING = re.compile(r"(^|\.)(\w*(embed|embd)\w*|wte|wpe|shared|relative_attention_bias)$")
-# Layers that tools leave in 16 bits without saying so: the head, and routers, which are no plain linear layers.
+# Layers that quantizing on load leaves in 16 bits: the head, and routers, which are no plain linear layers.
 _USUALLY_KEPT = re.compile(
-    r"(^|\.)(lm_head|embed_out|output|shared_head\.head|eh_proj|gate|router|shared_expert_gate|ffn_gate_inp\w*)$"
+    r"(^|\.)(lm_head|embed_out|output|head|eh_proj|gate|router|shared_expert_gate|ffn_gate_inp\w*)$"
 )
-_KV_SCALE = re.compile(
-    r"(?P<owner>.+?)\.(?:(?:attn\.|[kv]_proj\.)?(?P<kind>k|v|kv)_scale|(?P<source>k|v|qkv)_proj\.output_scale)"
+# Layers of a decoder that engines take to be quantized unless the config names them.
+_ALWAYS_QUANTIZED = re.compile(r"\.(self_attn\.(q|k|v|o|qkv)_proj|(gate|up|down|gate_up)_proj|w[123])$")
+# The blocks of the language model, and not those of a vision tower or a draft model.
+DECODER = re.compile(r"(?:(?:model|language_model|text_model|thinker|llm)\.)*(?:layers|blk)\.(\d+)\.")
+ATTENTION_SCALE = re.compile(
+    r"(?P<owner>.+?)\.(?:(?:attn\.|[qkv]_proj\.)?(?P<kind>k|v|kv|q|prob)_scale|(?P<source>k|v|qkv)_proj\.output_scale)"
 )
+_WRAPPERS = re.compile(r"^(?:(?:model|language_model)\.)+")
 _SPLIT = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
 
 
@@ -56,56 +62,80 @@ class Checkpoint:
         return stated if stated in FLOAT_DTYPES else usual
 
     @cached_property
-    def layers(self) -> dict[str, Layer]:
-        """The linear layers and quantized embeddings, in the order of their names' numbers."""
-        owned: dict[str, dict[str, Tensor]] = defaultdict(dict)
-        for name, tensor in self.tensors.items():
-            owner, _, leaf = name.rpartition(".")
-            if leaf in ROLES:
-                owned[owner][ROLES[leaf]] = tensor
-        matrices = (name for name, held in owned.items() if "weight" in held and len(held["weight"].shape) == 2)
-        names = (name for name in matrices if owned[name]["weight"].dtype not in FLOATS or not _EMBEDDING.search(name))
-        return {name: self._layer(name, owned[name]) for name in sorted(names, key=_natural_order)}
-
-    def _layer(self, name: str, tensors: dict[str, Tensor]) -> Layer:
-        weight = tensors["weight"]
-        scheme = Scheme(Spec(weight.qtype)) if weight.qtype else self.config.scheme(name)
-        # AutoAWQ skips every layer whose name merely contains an entry of its list.
-        skipped = self.method == "awq" and any(part in name for part in self.config.ignored)
-        if weight.dtype in FLOATS and "scale" not in tensors and (skipped or _USUALLY_KEPT.search(name)):
-            scheme = Scheme()
-        transposed = self.settings.get("model_type") == "gpt2" and name.endswith(("c_attn", "c_proj", "c_fc"))
-        return Layer(name, scheme, tensors, self.method, self.config.reordered, transposed)
+    def holdings(self) -> dict[str, Holding]:
+        return holdings(self.tensors)
 
     @cached_property
-    def kv_tensors(self) -> dict[str, dict[str, Tensor]]:
-        """For each attention module that has any, the tensors of its `k` and `v` scales."""
+    def layers(self) -> dict[str, Layer]:
+        """The linear layers and quantized embeddings, in the order of their names' numbers."""
+        found = (self._layer(each) for held in self.holdings.values() if held.is_matrix for each in matrices(held))
+        return {layer.name: layer for layer in sorted(found, key=lambda layer: _natural_order(layer.name))}
+
+    def _layer(self, held: Holding) -> Layer:
+        name, qtype = held.stack or held.name, held.tensors["weight"].qtype
+        scheme = Scheme(Spec(qtype)) if qtype else self._scheme(name)
+        if not held.is_quantized and "scale" not in held.tensors and not self._must_be_quantized(held):
+            scheme = Scheme()
+        if self.settings.get("model_type") == "gpt2" and name.endswith(("c_attn", "c_proj", "c_fc")):
+            held = replace(held, transposed=not held.is_quantized)
+        return layer_of(held, scheme, self.config)
+
+    def _scheme(self, name: str) -> Scheme:
+        """A multimodal model's config may name a layer as transformers holds it, or as the files do."""
+        tail = _WRAPPERS.sub("", name)
+        others = [f"{prefix}{tail}" for prefix in ("model.", "model.language_model.", "language_model.model.")]
+        spellings = [name, *others * ("language_model" in name or "text_config" in self.settings)]
+        spellings += [f"model.{name}", name.removeprefix("model.")] * ("text_config" in self.settings)
+        if any(map(self.config.ignores, spellings)):
+            return Scheme()
+        return next((scheme for scheme in map(self.config.scheme, spellings) if scheme.weight), Scheme())
+
+    def _must_be_quantized(self, held: Holding) -> bool:
+        """Tools leave other layers in 16 bits without saying so, and engines know which from the architecture."""
+        block, depth = DECODER.match(held.name), self.settings.get("num_hidden_layers")
+        if not block or held.stack or self.method in ("gptq", "mlx") or not _ALWAYS_QUANTIZED.search(held.name):
+            return False
+        # These tools skip every layer whose name merely contains an entry of their list.
+        by_part = self.method in ("awq", "modelopt") and any(part in held.name for part in self.config.ignored)
+        return not by_part and not (isinstance(depth, int) and int(block[1]) >= depth)
+
+    @cached_property
+    def attention_scales(self) -> dict[str, dict[str, Tensor]]:
+        """For each attention module that has any, the tensors of its scales: of `k`, `v`, `q` and `prob`."""
         found: dict[str, dict[str, Tensor]] = defaultdict(dict)
         for name, tensor in self.tensors.items():
-            if match := _KV_SCALE.fullmatch(name):
-                for side in (match["kind"] or match["source"]).removeprefix("q"):
+            if match := ATTENTION_SCALE.fullmatch(name):
+                stated = match["kind"] or match["source"]
+                for side in "kv" if stated.endswith("kv") else [stated]:
                     if match["kind"] == side or side not in found[match["owner"]]:
                         found[match["owner"]][side] = tensor
         return dict(found)
 
-    def kv_scales(self) -> dict[str, tuple[float, float]]:
-        """Each attention module's k and v scale. A single one serves for both."""
+    @cached_property
+    def kv_tensors(self) -> dict[str, dict[str, Tensor]]:
+        """Those of `k` and `v` alone."""
+        scales = self.attention_scales.items()
+        found = {owner: {side: held[side] for side in "kv" if side in held} for owner, held in scales}
+        return {owner: held for owner, held in found.items() if held}
+
+    def kv_scales(self) -> dict[str, tuple[Any, Any]]:
+        """Each attention module's k and v scale: a float, or an array with one for each head. One may serve both."""
         scales = {}
         for owner, held in self.kv_tensors.items():
-            k, v = (scalar(held.get(side) or next(iter(held.values()))) for side in "kv")
+            k, v = (scale_values(held.get(side) or next(iter(held.values()))) for side in "kv")
             scales[owner] = k, v
         return scales
 
     @cached_property
     def attention_modules(self) -> list[str]:
         keys = ("k_proj", "qkv_proj", "c_attn", "query_key_value", "kv_a_proj_with_mqa", "attn_k", "attn_qkv")
-        return [owner for owner, _, leaf in (name.rpartition(".") for name in self.layers) if leaf in keys]
+        owners = [owner for owner, _, leaf in (name.rpartition(".") for name in self.layers) if leaf in keys]
+        return [owner for owner in owners if DECODER.match(f"{owner}.")] or owners
 
     def others(self) -> Iterator[Tensor]:
-        """The tensors that are no layer's weights or scales: embeddings, norms and biases."""
-        held = {tensor.name for layer in self.layers.values() for tensor in layer.tensors.values()}
-        held |= {name for name in self.tensors if _KV_SCALE.fullmatch(name)}
-        return (tensor for name, tensor in self.tensors.items() if name not in held)
+        """The tensors that are no layer's weights or scales: embeddings, norms, biases, and those of unknown meaning."""
+        held = {tensor.name for each in self.holdings.values() if each.is_matrix for tensor in each.tensors.values()}
+        return (each for name, each in self.tensors.items() if name not in held and not ATTENTION_SCALE.fullmatch(name))
 
 
 def is_quantized_on_load(layer: Layer) -> bool:
@@ -113,10 +143,9 @@ def is_quantized_on_load(layer: Layer) -> bool:
     return layer.scheme.weight is None and not _USUALLY_KEPT.search(layer.name)
 
 
-def scalar(tensor: Tensor) -> float:
-    if tensor.size != 1:
-        raise InputError(f"{tensor.where} has the shape {list(tensor.shape)}, but must be one number")
-    return float(load(tensor.read().reshape(-1))[0])
+def scale_values(tensor: Tensor) -> Any:
+    values = load(tensor.read().reshape(-1))
+    return float(values[0]) if values.size == 1 else values
 
 
 def _natural_order(name: str) -> list[str]:
@@ -155,16 +184,5 @@ def _open_gguf(file: Path) -> Checkpoint:
     for missing in (part for part in files if not part.is_file()):
         raise InputError(f"{missing}: this shard is missing")
     contents = [gguf_contents(part) for part in files]
-    tensors = {part.name: part for _, held in contents for tensor in held for part in _by_expert(tensor)}
+    tensors = {tensor.name: tensor for _, held in contents for tensor in held}
     return Checkpoint(files[0], contents[0][0], Config("gguf"), tensors)
-
-
-def _by_expert(tensor: Tensor) -> list[Tensor]:
-    """A stack of experts as `name.0.weight`, `name.1.weight` and so on."""
-    if len(tensor.shape) != 3 or not tensor.name.endswith("_exps.weight"):
-        return [tensor]
-    stem, step = tensor.name.removesuffix("weight"), tensor.nbytes // max(tensor.shape[0], 1)
-    return [
-        replace(tensor, name=f"{stem}{index}.weight", offset=tensor.offset + index * step, shape=tensor.shape[1:])
-        for index in range(tensor.shape[0])
-    ]

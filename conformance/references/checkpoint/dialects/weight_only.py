@@ -7,11 +7,11 @@ from conformance.references.checkpoint.configs import Config, grouped, integers,
 from conformance.references.checkpoint.schemes import Scheme, Spec, mx, nvfp4
 
 # How it tuned the weights, which it adds to whichever tool's config it writes.
-AUTO_ROUND_KEYS = """autoround_version provider amp bits group_size sym data_type act_* enable_* iters nsamples seqlen lr
-    minmax_lr batch_size gradient_accumulate_steps low_gpu_mem_usage scale_dtype dataset to_quant_block_names
+AUTO_ROUND_KEYS = """autoround_version provider amp bits group_size sym data_type act_* enable_* iters nsamples seqlen
+    lr minmax_lr batch_size gradient_accumulate_steps low_gpu_mem_usage scale_dtype dataset to_quant_block_names
     block_name_to_quantize"""
-_AWQ_KEYS = f"""w_bit q_group_size version zero_point pack_method modules_to_not_convert backend do_fuse fuse_max_seq_len
-    modules_to_fuse exllama_config format checkpoint_format meta pack_dtype {AUTO_ROUND_KEYS}"""
+_AWQ_KEYS = f"""w_bit q_group_size version zero_point pack_method modules_to_not_convert backend do_fuse
+    fuse_max_seq_len modules_to_fuse exllama_config format checkpoint_format meta pack_dtype {AUTO_ROUND_KEYS}"""
 _GPTQ_KEYS = f"""checkpoint_format format method dynamic lm_head desc_act static_groups act_group_aware true_sequential
     damp_* mse meta pack_dtype pack_impl model_name_or_path model_file_base_name model_seqlen max_input_length backend
     use_exllama disable_exllama exllama_config use_cuda_fp16 cache_block_outputs tokenizer pad_token_id
@@ -38,7 +38,7 @@ def _gptq_scheme(entry: Mapping[str, Any]) -> Scheme:
 
 
 def gptq(settings: Mapping[str, Any]) -> Config:
-    """Its first format stores each zero point less one. `dynamic` maps expressions to changes, or after `-:` to none."""
+    """Its first format stores each zero point less one. `dynamic` maps expressions to changes; `-:` excludes."""
     stated = settings.get("checkpoint_format") or settings.get("format") or "gptq"
     is_first = one_of("checkpoint_format", stated, ["gptq", "gptq_v2"]) == "gptq"
     one_of("pack_dtype", settings.get("pack_dtype", "int32"), ["int32"])
