@@ -1,6 +1,7 @@
 """`check-model --shapes-only`. The configs have the figures that the models' makers published."""
 
 import json
+import re
 from dataclasses import replace
 
 import gguf
@@ -8,7 +9,6 @@ import numpy as np
 import pytest
 
 from conformance.api import Unavailable
-from conformance.cases import make_case
 from conformance.engine import Runner
 from conformance.errors import InputError
 from conformance.executors.pool import Pool
@@ -61,7 +61,7 @@ GPT_OSS = config("gpt_oss", 2880, 36, 64, 8, 2880, quantization_config={"quant_m
 MAVERICK = config("llama4_text", 5120, 48, 40, 8, 8192, head_dim=128, intermediate_size_mlp=16384) | {
     "num_local_experts": 128, "num_experts_per_tok": 1, "interleave_moe_layer_step": 2, "attention_chunk_size": 8192,
 }  # fmt: skip
-SMALL = config("llama", 128, 2, 2, 1, 256) | compressed("lm_head")
+SMALL = config("llama", 64, 2, 2, 1, 32) | compressed("lm_head")
 
 BACKENDS = """
 from conformance import Backend, implements
@@ -82,7 +82,7 @@ class Right(Backend):
 class WrongWhenLarge(Right):
     def multiply(self, a, b, a_scale, b_scale, out_dtype):
         output = product(a, b, a_scale, b_scale).to(out_dtype)
-        output[4096:, 384:] = 0
+        output[4096:, 48:] = 0
         return output
 
 class FewTokens(Right):
@@ -124,7 +124,9 @@ def check(backends):
 
     def run(model, name, timeout=3600):
         lines, model = [], replace(model, steps=[step for step in model.steps if step.name == "gate_up"])
-        answers = check_shapes(model, pool.inspect([f"{backends}:{name}"]), Runner(pool, 0, timeout), lines.append)
+        runner = Runner(pool, case_timeout=timeout)
+        runner.advises, runner.in_depth = False, 0
+        answers = check_shapes(model, pool.inspect([f"{backends}:{name}"]), runner, lines.append)
         return answers[name], "\n".join(lines)
 
     with Pool() as pool:
@@ -136,7 +138,7 @@ def usual(model, op):
     found = {}
     for step in model.steps:
         for call in (call for ways in step.ways.values() for call in ways[0] if call.op == op):
-            found[step.name] = make_case(op, **next(call.variants(lambda name: ()))).values
+            found[step.name] = call.cases(model.dtype)[0].values
     return found
 
 
@@ -206,6 +208,10 @@ def test_only_layers_of_one_scheme_are_fused_and_a_quantized_head_is_run(read):
     assert (found["qkv"], found["q_proj+v_proj"], found["lm_head"]) == ((5120, 8192), (4608, 8192), (64128, 8192))
 
 
+def test_an_ignore_list_may_say_what_it_does_not_take_in(read):
+    assert list(sizes(read(LLAMA_70B | compressed("re:(?!.*mlp)")))) == ["gate_up", "down"]
+
+
 def test_gelu_has_a_gate_in_gemma_and_none_in_phi_2(read):
     gemma = read(config("gemma2", 3584, 42, 16, 8, 14336, hidden_act="gelu_pytorch_tanh"), quantization="int8")
     phi = read(config("phi", 2560, 32, 32, 32, 10240, hidden_act="gelu_new", rms_norm_eps=None), quantization="int8")
@@ -227,6 +233,7 @@ def test_gelu_has_a_gate_in_gemma_and_none_in_phi_2(read):
         (LLAMA_70B | {"quantization_config": BLOCKS | {"weight_block_size": [32, 32]}}, 1, "block32"),
         (LLAMA_70B | {"quantization_config": BLOCKS | {"shuffled": True}}, 1, "'shuffled'"),
         (DEEPSEEK_V3 | {"index_topk": 2048, "index_n_heads": 64, "index_head_dim": 128}, 8, "indexer"),
+        (GPT_OSS | {"hidden_size": 2888}, 1, "k = 2888 is no multiple of mxfp4's block"),
         (DEEPSEEK_V4, 8, "compress_ratios"),
     ],
 )
@@ -301,8 +308,8 @@ def test_a_right_backend_serves_without_the_fused_kernels_but_not_what_is_uncove
 def test_a_missing_claim_is_named_with_its_tokens(read, check):
     answer, text = check(read(SMALL), "FewTokens")
     assert answer == "unserved"
-    rows = [line.split() for line in text.splitlines() if "scaled_mm" in line and "e4m3fnuz" in line]
-    assert [row[5:] for row in rows] == [["1", "16", "67", "512", "passed"], ["4099", "not", "claimed", "[1]"]]
+    rows = re.findall(r"scaled_mm +n64 k64 +([\d ]+?) +(passed|not claimed)", text)
+    assert rows == [("1 16 67 512", "passed"), ("4099", "not claimed")]
     assert "[1] claimed only where m <= 512" in text
 
 
@@ -323,8 +330,8 @@ def test_the_weight_only_path_stands_in_unless_the_route_forbids_it(read, check)
 def test_a_kernel_that_is_wrong_only_at_a_large_shape_is_caught(read, check):
     answer, text = check(read(SMALL), "WrongWhenLarge")
     assert answer == "wrong"
-    assert [line.split()[-2] for line in text.splitlines() if line.endswith("WRONG")] == ["4099"]
-    assert "conformance replay scaled_mm-e4m3fn-token-to_bfloat16-m4099-n512-k128-sampled-exact --backend" in text
+    assert re.findall(r"k64 +([\d ]+?) +WRONG", text) == ["4099"]
+    assert "conformance replay scaled_mm-e4m3fn-token-to_bfloat16-m4099-n64-k64-sampled-exact --backend" in text
 
 
 def test_the_command_needs_only_the_config(project, backends):

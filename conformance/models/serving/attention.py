@@ -22,7 +22,8 @@ _LAYER_TYPES = ("full_attention", "sliding_attention", "chunked_attention", "ind
 def local_kv_heads(keys: Keys, shards: int) -> int:
     """With fewer of them than shards, each is held by several."""
     heads = keys.count("num_attention_heads")
-    kv_heads = 1 if keys.get("multi_query") else keys.count("num_key_value_heads", heads)
+    kv_heads = keys.count("num_key_value_heads", heads)
+    kv_heads = 1 if keys.get("multi_query") else kv_heads
     if kv_heads < shards and shards % kv_heads == 0:
         return 1
     return keys.shard("num_key_value_heads", kv_heads, shards)

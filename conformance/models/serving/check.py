@@ -1,5 +1,6 @@
 """Can a backend serve this model, and is it right at the model's shapes? The answer, as lines of text."""
 
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Literal
 
@@ -11,12 +12,12 @@ from conformance.models.serving.table import HEADER, Table
 
 Answer = Literal["yes", "unserved", "wrong", "unchecked"]
 Say = Callable[[str], None]
-_MOST_EVIDENCE = 8
+_MOST_EVIDENCE, _SILENT_SECONDS = 8, 20
 _VERDICTS: Mapping[Answer, str] = {
     "yes": "yes, {name} claims every call that the model needs, and all that was run is right",
     "unserved": "no, {name} cannot serve all of it: {detail}",
     "wrong": "no, {name} gets it wrong: {detail}",
-    "unchecked": "none for {name}: no fault was found, but the harness could not check all of it: {detail}",
+    "unchecked": "unknown, {name} showed no fault, but the harness could not check all of it ({detail})",
 }
 
 
@@ -25,8 +26,8 @@ def check_shapes(model: Model, backends: Sequence[BackendInfo], engine: Engine, 
     say("\n".join([model.title, *model.notes]))
     if model.uncovered:
         say("\nNot covered by the harness" + "".join(f"\n  {part}" for part in model.uncovered))
-    elif not model.steps:
-        say("No layer is quantized, so no kernel has a part in it; --quantization quantizes it on load.")
+    elif all(call.optional for step in model.steps for ways in step.ways.values() for call in ways[0]):
+        say("No layer is quantized, so it needs no kernel; --quantization quantizes it on load.")
     found = {backend.name: _answer(model, _check(model, backend, engine, say)) for backend in backends}
     say("")
     for name, (answer, detail) in found.items():
@@ -49,10 +50,14 @@ def _check(model: Model, backend: BackendInfo, engine: Engine, say: Say) -> list
     say(f"\nBackend {backend.name}\n{HEADER}")
     trial, table, done = Trial(engine, backend, model.dtype), Table(model.dtype), list[tuple[str, Result]]()
     for place, step in enumerate(model.steps, 1):
-        # The two kinds of data take turns, and the most tokens get the one that shows a missing term.
-        turns = zip(range(len(step.ways), 0, -1), step.ways.items(), strict=True)
-        results = {tokens: trial.serve(ways, dense=left % 2 == 0) for left, (tokens, ways) in turns}
-        say("\n".join(table.rows(f"{place}/{len(model.steps)}", step.name, results)))
+        count, results, heard = f"{place}/{len(model.steps)}", dict[int, list[Result]](), time.monotonic()
+        for turn, (tokens, ways) in enumerate(step.ways.items(), -len(step.ways)):
+            if time.monotonic() - heard > _SILENT_SECONDS:
+                say(f"  {count:5} {step.name}: now at {tokens} tokens")
+                heard = time.monotonic()
+            # The two kinds of data take turns, and the most tokens get the one that shows a missing term.
+            results[tokens] = trial.serve(ways, dense=turn % 2 == 0)
+        say("\n".join(table.rows(count, step.name, results)))
         done += [(step.name, result) for each in results.values() for result in each]
     for line in (*table.footnotes(), *_evidence([each for _, result in done for each in result.failures])):
         say(line)
@@ -80,5 +85,5 @@ def _answer(model: Model, results: Sequence[tuple[str, Result]]) -> tuple[Answer
     if unserved := steps("not claimed"):
         return "unserved", unserved
     gaps = [f"not run: {steps('not run')}"] * bool(steps("not run"))
-    gaps += ["see what is not covered"] * bool(model.uncovered)
+    gaps += ["some parts are not covered"] * bool(model.uncovered)
     return "unchecked" if gaps else "yes", "; ".join(gaps)

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, Literal
@@ -76,21 +75,14 @@ class Decoder:
         head = self.schemes.head(is_named=is_head_named)
         head = replace(embedding, activation=None) if self.keys.get("tie_word_embeddings") else head
         if embedding.weight:
-            with self._covering("embedding"):
+            with self.model.covering("embedding"):
                 values = {**products.weight_form(embedding.weight), "k": self.hidden}
                 self.model.add("embedding", lambda tokens: [(Call("weight_dequant", values, {"n": tokens}),)])
         if head.weight:
             padded = -(-self.keys.count("vocab_size") // _VOCABULARY_TILE) * _VOCABULARY_TILE
             linear = Linear(self.keys.shard("vocab_size", padded, self.shards), self.hidden)
-            with self._covering("lm_head"):  # it sees one token of each sequence
-                self.model.add("lm_head", partial(linear.ways, head, may_fall_back=self.may_fall_back), TOKENS[:-1])
-
-    @contextmanager
-    def _covering(self, name: str) -> Iterator[None]:
-        try:
-            yield
-        except Uncovered as reason:
-            self.model.leave_out(f"{name}: {reason}")
+            ways = partial(linear.ways, head, may_fall_back=self.may_fall_back)
+            self.model.add("lm_head", ways, TOKENS[:-1])  # it sees one token of each sequence
 
     def _norm(self, *, residual: bool = True) -> Producer | None:
         return ("rms_norm_quant", {"residual": residual, "eps": self.eps}) if self.eps else None
@@ -193,7 +185,7 @@ class Decoder:
         inputs = {"gate_proj": self.hidden, "up_proj": self.hidden, "down_proj": width}
         names = [(f"mlp.experts.0.{leaf}", k) for leaf, k in inputs.items()]
         for schemes in dict.fromkeys(frozenset(self.schemes.layer(i, *each) for each in names) for i in layers):
-            with self._covering("experts"):
+            with self.model.covering("experts"):
                 if len(schemes) > 1:
                     raise Uncovered(f"no op mixes {' and '.join(sorted(map(str, schemes)))} in one layer")
                 self._add_mixture(whole, *schemes)
@@ -226,7 +218,7 @@ class Decoder:
                 continue
             name = projection.name if len(leaves) == len(projection.outputs) else "+".join(leaves)
             outputs = [projection.outputs[leaf] for leaf in leaves]
-            with self._covering(name):
+            with self.model.covering(name):
                 if self.shards > 1 and projection.split:
                     for size in outputs if projection.split == "outputs" else [projection.inputs]:
                         products.require_whole_groups(scheme.weight, **{projection.split: size})

@@ -60,13 +60,15 @@ _IRRELEVANT = re.compile(
     # Tokens and generation
     | .*_token_(ids?|index) | tokenizer_class | use_cache | cache_implementation | output_.* | return_dict.*
     | (id2label|label2id|problem_type|task_specific_params|finetuning_task|prefix|is_decoder|torchscript|use_bfloat16)
-    | (max|min)_length | do_sample | num_(beams|beam_groups|return_sequences|logits_to_keep) | temperature
+    | is_llama_config | transformers.js_config | (max|min)_length
+    | do_sample | num_(beams|beam_groups|return_sequences|logits_to_keep) | temperature
     | (top|typical)_[kp] | .*_penalty | chunk_size_feed_forward
     # Positions
     | .*(rope|rotary)(?!_head_dim).* | .*position_embedding.* | n_(positions|ctx) | (max_)?seq_(len|length)
     | (initial_context|max_sequence)_length | model_max_length | attn_temperature_tuning | floor_scale
+    | interpolate_factor
     # Which layers have a window
-    | sliding_window_pattern | max_window_layers
+    | sliding_window_(pattern|size) | max_window_layers | full_attn_mod
     # Norms, and factors on activations and logits
     | .*norm_eps(ilon)? | (use_)?qk_(layer)?norm(_type)? | do_layer_norm_before | layer_norm_elementwise_affine
     | use_parallel_residual | parallel_attn | clip_qkv | .*_multiplier | logits?_scal(e|ing) | attn_scale

@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from conformance.models.serving.steps import Options
 from conformance.references.checkpoint.configs import Config, matches
@@ -22,6 +23,18 @@ _UNNAMED = "model.unnamed"
 _LAYER, _LATER_EXPERT = re.compile(r"(?!re:).*\blayers\.(\d+)(\.|$)"), re.compile(r"(?!re:).*\.experts\.[1-9]")
 
 
+class _Rule(NamedTuple):
+    """One that `is_broad` takes in whatever it does not exclude, so it must hold for every spelling of a name."""
+
+    rank: int
+    pattern: str
+    scheme: Scheme
+    is_broad: bool
+
+    def holds(self, names: Sequence[str]) -> bool:
+        return (all if self.is_broad else any)(matches(self.pattern, name) for name in names)
+
+
 class Schemes:
     """A config names only layers that exist, so whichever spelling of a name it has is the checkpoint's.
 
@@ -34,10 +47,11 @@ class Schemes:
         self._prefixes = _PREFIXES[: None if is_multimodal else 1]
         self._met: set[str | Scheme] = set()
         # Lists can name every expert of every layer. They are kept by layer, and the first expert stands for all.
-        self._rules: dict[int | None, list[tuple[int, str, Scheme]]] = defaultdict(list)
+        self._rules: dict[int | None, list[_Rule]] = defaultdict(list)
         for rank, (pattern, scheme) in enumerate([*((each, Scheme()) for each in config.ignored), *config.rules]):
-            if not (matches(pattern, _UNNAMED) or _LATER_EXPERT.match(pattern)):
-                self._rules[int(found[1]) if (found := _LAYER.match(pattern)) else None].append((rank, pattern, scheme))
+            if not _LATER_EXPERT.match(pattern):
+                index = int(found[1]) if (found := _LAYER.match(pattern)) else None
+                self._rules[index].append(_Rule(rank, pattern, scheme, matches(pattern, _UNNAMED)))
 
     def layer(self, index: int, name: str, inputs: int) -> Scheme:
         """`name` is as Llama or DeepSeek would have it, such as `mlp.experts.0.up_proj`."""
@@ -45,7 +59,7 @@ class Schemes:
             return self._routed(Scheme() if asked.startswith("mx") and inputs % 32 else ON_LOAD[asked])
         parts = ((part, *_SPELLINGS.get(part, ())) for part in name.split("."))
         names = [".".join(each) for each in itertools.product(self._prefixes, [f"layers.{index}"], *parts)]
-        return self._routed(self._singled_out(names, index) or self.usual)
+        return self._routed(self._first(sorted([*self._rules[None], *self._rules[index]]), names) or Scheme())
 
     def head(self, *, is_named: bool) -> Scheme:
         usual = self.usual if is_named or self.config.method in _WITH_HEAD else Scheme()
@@ -68,11 +82,13 @@ class Schemes:
         rules = (rule for rule in self.config.rules if rule[1].weight and not matches(rule[0], _UNNAMED))
         return [name for name, scheme in rules if (scheme if _LATER_EXPERT.match(name) else name) not in met]
 
-    def _singled_out(self, names: Sequence[str], index: int | None = None) -> Scheme | None:
-        rules = sorted([*self._rules[None], *(() if index is None else self._rules[index])], key=lambda rule: rule[0])
-        found = [rule[1:] for rule in rules if any(matches(rule[1], name) for name in names)]
-        self._met.update(*found)
-        return found[0][1] if found else None
+    def _singled_out(self, names: Sequence[str]) -> Scheme | None:
+        return self._first([rule for rule in self._rules[None] if not rule.is_broad], names)
+
+    def _first(self, rules: Sequence[_Rule], names: Sequence[str]) -> Scheme | None:
+        found = [rule for rule in rules if rule.holds(names)]
+        self._met.update(each for rule in found for each in (rule.pattern, rule.scheme))
+        return found[0].scheme if found else None
 
     def _routed(self, scheme: Scheme) -> Scheme:
         return replace(scheme, activation=None) if self.options.route == "weight_only" else scheme

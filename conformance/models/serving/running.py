@@ -1,17 +1,14 @@
 """Choose the way in which a backend serves a step, and run its calls."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Protocol
 
-from conformance.cases import BackendInfo, Case, Task, make_case, tasks_of
+from conformance.cases import BackendInfo, Case, Task, tasks_of
 from conformance.cases.fitting.costs import cost
-from conformance.errors import InputError
 from conformance.executors.gate import Gate
 from conformance.files.results import BACKEND_FAULTS, CaseResult
-from conformance.formats import FLOAT_DTYPES
-from conformance.models.serving.steps import Call, Free, Way
-from conformance.ops import get_op
+from conformance.models.serving.steps import Call, Uncovered, Way
 
 State = Literal["passed", "wrong", "not claimed", "not run"]
 # A case's reference may take this share of the timeout. The judge gets through about so much `cost` in a second.
@@ -50,7 +47,7 @@ class Trial:
     """One backend on one model. Steps that share a case run it once."""
 
     def __init__(self, engine: Engine, backend: BackendInfo, dtype: str) -> None:
-        self._engine, self._backend, self._dtypes = engine, backend, Free((dtype, *FLOAT_DTYPES))
+        self._engine, self._backend, self._dtype = engine, backend, dtype
         self._results: dict[str, Result] = {}
 
     def serve(self, ways: Sequence[Way], *, dense: bool) -> list[Result]:
@@ -74,40 +71,21 @@ class Trial:
         others = {each.call.op for found in obstacles for each in found} - {call.op for call in shown}
         return [_with_others(self._run(call, dense), sorted(others)) for call in shown]
 
-    def _cases(self, call: Call) -> Iterator[Case | InputError]:
-        op = get_op(call.op)
-        types: dict[str, Any] = {name: self._dtypes for name in ("dtype", "out_dtype") if name in op.parameters}
-        methods = [method for method in self._backend.methods if method.op == call.op]
-
-        def claimed(name: str) -> list[Any]:
-            return [value for method in methods for value in method.claims.get(name, ())]
-
-        for values in replace(call, values={**types, **call.values}).variants(claimed):
-            try:
-                case = make_case(op.name, (*op.shape_patterns, *op.patterns)[0], **values, sampled=True)
-            except InputError as error:
-                yield error
-            else:
-                yield replace(case, optional=True, brief=True)
-
     def _choose(self, call: Call) -> Case | Result:
         """The first of its cases that the backend claims, or else why there is none."""
-        refusals: list[Result] = []
-        for case in self._cases(call):
-            if isinstance(case, InputError):
-                state: State = "not run" if any(m.op == call.op for m in self._backend.methods) else "not claimed"
-                reason = (
-                    f"the harness has no such case: {case}" if state == "not run" else f"{call.op} is not implemented"
-                )
-                refusals.append(Result(call, None, state, reason))
-                continue
-            methods, reason = self._backend.claiming(call.op, case.params)
-            if methods:
+        methods, refusals = [method for method in self._backend.methods if method.op == call.op], []
+        try:
+            cases = call.cases(self._dtype, methods)
+        except Uncovered as reason:
+            lacking = Result(call, None, "not claimed", f"{call.op} is not implemented")
+            return Result(call, None, "not run", str(reason)) if methods else lacking
+        for case in cases:
+            claiming, refusal = self._backend.claiming(call.op, case.params)
+            if claiming:
                 return case
-            refusals.append(Result(call, case, "not claimed", reason))
-        stated = [result for result in refusals if result.case] or refusals
+            refusals.append(Result(call, case, "not claimed", refusal))
         # A refusal of the shape says more than one of a type or a layout, for which there are others.
-        return next((result for result in stated if _BY_SHAPE in result.reason), stated[0])
+        return next((result for result in refusals if _BY_SHAPE in result.reason), refusals[0])
 
     def _obstacle(self, call: Call) -> Result | None:
         return chosen if isinstance(chosen := self._choose(call), Result) else None

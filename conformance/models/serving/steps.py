@@ -2,8 +2,14 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from typing import Any
+
+from conformance.cases import Case, Method, make_case
+from conformance.errors import InputError
+from conformance.formats import FLOAT_DTYPES
+from conformance.ops import get_op
 
 TOKENS = (1, 16, 67, 512, 4099)
 
@@ -40,16 +46,28 @@ class Call:
     batch: Mapping[str, Any]
     optional: bool = False
 
-    def variants(self, claimed: Callable[[str], Sequence[Any]]) -> Iterator[dict[str, Any]]:
-        """Its parameters, under each choice of the free ones."""
-        choices = (
-            dict.fromkeys([*value.values, *(claimed(name) if value.open else ())])
-            if isinstance(value, Free)
-            else [value]
-            for name, value in self.values.items()
-        )
-        for chosen in itertools.product(*choices):
-            yield {**dict(zip(self.values, chosen, strict=True)), **self.batch}
+    def cases(self, dtype: str, methods: Sequence[Method] = ()) -> list[Case]:
+        """One for each choice of the free parameters. Raises `Uncovered` if the op allows none."""
+        op, cases, objections = get_op(self.op), list[Case](), list[str]()
+        types = {name: Free((dtype, *FLOAT_DTYPES)) for name in op.parameters if name.endswith("dtype")}
+        choices = {name: _choices(name, value, methods) for name, value in {**types, **self.values}.items()}
+        for chosen in itertools.product(*choices.values()):
+            values = {**dict(zip(choices, chosen, strict=True)), **self.batch}
+            try:
+                case = make_case(op.name, (*op.shape_patterns, *op.patterns)[0], **values, sampled=True)
+                cases.append(replace(case, optional=True, brief=True))
+            except InputError as error:
+                objections.append(str(error).partition(";")[0])  # without the advice to a suite's author
+        if not cases:
+            raise Uncovered(f"the harness has no such case of {self.op}: {objections[0]}")
+        return cases
+
+
+def _choices(name: str, value: Any, methods: Sequence[Method]) -> list[Any]:
+    if not isinstance(value, Free):
+        return [value]
+    claimed = (each for method in methods if value.open for each in method.claims.get(name, ()))
+    return list(dict.fromkeys([*value.values, *claimed]))
 
 
 Way = tuple[Call, ...]
@@ -80,8 +98,28 @@ class Model:
 
     def add(self, name: str, ways: Callable[[int], Sequence[Way]], tokens: Sequence[int] = TOKENS) -> None:
         """Layers that make the same calls share a step."""
-        if (step := Step(name, {count: ways(count) for count in tokens})) not in self.steps:
-            self.steps.append(step)
+        with self.covering(name):
+            if (step := Step(name, {count: ways(count) for count in tokens})) not in self.steps:
+                self._require_a_case(step.ways[tokens[0]])
+                self.steps.append(step)
+
+    def _require_a_case(self, ways: Sequence[Way]) -> None:
+        objections = []
+        for way in ways:
+            try:
+                way[-1].cases(self.dtype)
+                return
+            except Uncovered as objection:
+                objections.append(objection)
+        raise objections[0]
+
+    @contextmanager
+    def covering(self, name: str) -> Iterator[None]:
+        """A step that raises `Uncovered` is listed as that."""
+        try:
+            yield
+        except Uncovered as reason:
+            self.leave_out(f"{name}: {reason}")
 
     def leave_out(self, part: str) -> None:
         if part not in self.uncovered:

@@ -6,7 +6,7 @@ from conformance.models.serving.running import Result
 from conformance.models.serving.steps import Free
 from conformance.ops import get_op
 
-_WIDTHS = (5, 14, 17, 30, 21, 16)
+_WIDTHS = (5, 15, 19, 23, 17, 24)
 _SIZES = ("group", "topk", "head_size", "v_head_size")
 _UNSHOWN = ("eps", "residual", "return_lse")
 
@@ -15,7 +15,7 @@ def _line(*cells: str) -> str:
     return "  " + " ".join(cell.ljust(width) for cell, width in zip(cells, (*_WIDTHS, 0), strict=True)).rstrip()
 
 
-HEADER = _line("", "step", "op", "format", "shape", "tokens", "result")
+HEADER = _line("", "step", "op", "shape", "tokens", "result", "format")
 
 
 class Table:
@@ -30,8 +30,8 @@ class Table:
         for tokens, each in results.items():
             for result in each:
                 rows.setdefault((result.call.op, *self._words(result), self._verdict(result)), {})[str(tokens)] = None
-        for (*call, verdict), counts in rows.items():
-            yield _line(place, step, *call, " ".join(counts), verdict)
+        for (op, form, shape, verdict), counts in rows.items():
+            yield _line(place, step, op, shape, " ".join(counts), verdict, form)
             place = step = ""
 
     def footnotes(self) -> list[str]:
