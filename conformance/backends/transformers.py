@@ -3,6 +3,7 @@
 import os
 import sysconfig
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -57,6 +58,10 @@ class Transformers(Backend):
         return {
             "tokens": [run.sequences[0, -max_new_tokens:] for run in runs],
             "logits": [torch.cat(run.logits) for run in runs],
+            # Of a GGUF file's layers none has the file's name, so none is asked for.
+            "layers": {
+                name: partial(_apply, each, model.dtype) for name, each in model.named_modules() if _is_linear(each)
+            },
         }
 
     @implements("lm_eval", model=["hf"], **_CLAIMS)
@@ -65,6 +70,22 @@ class Transformers(Backend):
 
         tokenizer = self._load(self.library.AutoTokenizer, path)
         return evaluate(HFLM(pretrained=self._model(path), tokenizer=tokenizer, **{"batch_size": 32, **model_args}))
+
+
+def _is_linear(module: Any) -> bool:
+    return isinstance(module, torch.nn.Linear) or getattr(module, "weight_quantizer", None) is not None
+
+
+def _apply(module: Any, dtype: torch.dtype, x: torch.Tensor) -> Any:
+    """The layer's product alone: without its bias, and without Quark's quantizer of keys and values."""
+    apart = {name: part for name in ("bias", "output_quantizer") if (part := getattr(module, name, None)) is not None}
+    for name in apart:
+        setattr(module, name, None)
+    try:
+        return module(x.to(dtype))
+    finally:
+        for name, part in apart.items():
+            setattr(module, name, part)
 
 
 def _layers(name: str, module: Any, mixtral: bool) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from conformance.executors.tensors import to_numpy
 from conformance.formats import Array, decode_e8m0, load
 from conformance.models.architecture import build_model, greedy
 from conformance.models.kernels import Kernels
+from conformance.models.layerwise.recording import Functions, Recorder, answers
 from conformance.models.loaded import Report, compare_reports, judge_loaded
 from conformance.models.noise import Noise
 from conformance.models.plan import Plan
@@ -31,6 +33,7 @@ class _Backend:
     def __init__(self, host: Host, key: int, arguments: Arguments) -> None:
         self.host, self.key, self.arguments, self.plan = host, key, arguments, Plan.of(arguments)
         self.executor = KernelExecutor(self.plan, Kernels(host)) if key == KERNELS_KEY else None
+        self.functions: Functions = {}
         layers = self.plan.checkpoint.layers.values()
         if self.executor and not (self.plan.kv_cache_dtype or any(self.plan.scheme(layer).weight for layer in layers)):
             raise Declined(
@@ -45,27 +48,65 @@ class _Backend:
         self.host.synchronize()
         return result
 
+    def model(self) -> Any:
+        """On its kernels."""
+        assert self.executor is not None
+        recorder = Recorder(self.executor)
+        self.functions = recorder.functions
+        return build_model(recorder)
+
+    def layer(self, name: str, *arguments: torch.Tensor) -> list[Array]:
+        """The outputs of one of its `functions`."""
+        given: list[Any] = [argument.to(self.host.device, copy=True) for argument in arguments]
+        if self.executor:
+            result = self.functions[name](*given)
+        else:
+            given = list(map(to_numpy, given)) if self.host.backend.arrays == "numpy" else given
+            result = self.host.guarded(f"the layer {name}", partial(self.functions[name], *given))
+            self.host.synchronize()
+        outputs = [_values(each).astype(np.float32) for each in (result if isinstance(result, tuple) else [result])]
+        layer, x = self.plan.checkpoint.layers.get(name), arguments[0]
+        wanted = [(len(x), layer.shape[0])] if layer else [each.shape for each in arguments[: 1 + (x.dim() == 3)]]
+        if [output.shape for output in outputs] != wanted:
+            got, expected = ([list(shape) for shape in each] for each in ([each.shape for each in outputs], wanted))
+            raise Refuted("contract", "a layer's output has the wrong shape", f"{name}: got {got}, expected {expected}")
+        return outputs
+
     @property
     def noise(self) -> Noise:
         if self.executor is None:
             return Noise.of([self.plan.checkpoint.dtype], [self.host.methods[self.key][1].numerics], engine=True)
-        return Noise.of(self.executor.dtypes, self.executor.kernels.numerics)
+        return Noise.of(self.executor.dtypes, self.executor.kernels.numerics, fnuz=self.executor.kernels.fnuz)
 
     def run(self, outcome: Any) -> Run:
         if self.executor is None:
-            return Run(outcome, self.plan, self.noise)
+            return Run(outcome, self.plan, self.noise, layers=tuple(self.functions))
         kernels, plan = self.executor.kernels, replace(self.plan, weight_only=tuple(self.executor.weight_only))
         if not kernels.counts:
             raise Declined("unsupported", "no kernel of this backend has a part in this case")
         details = {"kernel_calls": dict(kernels.counts), "routes": dict(self.executor.ways)}
-        return Run(outcome, plan, self.noise, kernels.audit, details)
+        return Run(outcome, plan, self.noise, kernels.audit, details, tuple(self.functions))
+
+
+# The backend of the last run, until its layers have been asked for. They must be the very ones that the model ran on.
+_waiting: list[_Backend] = []
 
 
 def drive(op: str, host: Host, key: int, arguments: Arguments) -> Run:
     function = {LOAD_CHECKPOINT: load_checkpoint, GENERATE: generate, LM_EVAL: lm_eval}[get_op(op)]
+    _waiting.clear()
     with np.errstate(all="ignore"), torch.no_grad():
         backend = _Backend(host, key, arguments)
-        return backend.run(function(backend))
+        run = backend.run(function(backend))
+    _waiting.extend([backend] if run.layers else [])
+    return run
+
+
+def drive_layers(inputs: Path | None) -> Run:
+    """The `Answer` of each layer of the last run to the `inputs`, if there are any. Its model is then let go."""
+    backend = _waiting.pop()
+    with np.errstate(all="ignore"), torch.no_grad():
+        return backend.run(answers(backend.functions, inputs, backend.layer) if inputs else {})
 
 
 def load_checkpoint(backend: _Backend) -> Verdict:
@@ -148,8 +189,12 @@ def _scale(given: Any) -> Array:
 def generate(backend: _Backend) -> tuple[Array, Array | None]:
     """`tokens[prompt, step]` and, if the backend gives them, `logits[prompt, step, token]`."""
     prompts, count = backend.arguments["prompts"], backend.arguments["max_new_tokens"]
-    result = greedy(build_model(backend.executor), prompts, count) if backend.executor else backend.engine()
+    result = greedy(backend.model(), prompts, count) if backend.executor else backend.engine()
     result = result if isinstance(result, Mapping) else {"tokens": result}
+    if (layers := result.get("layers")) is not None:
+        if not (isinstance(layers, Mapping) and all(map(callable, layers.values()))):
+            raise Refuted("contract", "generate's layers are no dict of functions", f"got {type(layers).__name__}")
+        backend.functions = {str(name): function for name, function in layers.items()}
     try:
         tokens = np.array([_values(row) for row in result["tokens"]]).astype(np.int64)
         logits = (
@@ -168,5 +213,5 @@ def lm_eval(backend: _Backend) -> Any:
     evaluation = backend.arguments["_evaluation"]
     evaluate = evaluation.evaluator()
     if backend.executor:
-        return evaluation.scores(evaluate(evaluation.wrap(build_model(backend.executor), backend.plan.checkpoint.path)))
+        return evaluation.scores(evaluate(evaluation.wrap(backend.model(), backend.plan.checkpoint.path)))
     return evaluation.scores(backend.engine(evaluate=evaluate, model_args=evaluation.arguments()))

@@ -1,11 +1,15 @@
 """Run lm_eval, and keep each document's part of the score."""
 
+import itertools
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from conformance.api import Unavailable
 from conformance.errors import InputError, suggest
@@ -15,6 +19,9 @@ TASKS = Path(__file__).parent / "tasks"
 # The arguments that bear on a score whatever the model's type, so the reference run has them too.
 PORTABLE = ("add_bos_token", "max_length", "prefix_token_id", "batch_size")
 _BATCH_SIZE = 32
+# Of this many positions, the logits of this many tokens from all over the vocabulary are kept.
+_MOST_POSITIONS, _KEPT_LOGITS = 4096, 64
+_LOGITS = "conformance_logits"
 
 
 @dataclass(frozen=True)
@@ -37,6 +44,44 @@ class Score:
         if "perplexity" in self.metric:
             return math.exp(min(-mean, 700))
         return -mean / math.log(2) if self.metric.startswith("bits_per") else mean
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Each task's score, and some of the `logits` that follow each prefix that was scored, by the prefix's hash."""
+
+    tasks: dict[str, Score]
+    logits: dict[int, list[float]]
+
+    @classmethod
+    def of(cls, stored: Mapping[str, Any]) -> "Scores":
+        tasks = {task: Score(**score) for task, score in stored["tasks"].items()}
+        return cls(tasks, {int(prefix): logits for prefix, logits in stored["logits"].items()})
+
+
+@contextmanager
+def _watched(model: Any) -> Iterator[dict[int, list[float]]]:
+    """Fills with `Scores.logits`, if `model` is a causal `HFLM`. lm_eval's other models show no logits."""
+    seen: dict[int, list[float]] = {}
+    if getattr(model, "backend", None) != "causal" or not hasattr(model, "_model_call"):
+        yield seen
+        return
+    call, stride = model._model_call, max(model.tokenizer.vocab_size // _KEPT_LOGITS, 1)
+
+    def watched(inputs: Any, *arguments: Any, **options: Any) -> Any:
+        logits = call(inputs, *arguments, **options)
+        for row, kept in zip(inputs.tolist(), logits[..., : _KEPT_LOGITS * stride : stride], strict=True):
+            if len(seen) < _MOST_POSITIONS:
+                tokens = np.trim_zeros(row, "b")  # its padding
+                prefixes = itertools.accumulate(tokens, lambda before, token: hash((before, token)))
+                seen.update(zip(prefixes, kept.tolist(), strict=False))
+        return logits
+
+    model._model_call = watched
+    try:
+        yield seen
+    finally:
+        del model._model_call
 
 
 @dataclass(frozen=True)
@@ -66,7 +111,9 @@ class Evaluation:
             if isinstance(model_args, Mapping):
                 model_args = dict(model_args)
                 options["batch_size"] = model_args.pop("batch_size", _BATCH_SIZE)
-            return lm_eval.simple_evaluate(model, model_args, tasks, task_manager=manager, **options)
+            with _watched(model) as logits:
+                results = lm_eval.simple_evaluate(model, model_args, tasks, task_manager=manager, **options)
+            return results and {**results, _LOGITS: logits}
 
         return evaluate
 
@@ -105,14 +152,13 @@ class Evaluation:
             given.setdefault("max_length", self.arguments()["max_model_len"])
         return HFLM(pretrained=model, tokenizer=tokenizer, **{"batch_size": _BATCH_SIZE, **given})
 
-    def scores(self, results: Any) -> dict[str, Score]:
+    def scores(self, results: Any) -> Scores:
         if not (isinstance(results, Mapping) and results.get("samples") and "results" in results):
             raise Refuted(
                 "contract", "lm_eval does not return what `evaluate` gave it", f"got {type(results).__name__}"
             )
-        return {
-            task: self._score(task, results["results"][task], samples) for task, samples in results["samples"].items()
-        }
+        tasks = {task: self._score(task, results["results"][task], rows) for task, rows in results["samples"].items()}
+        return Scores(tasks, results.get(_LOGITS, {}))
 
     def _score(self, task: str, totals: Mapping[str, Any], samples: list[Any]) -> Score:
         keys = [key for key in totals if "," in key and "_stderr" not in key]
@@ -176,4 +222,4 @@ def save_scores(host: object, folder: Path, plan: Any, noise: Any, twins: int, e
         evaluation.scores(evaluation.evaluator()(evaluation.wrap(model, plan.checkpoint.path, portable_only=True)))
         for model in models(plan, noise, twins)
     ]
-    (folder / "scores.json").write_text(json.dumps([{task: asdict(run[task]) for task in run} for run in runs]))
+    (folder / "scores.json").write_text(json.dumps(list(map(asdict, runs))))

@@ -16,10 +16,10 @@ from conformance.bounds import Measure
 from conformance.errors import InputError
 from conformance.models import limits, side_worker
 from conformance.models.cache import cached_folder, fingerprint, source_digest, versions
-from conformance.models.evaluation import Evaluation, Score, save_scores
+from conformance.models.evaluation import Evaluation, Score, Scores, save_scores
 from conformance.models.locate import locate
 from conformance.models.plan import Plan
-from conformance.models.prompts import prompt_tokens, vocabulary_size
+from conformance.models.prompts import passage_tokens, prompt_tokens, vocabulary_size
 from conformance.models.results import Run
 from conformance.op import Call, Caller, Finding, Problem, Refuted, Reply, Verdict
 from conformance.ops.models import GENERATE, LM_EVAL, LOAD_CHECKPOINT
@@ -55,7 +55,7 @@ def located(problem: Problem, folder: Path) -> Problem:
 def load_checkpoint(problem: Problem, caller: Caller, numerics: Numerics) -> Verdict:
     p = problem.params
     run = _run(problem, caller, _same_as=locate(p.same_as, p.folder) if p.same_as else None, _expect=p.expect)
-    return _with_audit(run.outcome, run)
+    return _joined(run.outcome, run)
 
 
 def generate(problem: Problem, caller: Caller, numerics: Numerics) -> Verdict:
@@ -75,7 +75,7 @@ def generate(problem: Problem, caller: Caller, numerics: Numerics) -> Verdict:
     measures = list(limits.check_generation(tokens, logits, runs, routed=bool(problem.params.experts)))
     equal = int((runs[0].argmax(axis=1) == tokens.reshape(-1)).sum())
     details = {"greedy_tokens": {"equal": equal, "of": tokens.size}, "not_observed": ["logits"] * (logits is None)}
-    return _with_audit(_verdict(measures, details), run)
+    return _with_layers(_verdict(measures, details), run, caller)
 
 
 def lm_eval(problem: Problem, caller: Caller, numerics: Numerics) -> Verdict:
@@ -87,7 +87,8 @@ def lm_eval(problem: Problem, caller: Caller, numerics: Numerics) -> Verdict:
     tasks = tuple(name.strip() for name in p.task.split(","))
     evaluation = Evaluation(tasks, include_path, p.metric, p.num_fewshot, p.limit, p.model_args)
     run = _run(problem, caller, _evaluation=evaluation)
-    scores: dict[str, Score] = run.outcome
+    scores: dict[str, Score] = run.outcome.tasks
+    by_token: list[Measure] = []
     shown: dict[str, Any] = {
         task: {"metric": score.metric, "value": _plain(score.value)} for task, score in scores.items()
     }
@@ -95,9 +96,10 @@ def lm_eval(problem: Problem, caller: Caller, numerics: Numerics) -> Verdict:
     if not p.expected_only:
         extra = fingerprint(include_path) if include_path else None
         folder = _reference(save_scores, run, SCORE_TWINS, evaluation, key=(extra, versions(["lm_eval"])))
-        runs = json.loads((folder / "scores.json").read_text())
-        for task in runs[0]:
-            reference, *twins = (Score(**each[task]) for each in runs)
+        runs = list(map(Scores.of, json.loads((folder / "scores.json").read_text())))
+        by_token += limits.check_prefixes(run.outcome, runs, routed=bool(p.experts))
+        for task in runs[0].tasks:
+            reference, *twins = (each.tasks[task] for each in runs)
             if not reference.parts or not math.isclose(
                 reference.of_sum(sum(reference.parts)), reference.value, rel_tol=1e-4
             ):
@@ -109,7 +111,8 @@ def lm_eval(problem: Problem, caller: Caller, numerics: Numerics) -> Verdict:
                 "reference": _plain(reference.value),
                 "legal": [_plain(end) for end in limits.score_range(reference, twins)],
             }
-    return _with_audit(_verdict(measures, {"scores": shown}), run)
+    verdict = _verdict([*measures, *by_token], {"scores": shown, "not_observed": ["logits"] * (not by_token)})
+    return _with_layers(verdict, run, caller, has_reference=not p.expected_only)
 
 
 def _plain(value: float) -> float | None:
@@ -126,13 +129,45 @@ def _run(problem: Problem, caller: Caller, **arguments: Any) -> Run:
     return caller(Call({**problem.arguments, **arguments}, driver=partial(_drive, problem.op.name))).report
 
 
-# These two run in workers, the only processes that may import torch.
+def _with_layers(verdict: Verdict, run: Run, caller: Caller, *, has_reference: bool = True) -> Verdict:
+    """The verdict on the whole, joined with that on each layer of the run."""
+    found = None
+    if run.layers:
+        inputs = _reference(_save_inputs, run, passage_tokens(run.plan.checkpoint)) if has_reference else None
+        again: Run = caller(Call({}, driver=partial(_drive_layers, inputs))).report
+        run = replace(run, audit=again.audit)
+        if again.outcome:
+            found = side_worker.ask(_judge_layers, inputs, run.plan, again.noise, again.outcome)
+    unseen = ["layers"] if found is None else ["some layers"] * bool(found.details["layers"]["unchecked"])
+    details = {**verdict.details, "not_observed": [*verdict.details["not_observed"], *unseen]}
+    return _joined(replace(verdict, details=details), run, found)
+
+
+# These run in workers, the only processes that may import torch.
 
 
 def _drive(op: str, host: Any, key: int, call: Call) -> Reply:
     from conformance.models.drivers import drive
 
     return Reply(report=drive(op, host, key, call.arguments))
+
+
+def _drive_layers(inputs: Path | None, host: Any, key: int, call: Call) -> Reply:
+    from conformance.models.drivers import drive_layers
+
+    return Reply(report=drive_layers(inputs))
+
+
+def _save_inputs(*arguments: Any) -> None:
+    from conformance.models.layerwise.inputs import save_inputs
+
+    save_inputs(*arguments)
+
+
+def _judge_layers(*arguments: Any) -> Verdict:
+    from conformance.models.layerwise.judge import judge_layers
+
+    return judge_layers(*arguments)
 
 
 def _save_logits(*arguments: Any) -> None:
@@ -146,7 +181,7 @@ def _reference(function: Callable[..., None], run: Run, *arguments: Any, key: ob
     plan = replace(run.plan, route=run.plan.route if run.plan.route == "weight_only" else None)
     # What no twin shows is left out, so that more backends share one entry.
     noise = replace(run.noise, flush_subnormals=False, min_scale=run.noise.min_scale * (run.noise.min_scale > 1e-9))
-    ours = source_digest("models/*.py", "models/tasks/*", "references/**/*.py", "formats/*.py")
+    ours = source_digest("models/*.py", "models/layerwise/*.py", "models/tasks/*", "references/**/*.py", "formats/*.py")
     key = (
         function.__name__,
         plan,
@@ -167,12 +202,11 @@ def _verdict(measures: Sequence[Measure], details: dict[str, Any]) -> Verdict:
     return Verdict(failed[0], [Finding(_CAUSES[failed[0].check])], details)
 
 
-def _with_audit(verdict: Verdict, run: Run) -> Verdict:
-    """A kernel that failed its audit fails the case, and explains a failure of the whole."""
-    details, audit = {**verdict.details, **run.details}, run.audit
-    if audit is None or audit.measure.passed:
-        return replace(verdict, details=details)
-    if verdict.measure.passed:
-        return replace(audit, details=details)
-    measure = replace(verdict.measure, message=f"{verdict.measure.message}\n{audit.measure.message}")
-    return Verdict(measure, [*verdict.findings, *audit.findings], details)
+def _joined(whole: Verdict, run: Run, layers: Verdict | None = None) -> Verdict:
+    """A kernel that failed its audit, or a layer that is wrong, fails the case and explains a failure of the whole."""
+    details = {**whole.details, **run.details, **(layers.details if layers else {})}
+    failed = [each for each in (whole, run.audit, layers) if each and not each.measure.passed]
+    if not failed:
+        return replace(max(whole, layers or whole, key=lambda each: each.measure.share), details=details)
+    measure = replace(failed[0].measure, message="\n".join(each.measure.message for each in failed))
+    return Verdict(measure, [finding for each in failed for finding in each.findings], details)

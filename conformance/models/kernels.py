@@ -39,11 +39,12 @@ class Kernels:
         layer: The layer that calls are made for, to name in a failure.
         trying: Calls only show whether a route is claimed, so they are not counted.
         audit: The first audit that failed, or else the one nearest to its limit.
+        fnuz: Whether a call was in e4m3fnuz.
     """
 
     def __init__(self, host: Host, most_audited: float = MOST_AUDITED_ELEMENTS) -> None:
         self.host, self.layer, self.trying = host, "", False
-        self.counts = Counter[str]()
+        self.counts, self.fnuz = Counter[str](), False
         self.numerics: set[Numerics] = set()
         self.audit: Verdict | None = None
         self.audited: set[Hashable] = set()
@@ -69,6 +70,7 @@ class Kernels:
         if not self.trying:
             self.counts[name] += 1
             self.numerics.add(method.numerics)
+            self.fnuz |= given.get("format") == "e4m3fnuz"
         try:
             return self._call(method, arguments)
         except Refuted as refuted:

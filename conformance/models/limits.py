@@ -7,13 +7,14 @@ import numpy as np
 
 from conformance.bounds import Measure
 from conformance.formats import Array
-from conformance.models.evaluation import Score
+from conformance.models.evaluation import Score, Scores
 
 # A legal run errs no more than a twin does, so its typical error is under the twins' and its worst near theirs.
 # These factors are what is allowed on top for chance.
 TYPICAL, WORST = 2.0, 3.0
 # Standard deviations, for a chance of about 1e-6 with the few dozen documents that the deviation is known from.
 DEVIATIONS = 5.5
+_LEAST_SAMPLES = 16
 
 
 def _centred(logits: Array) -> Array:
@@ -64,6 +65,22 @@ def check_generation(tokens: Array, logits: Array | None, runs: Array, *, routed
     )
 
 
+def check_prefixes(got: Scores, runs: Sequence[Scores], *, routed: bool) -> Iterator[Measure]:
+    """Hold the logits that follow each scored prefix to those of the reference, which comes first in `runs`."""
+    prefixes = [prefix for prefix in got.logits if all(prefix in run.logits for run in runs)]
+    if len(prefixes) < _LEAST_SAMPLES:
+        return
+    own, reference, *twins = (_centred(np.array([run.logits[each] for each in prefixes])) for run in (got, *runs))
+    errors = np.nan_to_num(_rms(own - reference, -1), nan=np.inf)
+    strays = np.array([_rms(twin - reference, -1) for twin in twins])
+    # Where only some tokens go to other experts, the median may be of either kind; the RMS is of both.
+    limits = {0.5: _rms(strays)} if routed else {part: np.quantile(strays, part) for part in (0.5, 0.9)}
+    for part, typical in limits.items():
+        error, limit = float(np.quantile(errors, part, method="lower")), TYPICAL * float(typical)
+        seen = f"after {1 - part:.0%} of {len(prefixes)} prefixes their RMS error is {error:.3g} or more"
+        yield Measure("logits", error / limit, f"{seen}; the limit is {limit:.3g}")
+
+
 def score_range(reference: Score, twins: Sequence[Score]) -> tuple[float, float]:
     """The least and the greatest legal score."""
     reach = _reach(reference, twins)
@@ -100,7 +117,7 @@ def check_score(task: str, got: Score, reference: Score, twins: Sequence[Score])
     yield Measure(
         "score", share if math.isfinite(share) else math.inf, f"{task}: {got.metric} is {got.value:.4g}; {legal}"
     )
-    if any(part != round(part) for part in reference.parts) and len(errors) >= 16 and math.isfinite(total):
+    if any(part != round(part) for part in reference.parts) and len(errors) >= _LEAST_SAMPLES and math.isfinite(total):
         error, limit = float(_rms(errors)), WORST * float(_rms(_strays(reference, twins)))
         yield Measure(
             "documents", error / limit, f"{task}: the RMS error of a document is {error:.3g}, the limit {limit:.3g}"

@@ -1,9 +1,19 @@
-"""What `generate` starts from."""
+"""The texts that a model is given."""
 
 from conformance.errors import InputError
 from conformance.references.checkpoint.reader import Checkpoint
 
 PROMPTS = ("Hello my name is", "Two and two make", "The river runs to", "def add(a, b):", "Yesterday it rained", "A")
+# What the reference run reads to find each layer's inputs, up to that many tokens.
+_PASSAGE = (
+    "When the tide went out at 6:40, Mara counted 17 crabs, two gulls and a rusty anchor. "
+    '"Is that all?" asked her brother, who had hoped for a whale. They walked home along the cliff.'
+)
+_PASSAGE_TOKENS = 40
+
+
+def passage_tokens(checkpoint: Checkpoint) -> list[int]:
+    return prompt_tokens(checkpoint, _PASSAGE)[0][:_PASSAGE_TOKENS]
 
 
 def vocabulary_size(checkpoint: Checkpoint) -> int:

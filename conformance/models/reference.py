@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from conformance.api import Unavailable
 from conformance.cases import Declined
 from conformance.formats import Array, FloatFormat, float_format
-from conformance.models.architecture import Product, Routed, build_model
+from conformance.models.architecture import Executor, Product, Routed, build_model
 from conformance.models.noise import Noise
 from conformance.models.plan import Plan
 from conformance.references.checkpoint.layers import Layer
@@ -39,17 +39,15 @@ class Reference:
     ) -> None:
         self.plan, self.noise, self._known = plan, noise, {} if known is None else known
         self._rng, self._generator = np.random.default_rng(seed), torch.Generator().manual_seed(seed)
+        self._ties = 1 if seed % 2 else -1
         self.kv_scales = plan.checkpoint.kv_scales()
 
     def model(self) -> Any:
-        try:
-            model = build_model(self)
-        except Declined as declined:  # an engine may run what the harness cannot
-            raise Unavailable(f"there is no reference run: {declined.reason}") from None
+        model = reference_model(self)
+        # Around kernels the residual stream is the harness's own, in float32.
+        kinds = ("Norm", "Experts", "Conv1D", *["Layer"] * bool(self.noise and self.noise.chooses_scales))
         for module in model.modules() if self.noise else ():
-            if isinstance(module, nn.Linear | Routed) or type(module).__name__.endswith(
-                ("Norm", "Layer", "Experts", "Conv1D")
-            ):
+            if isinstance(module, nn.Linear | Routed) or type(module).__name__.endswith(kinds):
                 module.register_forward_hook(self._disturb)
         return model
 
@@ -65,16 +63,22 @@ class Reference:
     def _uniform(self, like: Tensor, reach: float) -> Tensor:
         return torch.empty_like(like).uniform_(-reach, reach, generator=self._generator)
 
-    def _stretch(self, spec: Spec) -> float:
-        """Where the scale is the backend's choice, a twin's is a little larger, which rounds every value anew."""
+    def _stretch(self, spec: Spec, *, same_values: bool = False) -> float:
+        """Where the scale is the backend's choice, a twin's is a little larger, which rounds every value anew.
+
+        Where it is not, and the backend takes it from the `same_values`, only the ties go another way.
+        """
         if self.noise is None or spec.family not in ("fp8", "int8") or (spec.static and not self.noise.engine):
             return 1.0
+        if same_values and not self.noise.chooses_scales:
+            return 1 + self._ties * 2.0**-22
         step = 2 * spec.element.unit if isinstance(spec.element, FloatFormat) else 1 / 32
         return 1 + step * self._rng.uniform(0.25, 0.75)
 
     def weight(self, layer: Layer) -> Tensor:
         spec, on_load = self.plan.scheme(layer).weight, self.plan.on_load(layer)
-        stretch = self._stretch(spec) if spec and on_load else 1.0
+        as_stored = self.noise is not None and {*self.noise.dtypes} <= {self.plan.checkpoint.dtype, "float32"}
+        stretch = self._stretch(spec, same_values=as_stored) if spec and on_load else 1.0
         fuses = self.noise and self.noise.engine and not on_load and self.plan.may_requantize(layer)
         shared = stretch == 1 and not fuses
         if shared and layer.name in self._known:
@@ -82,7 +86,7 @@ class Reference:
         values = layer.read().dequantized()
         if spec and fuses:
             values = round_to(values, spec, self.plan.greatest_fused(layer, "scale"))
-        weight = _quantized(values, spec, stretch=stretch) if spec and on_load else torch.from_numpy(values).float()
+        weight = quantized(values, spec, stretch=stretch) if spec and on_load else torch.from_numpy(values).float()
         return self._known.setdefault(layer.name, weight) if shared else weight
 
     def product(self, layer: Layer) -> Product:
@@ -101,10 +105,11 @@ class Reference:
                 if noise and spec.family in ("fp8", "int8") and spec.symmetric and not spec.static
                 else 0
             )
-            x = _quantized(x.numpy(), spec, scale, zero, self._stretch(spec), floor)
+            stretch = self._stretch(spec, same_values=spec.granularity != "tensor")  # whose tokens differ by call
+            x = quantized(x.numpy(), spec, scale, zero, stretch, floor)
         elif noise and noise.activation_block:
             element = "e4m3fn" if noise.activations_in_fp8 else "int8"
-            x = _quantized(x.numpy(), Spec(element, "group", min(noise.activation_block, x.shape[1])))
+            x = quantized(x.numpy(), Spec(element, "group", min(noise.activation_block, x.shape[1])))
         elif noise and noise.operands:
             x = torch.from_numpy(float_format(noise.operands).round(x.numpy(), saturate=True)).float()
         y = x @ weight.T
@@ -120,15 +125,23 @@ class Reference:
 
     def cached(self, owner: str, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         k, v = (
-            _quantized(side.flatten(1).numpy(), _CACHE, scale, 0, self._stretch(_CACHE)).reshape(side.shape)
+            quantized(side.flatten(1).numpy(), _CACHE, scale, 0, self._stretch(_CACHE)).reshape(side.shape)
             for side, scale in zip((k, v), self.kv_scales.get(owner, (1.0, 1.0)), strict=True)
         )
         return k, v
 
 
-def _quantized(
+def reference_model(executor: Executor) -> Any:
+    try:
+        return build_model(executor)
+    except Declined as declined:  # an engine may run what the harness cannot
+        raise Unavailable(f"there is no reference run: {declined.reason}") from None
+
+
+def quantized(
     x: Array, spec: Spec, scale: float | None = None, zero: int = 0, stretch: float = 1.0, floor: float = 0.0
 ) -> Tensor:
+    """`quantize_dequantize` in float32, with a `floor` on dynamic scales."""
     if spec.granularity == "tensor" and scale is None and spec.symmetric:
         scale = max(float(np.abs(x).max()) / spec.element.max, floor)
     rows = (

@@ -17,6 +17,7 @@ class Run:
         plan: What it ran, and so what the reference must.
         audit: The worst verdict on the kernel calls that were held to their own ops' limits.
         details: Further fields of the result.
+        layers: The names of those that its worker can be asked to compute one at a time.
     """
 
     outcome: Any
@@ -24,6 +25,7 @@ class Run:
     noise: Noise
     audit: Verdict | None = None
     details: Mapping[str, Any] = field(default_factory=dict)
+    layers: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
