@@ -52,5 +52,5 @@ class Table:
         for param in get_op(result.call.op).params:
             value, is_type = values.get(param.name), param.name in ("dtype", "out_dtype")
             if value and (value != self._dtype if is_type else param.name in usual and param.name not in _UNSHOWN):
-                words[param.from_source or param.name in _SIZES].append(param.word(value))
+                words[(param.from_source and param.kind == "count") or param.name in _SIZES].append(param.word(value))
         return " ".join(words[0]), " ".join(words[1])
