@@ -1,24 +1,30 @@
 """Will this model run correctly on this backend? The answer of `conformance check-model`, as lines of text."""
 
+import re
+import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
-from typing import Any, Literal
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any
 
 from conformance.cases import Case, Task, make_case, tasks_of
 from conformance.cases.claims import BackendInfo, through_kernels
 from conformance.engine import Outcome, Runner
-from conformance.files.results import SKIPPED
+from conformance.files.results import SETUP_CHECK, SKIPPED
 from conformance.models.plan import Plan
 from conformance.models.results import LayerOutcome
+from conformance.models.verdicts import NOT_COVERED, Answer
 from conformance.op import Op
 from conformance.ops.models import GENERATE, LOAD_CHECKPOINT
-from conformance.references.checkpoint.flaws import header_flaws, value_flaws
-from conformance.references.checkpoint.layers import Flaw
+from conformance.progress import tracked
+from conformance.references.checkpoint.flaws import header_remarks
+from conformance.references.checkpoint.remarks import Flaw, Gap, Remark
+from conformance.references.checkpoint.values import value_remarks
 
-Answer = Literal["yes", "unserved", "wrong"]
 Say = Callable[[str], None]
 _MOST_FLAWS, _MOST_LINES = 30, 8
+# A worker's survey, which is taken up for a second at a time so that its progress shows.
+_outcomes: Iterator[LayerOutcome] = iter(())
 
 
 def _names(names: Sequence[str]) -> str:
@@ -63,26 +69,56 @@ def describe(plan: Plan, say: Say) -> None:
     for scheme, names in schemes.items():
         say(f"  {scheme}: {_count(len(names), 'layer')}{_names(names)}")
     if checkpoint.kv_tensors:
-        say(f"  FP8 KV-cache scales: {_count(len(checkpoint.kv_tensors), 'attention module')}")
+        cache = checkpoint.config.cache
+        kind = "FP8" if not cache or cache.family == "fp8" else cache.format
+        words = (
+            " for each head" * bool(cache and cache.granularity == "head")
+            + ", and queries'" * checkpoint.config.queries
+        )
+        say(f"  {kind} KV-cache scales{words}: {_count(len(checkpoint.kv_tensors), 'attention module')}")
 
 
-def find_flaws(plan: Plan, say: Say) -> list[Flaw]:
-    """Read every tensor, and tell what is wrong with the checkpoint itself."""
+def examine_checkpoint(plan: Plan, say: Say) -> list[Remark]:
+    """Read every tensor. Tell what is wrong with the checkpoint itself, and what the harness cannot read."""
     checkpoint = plan.checkpoint
-    flaws = [*header_flaws(checkpoint), *value_flaws(checkpoint)]
+    found = (*header_remarks(checkpoint), *value_remarks(checkpoint, partial(tracked, what="read")))
+    remarks: list[Remark] = list(dict.fromkeys(found))
     if not checkpoint.layers:
-        flaws.append(Flaw(f"{checkpoint.path}: there is no linear layer in it"))
-    say(f"\nCheckpoint: {_count(len(flaws), 'problem') if flaws else 'sound'}")
+        remarks.append(Gap(f"{checkpoint.path}: the harness finds no linear layer in it"))
+    flaws, gaps = ([remark for remark in remarks if isinstance(remark, kind)] for kind in (Flaw, Gap))
     folder = checkpoint.path if checkpoint.path.is_dir() else checkpoint.path.parent
+
+    def shown(remark: Remark) -> str:
+        return remark.removeprefix(f"{folder}/").removeprefix(f"{folder}: ")
+
+    sound = "no flaw in what the harness can read" if gaps else "sound"
+    say(f"\nCheckpoint: {_count(len(flaws), 'problem') if flaws else sound}")
     for flaw in flaws[:_MOST_FLAWS]:
-        say("  " + flaw.removeprefix(f"{folder}/").removeprefix(f"{folder}: "))
+        say(f"  {shown(flaw)}")
     if len(flaws) > _MOST_FLAWS:
         say(f"  and {len(flaws) - _MOST_FLAWS} more")
-    return flaws
+    if gaps:
+        say("\nNot covered: the harness cannot read this")
+        alike: dict[str, list[Remark]] = defaultdict(list)
+        for gap in gaps:  # those that differ in their numbers alone take one line
+            alike[re.sub(r"\d+", "", gap)].append(gap)
+        for first, *rest in alike.values():
+            say(
+                f"  {shown(first)}"
+                + (f", and so {_count(len(rest), 'other')}{_names([gap.layer for gap in rest])}" if rest else "")
+            )
+    return remarks
 
 
 def check_backend(
-    runner: Runner, backend: BackendInfo, plan: Plan, flaws: Sequence[Flaw], say: Say, *, every_layer: bool, whole: bool
+    runner: Runner,
+    backend: BackendInfo,
+    plan: Plan,
+    remarks: Sequence[Remark],
+    say: Say,
+    *,
+    every_layer: bool,
+    whole: bool,
 ) -> Answer:
     """Run the sound layers through a backend's kernels, or have an engine load the model."""
     say(f"\nBackend {backend.name}")
@@ -90,35 +126,44 @@ def check_backend(
     if own := [op for op in (LOAD_CHECKPOINT, GENERATE) if any(method.op == op.name for method in backend.methods)]:
         ops = list(dict.fromkeys([own[0], *ops]))
     else:
-        statuses += _check_kernels(runner, backend, plan, flaws, say, every_layer)
+        statuses += _check_kernels(runner, backend, plan, remarks, say, every_layer)
     for op in ops:
-        if flaws:
-            say(f"  {op.name}: not run on a checkpoint with problems")
+        if any(isinstance(remark, Flaw) or remark.layer for remark in remarks):
+            say(f"  {op.name}: not run on a checkpoint that has problems, or cannot all be read")
             continue
         for task in tasks_of(_case(op, plan), [backend]):
             result = runner.run(task)
-            statuses.append(result.status)
-            say(
-                f"  {op.name}: {result.status}"
-                + "".join(f"\n    {line}" for line in (result.message or result.behaviour).splitlines())
-            )
-    if set(statuses) - {"passed", "not run", *SKIPPED}:
+            statuses.append(_status(result.status, result.check))
+            lines = (result.message or result.behaviour).splitlines()
+            say(f"  {op.name}: {statuses[-1]}" + "".join(f"\n    {line}" for line in lines))
+    if set(statuses) - {"passed", "not run", NOT_COVERED, *SKIPPED}:
         return "wrong"
-    return "unserved" if set(statuses) & set(SKIPPED) else "yes"
+    if set(statuses) & set(SKIPPED):
+        return "unserved"
+    return "unchecked" if remarks or NOT_COVERED in statuses else "yes"
+
+
+def _status(status: str, check: str) -> str:
+    """What the harness cannot do, or cannot decide, is not held against a backend."""
+    is_ours = status in ("error", "inconclusive") or (status == "unavailable" and check != SETUP_CHECK)
+    return NOT_COVERED if is_ours else status
 
 
 def _check_kernels(
-    runner: Runner, backend: BackendInfo, plan: Plan, flaws: Sequence[Flaw], say: Say, every_layer: bool
+    runner: Runner, backend: BackendInfo, plan: Plan, remarks: Sequence[Remark], say: Say, every_layer: bool
 ) -> Iterable[str]:
-    quantized = [name for name, layer in plan.checkpoint.layers.items() if plan.scheme(layer).weight]
-    flawed = {flaw.layer for flaw in flaws}
-    names = [name for name in quantized if name not in flawed]
-    if flaws and plan.checkpoint.kv_tensors:  # its scales may be among the flawed
-        plan = replace(plan, kv_cache_dtype=None)
-    if not quantized and not plan.kv_cache_dtype:
+    layers, marked = plan.checkpoint.layers, {remark.layer for remark in remarks}
+    quantized = [name for name, layer in layers.items() if plan.scheme(layer).weight]
+    names = [name for name in quantized if name not in marked]
+    scaled = plan.checkpoint.attention_scales
+    marked |= {
+        owner for owner, held in scaled.items() for each in held.values() if each.name.rpartition(".")[0] in marked
+    }
+    attention = [owner for owner in plan.quantized_attention if owner not in marked]
+    if not quantized and not plan.quantized_attention:
         say("  no layer is quantized, so no kernel has a part in it; --quantization quantizes it on load")
         return []
-    outcomes = _survey(runner, backend, plan, names, every_layer)
+    outcomes = _survey(runner, backend, plan, names, attention, every_layer)
     groups: dict[tuple[str, str], list[LayerOutcome]] = defaultdict(list)
     for outcome in outcomes:
         groups[outcome.status, outcome.reason].append(outcome)
@@ -129,35 +174,46 @@ def _check_kernels(
         if group[0].evidence:
             say("\n".join(f"    {line}" for line in group[0].evidence.splitlines()))
     if len(names) < len(quantized):
-        say(f"  not run: {_count(len(quantized) - len(names), 'layer')} with problems")
+        say(f"  not run: {_count(len(quantized) - len(names), 'layer')} with problems, or not covered")
     return {outcome.status for outcome in outcomes}
 
 
 def _survey(
-    runner: Runner, backend: BackendInfo, plan: Plan, names: list[str], every_layer: bool
+    runner: Runner, backend: BackendInfo, plan: Plan, names: list[str], attention: list[str], every_layer: bool
 ) -> list[LayerOutcome]:
-    def run() -> list[LayerOutcome]:
+    def run() -> Iterator[LayerOutcome]:
         runner.admit(task)
         session = runner.session(task)
         session.hook("before_case")
-        outcomes = session.apply(_survey_in_worker, plan, names, every_layer)
+        session.apply(_begin_survey, plan, names, attention, every_layer)
+        while some := session.apply(_go_on):
+            yield from some
         session.hook("after_case")
-        return outcomes
 
-    task = Task(_case(LOAD_CHECKPOINT, plan), backend, through_kernels(LOAD_CHECKPOINT))
-    if isinstance(done := runner.attempt(task, run), Outcome):
-        evidence = done.verdict.measure.message
+    task, outcomes = Task(_case(LOAD_CHECKPOINT, plan), backend, through_kernels(LOAD_CHECKPOINT)), list[LayerOutcome]()
+    shown = tracked(run(), "run", len(names) + len(attention))
+    if isinstance(done := runner.attempt(task, lambda: outcomes.extend(shown)), Outcome):
+        evidence, seen = done.verdict.measure.message, {outcome.name for outcome in outcomes}
         reason, evidence = (str(done.verdict.findings[0]), evidence) if done.verdict.findings else (evidence, "")
-        return [
-            LayerOutcome(name, done.status, reason, evidence) for name in names or plan.checkpoint.attention_modules
-        ]
-    return done
+        stopped = LayerOutcome("", _status(done.status, done.verdict.measure.check), reason, evidence)
+        outcomes += [stopped.of(name) for name in [name for name in (*names, *attention) if name not in seen] or seen]
+    return outcomes
 
 
-def _survey_in_worker(*arguments: Any) -> list[LayerOutcome]:
+def _begin_survey(*arguments: Any) -> None:
     from conformance.models.survey import survey  # it imports torch, which only a worker may
 
-    return survey(*arguments)
+    global _outcomes
+    _outcomes = survey(*arguments)
+
+
+def _go_on(host: object) -> list[LayerOutcome]:
+    some, deadline = [], time.monotonic() + 1
+    for outcome in _outcomes:
+        some.append(outcome)
+        if time.monotonic() > deadline:
+            break
+    return some
 
 
 def _case(op: Op, plan: Plan) -> Case:

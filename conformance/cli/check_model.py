@@ -11,6 +11,7 @@ _ANSWERS = {
     "yes": "yes, {} serves it, and all that was run is right",
     "unserved": "no, {} cannot serve all of it",
     "wrong": "no, {} gets it wrong",
+    "unchecked": "none for {}: no fault was found, but the harness could not check all of it",
 }
 
 
@@ -37,7 +38,9 @@ def check_model(
     from conformance.executors.pool import Pool
     from conformance.models.locate import locate
     from conformance.models.plan import Plan
+    from conformance.models.verdicts import exit_status
     from conformance.ops.models import GENERATE
+    from conformance.references.checkpoint.remarks import Flaw
 
     given = {"quantization": quantization, "kv_cache_dtype": kv_cache_dtype, "route": route}
     settings = {name: GENERATE.parameters[name].parse(value) for name, value in given.items()}
@@ -53,23 +56,17 @@ def check_model(
         raise InputError(f"{path}: {reason}") from None
     check.describe(plan, typer.echo)
     with Pool() as pool:
-        flaws = check.find_flaws(plan, typer.echo)
-        runner = Runner(pool, case_timeout=timeout)
+        backends, runner = pool.inspect(backend or default_backends()), Runner(pool, case_timeout=timeout)
+        remarks = check.examine_checkpoint(plan, typer.echo)
+        options = {"every_layer": all_layers, "whole": generate}
         answers = {
-            info.name: check.check_backend(
-                runner, info, plan, flaws, typer.echo, every_layer=all_layers, whole=generate
-            )
-            for info in pool.inspect(backend or default_backends())
+            each.name: check.check_backend(runner, each, plan, remarks, typer.echo, **options) for each in backends
         }
-    lines = (
-        ["no, the checkpoint itself has problems"]
-        if flaws
-        else [_ANSWERS[answer].format(name) for name, answer in answers.items()]
-    )
-    typer.echo("\n" + "\n".join(f"Verdict: {line}" for line in lines))
-    # Of the backends that nobody asked for, one that serves the model is enough.
-    served = all(answer == "yes" for answer in answers.values()) or (not backend and "yes" in answers.values())
-    raise typer.Exit(0 if served and not flaws and "wrong" not in answers.values() else 1)
+    if any(isinstance(remark, Flaw) for remark in remarks):
+        typer.echo("\nVerdict: no, the checkpoint itself has problems")
+        raise typer.Exit(1)
+    typer.echo("".join(f"\nVerdict: {_ANSWERS[answer].format(name)}" for name, answer in answers.items()))
+    raise typer.Exit(exit_status(answers, named=bool(backend)))
 
 
 def _check_shapes(path: str, backend: list[str] | None, shards: int, timeout: float, settings: dict[str, Any]) -> int:

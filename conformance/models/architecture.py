@@ -1,7 +1,6 @@
 """Build a checkpoint's model from transformers, in float32, around somebody else's quantized layers."""
 
-import re
-from collections import defaultdict
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -12,20 +11,19 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from conformance.cases import Declined
+from conformance.api import Unavailable
 from conformance.errors import InputError
 from conformance.executors.tensors import to_torch
 from conformance.formats import Array
+from conformance.models.experts import expert_stacks
 from conformance.models.plan import Plan
 from conformance.references.checkpoint.layers import Layer
-from conformance.references.checkpoint.reader import Checkpoint
+from conformance.references.checkpoint.reader import Checkpoint, unwrapped
 
 Product: TypeAlias = Callable[[Tensor], Tensor]
 Mixture: TypeAlias = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 _ATTENTION = "conformance_fp8_cache"
-_EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(gate_proj|up_proj|down_proj|w1|w3|w2)")
-_PLACES = {"gate_proj": 0, "w1": 0, "up_proj": 1, "w3": 1, "down_proj": 2, "w2": 2}
 _GGUF_MODELS = ("llama", "qwen2", "qwen3")
 _GGUF_NAMES = {
     "token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head", "blk": "model.layers",
@@ -69,26 +67,38 @@ class Routed(nn.Module):
 
 
 class Experts(nn.Module):
-    """Stands in for transformers' stack of experts."""
+    """Stands in for transformers' `stack` of experts. Each has gate, up and down, or the first two in one."""
 
-    def __init__(self, executor: Executor, experts: Sequence[Sequence[Layer]], activation: nn.Module) -> None:
+    def __init__(self, executor: Executor, experts: Sequence[Sequence[Layer]], stack: Any) -> None:
         super().__init__()
-        self.activation = activation
-        self.fused = executor.mixture(experts) if "silu" in type(activation).__name__.lower() else None
-        products = () if self.fused else (executor.product(layer) for expert in experts for layer in expert)
-        self.parts = nn.ModuleList(Routed(product, has_bias=False) for product in products)
+        activation, self.width = getattr(stack, "act_fn", None), len(experts[0])
+        # A model with a clamp, or with gate and up in turns, has its own way from both to one.
+        own = vars(type(stack)).get("_apply_gate")
+        is_plain = own is None or own.__name__.startswith("_default")
+        self.gate = partial(_gated, activation) if is_plain else stack._apply_gate
+        is_silu = is_plain and self.width == 3 and "silu" in type(activation).__name__.lower()
+        self.fused = executor.mixture(experts) if is_silu else None
+        layers = [] if self.fused else [layer for expert in experts for layer in expert]
+        self.parts = nn.ModuleList(Routed(executor.product(layer), has_bias=False) for layer in layers)
+        for part, layer in zip(self.parts, layers, strict=True):
+            if bias := layer.tensors.get("bias") or layer.held.bystanders.get("bias"):
+                part.bias = nn.Parameter(floats(bias.read()), requires_grad=False)
 
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         if self.fused:
             return self.fused(x, ids, weights)
         y = torch.zeros_like(x)
         for expert in ids.unique().tolist():
-            gate, up, down = (self.parts[3 * expert + place] for place in range(3))
+            *inward, down = (self.parts[self.width * expert + place] for place in range(self.width))
             tokens, slots = torch.where(ids == expert)
-            y.index_add_(
-                0, tokens, down(self.activation(gate(x[tokens])) * up(x[tokens])) * weights[tokens, slots, None]
-            )
+            hidden = self.gate(torch.cat([part(x[tokens]) for part in inward], 1))
+            y.index_add_(0, tokens, down(hidden) * weights[tokens, slots, None])
         return y
+
+
+def _gated(activation: Any, both: Tensor) -> Tensor:
+    gate, up = both.chunk(2, 1)
+    return activation(gate) * up
 
 
 def floats(array: Array) -> Tensor:
@@ -102,14 +112,16 @@ def pretrained(kind: Any, path: Path) -> Any:
 
 
 def build_model(executor: Executor) -> Any:
-    """Raises `Declined` if transformers has no such architecture, and `InputError` if the tensors do not fill it."""
+    """Raises `Unavailable` if the harness cannot build such a model, and `InputError` if the tensors do not fill it."""
     plan = executor.plan
     checkpoint, model = plan.checkpoint, _skeleton(plan)
     modules = dict(model.named_modules())
     place = partial(_place, checkpoint, model.base_model_prefix, modules)
     for name, layer in checkpoint.layers.items():
+        if layer.held.stack:
+            continue
         module, quantized = modules.get(place(name)), plan.scheme(layer).weight is not None
-        if quantized and (isinstance(module, nn.Linear) or layer.transposed):
+        if quantized and (isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D"):
             product = executor.product(layer)
             if (order := _rotary_order(model.config, checkpoint, name, layer.shape[0])) is not None:
                 product = partial(lambda inner, order, x: inner(x)[:, order], product, order)
@@ -120,10 +132,14 @@ def build_model(executor: Executor) -> Any:
             order = _rotary_order(model.config, checkpoint, name, len(values))
             _assign(module, "weight", values if order is None else values[order], stored.where)
     for name, experts in expert_stacks(checkpoint).items():
-        if (stack := modules.get(place(name))) is not None and place(experts[0][0].name) not in modules:
+        stack, first = modules.get(place(name)), experts[0][0]
+        is_as_stored = first.held.stack and not plan.scheme(first).weight and place(name) == name
+        if stack is not None and place(first.name) not in modules and not is_as_stored:
+            if len(inspect.signature(stack.forward).parameters) < 3:
+                raise Unavailable(f"the harness cannot stand in for {type(stack).__name__}, which routes by itself")
             if len(experts) != getattr(stack, "num_experts", len(experts)):
                 raise InputError(f"{checkpoint.path}: {name} has {len(experts)} whole experts, not {stack.num_experts}")
-            model.set_submodule(place(name), Experts(executor, experts, stack.act_fn))
+            model.set_submodule(place(name), Experts(executor, experts, stack))
     _fill(model, checkpoint, place)
     for owner in checkpoint.attention_modules if plan.kv_cache_dtype else ():
         name = place(f"{owner}.attn_k").rpartition(".")[0] if checkpoint.method == "gguf" else place(owner)
@@ -140,7 +156,9 @@ def _skeleton(plan: Plan) -> Any:
         kind, odd = checkpoint.settings.get("general.architecture"), ("rope_freqs.weight", "blk.0.ffn_gate_inp.weight")
         if kind not in _GGUF_MODELS or any(name in checkpoint.tensors for name in odd):
             models = f"dense {', '.join(_GGUF_MODELS)} models without a rope_freqs tensor"
-            raise Declined("unsupported", f"of GGUF files the harness runs {models}, and this {kind} is none")
+            raise Unavailable(f"of GGUF files the harness runs {models}, and this {kind} is none")
+    if checkpoint.config.rotated:
+        raise Unavailable("the harness cannot build a model that rotates its activations")
     if plan.kv_cache_dtype:
         transformers.AttentionInterface.register(_ATTENTION, _attend)
         transformers.AttentionMaskInterface.register(_ATTENTION, transformers.AttentionMaskInterface()["sdpa"])
@@ -148,13 +166,20 @@ def _skeleton(plan: Plan) -> Any:
     try:
         config = pretrained(transformers.AutoConfig, checkpoint.path)
         vars(config).pop("quantization_config", None)
+        causal, any_input = transformers.AutoModelForCausalLM, transformers.AutoModelForImageTextToText
+        is_multimodal = type(config) in any_input._model_mapping
         with init_empty_weights(include_buffers=False):
-            return transformers.AutoModelForCausalLM.from_config(
+            model = (any_input if is_multimodal else causal).from_config(
                 config, dtype=torch.float32, trust_remote_code=False, **options
             )
     except (ValueError, KeyError, OSError) as error:
         reason = str(error).strip().splitlines()[0][:200]
-        raise Declined("unavailable", f"transformers cannot build {checkpoint.path}: {reason}") from None
+        raise Unavailable(f"transformers cannot build {checkpoint.path}: {reason}") from None
+    for parent in (model, model.base_model) if is_multimodal else ():  # text never reaches the rest
+        for name, child in parent.named_children():
+            if not {model.get_input_embeddings(), model.get_output_embeddings()} & {*child.modules()}:
+                setattr(parent, name, nn.Identity())
+    return model
 
 
 def _attend(module: Any, q: Tensor, k: Tensor, v: Tensor, *arguments: Any, **options: Any) -> Any:
@@ -162,7 +187,7 @@ def _attend(module: Any, q: Tensor, k: Tensor, v: Tensor, *arguments: Any, **opt
     from transformers import AttentionInterface
 
     if not hasattr(module, "conformance_cache"):
-        raise Declined("unsupported", f"the harness does not know where {type(module).__name__} keeps its KV cache")
+        raise Unavailable(f"the harness does not know where {type(module).__name__} keeps its KV cache")
     stored = module.conformance_cache(*(side.transpose(1, 2).flatten(0, 1) for side in (k, v)))
     k, v = (side.unflatten(0, (len(q), -1)).transpose(1, 2) for side in stored)
     return AttentionInterface()["sdpa"](module, q, k, v, *arguments, **options)
@@ -172,7 +197,8 @@ def _place(checkpoint: Checkpoint, prefix: str, modules: dict[str, Any], name: s
     """transformers' name for one of the checkpoint's modules."""
     if checkpoint.method == "gguf":
         return ".".join(_GGUF_NAMES.get(part, part) for part in name.split("."))
-    spellings = (name, name.replace(".block_sparse_moe.", ".mlp."), f"{prefix}.{name}")
+    plain, tail = name.replace(".block_sparse_moe.", ".mlp.").replace(".switch_mlp", ".experts"), unwrapped(name)
+    spellings = (name, plain, f"{prefix}.{name}", f"model.language_model.{unwrapped(plain)}", f"model.{tail}", tail)
     return next((spelling for spelling in spellings if spelling in modules), name)
 
 
@@ -181,19 +207,6 @@ def _rotary_order(config: Any, checkpoint: Checkpoint, name: str, rows: int) -> 
     if checkpoint.settings.get("general.architecture") != "llama" or not name.endswith(("attn_q", "attn_k")):
         return None
     return np.arange(rows).reshape(-1, config.head_dim // 2, 2).swapaxes(1, 2).reshape(-1)
-
-
-def expert_stacks(checkpoint: Checkpoint) -> dict[str, list[list[Layer]]]:
-    """For each module of routed experts, the gate, up and down of every expert that has all three."""
-    found: dict[str, dict[int, dict[int, Layer]]] = defaultdict(lambda: defaultdict(dict))
-    for name, layer in checkpoint.layers.items():
-        if match := _EXPERT.fullmatch(name):
-            found[match[1]][int(match[2])][_PLACES[match[3]]] = layer
-    stacks = {
-        name: [[parts[place] for place in range(3)] for parts in experts.values() if len(parts) == 3]
-        for name, experts in found.items()
-    }
-    return {name: experts for name, experts in stacks.items() if experts}
 
 
 def _assign(module: nn.Module, leaf: str, values: Tensor, where: str) -> None:
@@ -206,7 +219,10 @@ def _assign(module: nn.Module, leaf: str, values: Tensor, where: str) -> None:
 def _fill(model: Any, checkpoint: Checkpoint, place: Callable[[str], str]) -> None:
     """Give the model its embeddings, norms and biases."""
     wanted = model.state_dict().keys()
-    for tensor in checkpoint.others():
+    stacks = (
+        held.tensors["weight"] for held in checkpoint.holdings.values() if held.is_matrix and not held.is_quantized
+    )
+    for tensor in (*checkpoint.others(), *(stack for stack in stacks if len(stack.shape) == 3)):
         owner, _, leaf = tensor.name.rpartition(".")
         if f"{place(owner)}.{leaf}" in wanted:
             values = floats(replace(tensor, shape=tensor.shape or (1,)).read()).reshape(tensor.shape)
@@ -218,7 +234,7 @@ def _fill(model: Any, checkpoint: Checkpoint, place: Callable[[str], str]) -> No
         head.weight = model.get_input_embeddings().weight
     for name, parameter in model.named_parameters():
         if parameter.is_meta:
-            raise InputError(f"{checkpoint.path}: {name} is missing, which {type(model).__name__} needs")
+            raise InputError(f"{checkpoint.path}: the harness finds no {name}, which {type(model).__name__} needs")
 
 
 @torch.no_grad()

@@ -66,6 +66,8 @@ def judge_loaded(plan: Plan, reports: Mapping[str, Report], noise: Noise, expect
 def _check_layer(plan: Plan, layer: Layer, report: Report | None, noise: Noise, behaviour: set[str]) -> float:
     scheme = plan.scheme(layer)
     if report is None:
+        if layer.held.stack and not scheme.weight:
+            return 0.0
         if is_quantized_on_load(layer) or (scheme.weight and not layer.name.startswith(("token_embd", "output"))):
             raise Wrong("scheme", "a layer is not reported", "it is in the checkpoint, but not in the report")
         return 0.0  # the head, a router or the embedding
@@ -140,13 +142,14 @@ def _check_cache(plan: Plan, reports: Mapping[str, Report], noise: Noise) -> Ite
         got = np.concatenate([report.scales.get(side, np.ones(1)).reshape(-1) for side in "kv"])
         unset = bool((got == 1).all())
         # A 16-bit cache has no use for scales.
-        if (unset and not plan.kv_cache_dtype) or (got.size == 2 and close(got, np.array([k, v]) * factor, noise)):
+        wanted = np.hstack([k, v]) * factor
+        if (unset and not plan.kv_cache_dtype) or (got.size == wanted.size and close(got, wanted, noise)):
             continue
         cause = "the KV scales are dropped" if unset else "the KV scales are wrong"
-        if got.size == 2 and not unset and k != v:
+        if got.size == wanted.size == 2 and not unset and k != v:
             cause = "one KV scale serves for both k and v" if got[0] == got[1] else cause
             cause = "k_scale and v_scale are swapped" if close(got, np.array([v, k]) * factor, noise) else cause
-        yield Wrong("scales", cause, f"got {_shown(got)}, expected {k * factor:.6g}, {v * factor:.6g}").at(owner)
+        yield Wrong("scales", cause, f"got {_shown(got)}, expected {_shown(wanted)}").at(owner)
 
 
 def _check_expected(reports: Mapping[str, Report], expect: Mapping[str, Mapping[str, Any]]) -> Iterator[Wrong]:

@@ -39,6 +39,8 @@ class Plan:
             raise InputError(f"{self.path}: a 16-bit model can be quantized on load to {', '.join(ON_LOAD)}")
         if checkpoint.method != "none" and self.quantization not in (None, checkpoint.method):
             raise InputError(f"{self.path}: it is quantized as {checkpoint.method}, not as {self.quantization}")
+        if self.kv_cache_dtype and (cache := checkpoint.config.cache) and cache.family != "fp8":
+            raise InputError(f"{self.path}: its KV scales are for a cache in {cache.format}, not in FP8")
         return checkpoint
 
     @property
@@ -47,6 +49,13 @@ class Plan:
         keys = ("num_experts", "num_local_experts", "n_routed_experts", "expert_count")
         counts = (value for key, value in self.checkpoint.settings.items() if key.rpartition(".")[2] in keys)
         return next((count for count in counts if isinstance(count, int)), 0)
+
+    @property
+    def quantized_attention(self) -> list[str]:
+        """The attention modules whose cache is in FP8: on request, or because their queries are too."""
+        config = self.checkpoint.config
+        is_all_fp8 = config.queries and config.cache is not None and config.cache.family == "fp8"
+        return self.checkpoint.attention_modules if self.kv_cache_dtype or is_all_fp8 else []
 
     def on_load(self, layer: Layer) -> bool:
         """Whether the layer is quantized as it is loaded."""

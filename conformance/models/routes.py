@@ -14,13 +14,15 @@ from conformance.cases import Declined
 from conformance.formats import FLOAT_DTYPES
 from conformance.models.architecture import Mixture, Product, floats
 from conformance.models.kernels import Kernels
+from conformance.models.mixtures import mixture_makers
 from conformance.models.operands import Operand, Toolkit
 from conformance.models.plan import Plan
 from conformance.references.checkpoint.layers import Layer
 from conformance.references.checkpoint.schemes import Scheme
 
 _T = TypeVar("_T")
-_PRODUCTS = {"fp8": "scaled_mm", "int8": "scaled_mm", "mx": "mx_matmul"}
+_PRODUCTS = {"fp8": "scaled_mm", "int8": "scaled_mm", "mx": "mx_matmul", "nvfp4": "nvfp4_matmul"}
+_BY_ROW_ALONE = ("intn", "affine", "nf4")
 
 
 @dataclass
@@ -43,8 +45,10 @@ class Route:
     @classmethod
     def of(cls, tools: Toolkit, way: str, layer: Layer, scheme: Scheme) -> "Route":
         assert scheme.weight is not None
-        if way == "native" and scheme.activation and scheme.activation.family in _PRODUCTS:
-            tools.kernels.require(_PRODUCTS[scheme.activation.family])  # to name it, and not its quantizer
+        if way == "native" and (activation := scheme.activation):
+            if activation.family != scheme.weight.family or activation.family not in _PRODUCTS:
+                raise Declined("unsupported", f"no op multiplies {scheme.weight} by {activation}")
+            tools.kernels.require(_PRODUCTS[activation.family])  # to name it, and not its quantizer
         tools.kernels.layer, weights = layer.name, layer.read()
         if weights.spec is None:
             operand = tools.quantize(floats(weights.data).to(tools.kernels.host.device), scheme.weight)
@@ -86,7 +90,7 @@ class KernelExecutor:
 
     Attributes:
         ways: How many layers go each way.
-        weight_only: The FP8 layers that fell back to 16-bit activations.
+        weight_only: The layers that fell back to 16-bit activations.
     """
 
     def __init__(self, plan: Plan, kernels: Kernels) -> None:
@@ -95,13 +99,23 @@ class KernelExecutor:
         self._kv_scales = plan.checkpoint.kv_scales()
         self._found: dict[Hashable, int] = {}
 
-    def _toolkits(self, *, fp8: bool = False) -> Iterator[Toolkit]:
+    def toolkits(self, *, fp8: bool = False) -> Iterator[Toolkit]:
         for dtype in dict.fromkeys([self.plan.checkpoint.dtype, "float32", *FLOAT_DTYPES]):
             yield from (Toolkit(self.kernels, dtype, fnuz) for fnuz in (False, True)[: 1 + fp8])
 
-    def _first(
-        self, kind: Hashable, what: str, makers: Sequence[Callable[[], _T]], trial: Callable[[_T], object]
-    ) -> _T:
+    def _layouts(self, layer: Layer, way: str, scheme: Scheme) -> list[bool]:
+        """Whether its weights go `by_row`: each answer that some op takes, its own tool's first."""
+        assert scheme.weight is not None
+        family, is_alone = scheme.weight.family, way == "emulated" or not scheme.activation
+        if not (scheme.weight.weight_format and is_alone) or self.plan.on_load(layer):
+            return [False] * (family not in _BY_ROW_ALONE)
+        if family == "int8":
+            return [True] * (not scheme.activation or scheme.activation.family != "int8") or [False]
+        if family in _BY_ROW_ALONE or (way == "native" and family != "int4"):
+            return [True]
+        return [True, False] if layer.method == "gptq" else [False, True]
+
+    def first(self, kind: Hashable, what: str, makers: Sequence[Callable[[], _T]], trial: Callable[[_T], object]) -> _T:
         """What the first maker gives whose `trial` the backend claims. The choice is kept for all of its `kind`."""
         if kind not in self._found:
             reasons: list[Declined] = []
@@ -131,12 +145,16 @@ class KernelExecutor:
         ways = [(way, scheme) for way in order if asked in (None, way) or (asked == "weight_only" and way == "native")]
         if asked == "weight_only" and not fp8:
             ways.append(("emulated", scheme))
-        if asked is None and fp8 and scheme.activation:
+        if asked is None and scheme.activation and (fp8 or scheme.weight.family in ("int4", "intn")):
             ways.append(("native", replace(scheme, activation=None)))
-        tools = list(self._toolkits(fp8=scheme.weight.format == "e4m3fn"))
-        makers = [partial(Route.of, toolkit, way, layer, its_scheme) for way, its_scheme in ways for toolkit in tools]
+        makers = [
+            partial(Route.of, replace(toolkit, by_row=by_row), way, layer, its_scheme)
+            for way, its_scheme in ways
+            for by_row in self._layouts(layer, way, its_scheme)
+            for toolkit in self.toolkits(fp8=scheme.weight.format == "e4m3fn")
+        ]
         trial = Route.weight if weight_alone else lambda route: route(self.sample(layer, 2))
-        route = self._first((scheme, layer.shape, weight_alone), str(scheme), makers, trial)
+        route = self.first((scheme, layer.shape, weight_alone), str(scheme), makers, trial)
         fell_back = route.scheme != scheme
         self.weight_only += [layer.name] * fell_back
         self.ways["weight_only" if fell_back or asked == "weight_only" else route.way] += 1
@@ -161,55 +179,47 @@ class KernelExecutor:
         return self.route(layer, weight_alone=True).weight()
 
     def mixture(self, experts: Sequence[Sequence[Layer]]) -> Mixture | None:
-        """`awq_moe`, where the experts fit it and the backend claims it."""
-        layers = [layer for expert in experts for layer in expert]
-        scheme = self.plan.scheme(layers[0])
-        fits = (
-            scheme.weight and scheme.weight.family == "int4" and not scheme.activation and self.plan.route != "emulated"
-        )
-        if not fits or any(layer.scheme != scheme or "group_index" in layer.tensors for layer in layers):
+        """In a whole model, only experts with 16-bit activations are fused, so that each layer keeps its own scales."""
+        return None if self.plan.scheme(experts[0][0]).activation else self.fused(experts)
+
+    def fused(self, experts: Sequence[Sequence[Layer]]) -> Mixture | None:
+        """`awq_moe` or `moe`, where the experts fit one and the backend claims it."""
+        first = experts[0][0]
+        if self.plan.route == "emulated" or self.plan.on_load(first):
             return None
         ids = torch.arange(min(len(experts), 2), device=self.device).expand(2, -1)
-        makers = [partial(_AwqMixture, toolkit, experts) for toolkit in self._toolkits()]
+        makers = mixture_makers(self.plan, list(self.toolkits()), experts)
         try:
-            kind = (scheme, layers[0].shape, len(experts))
-            mixture = self._first(
-                kind, "", makers, lambda run: run(self.sample(layers[0], 2), ids, torch.ones_like(ids) / 2)
+            kind = (self.plan.scheme(first), first.shape, len(experts), len(makers))
+            mixture = self.first(
+                kind, "", makers, lambda run: run(self.sample(first, 2), ids, torch.ones_like(ids) / 2)
             )
         except Declined:
             return None
-        self.ways["native"] += len(layers)
+        self.ways["native"] += sum(map(len, experts))
         self.dtypes.add(mixture.tools.dtype)
         return mixture
 
     def cached(self, owner: str, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         self.kernels.layer, scales = owner, self._kv_scales.get(owner, (1.0, 1.0))
-        makers = [partial(replace, toolkit) for toolkit in self._toolkits(fp8=True)]
-        tools = self._first(k.shape[1:], "an FP8 KV cache", makers, lambda tools: tools.through_cache(k, v, scales))
+        makers = [partial(replace, toolkit) for toolkit in self.toolkits(fp8=True)]
+        tools = self.first(k.shape[1:], "an FP8 KV cache", makers, lambda tools: tools.through_cache(k, v, scales))
         self.dtypes.add(tools.dtype)
         return tools.through_cache(k, v, scales)
 
 
-class _AwqMixture:
-    def __init__(self, tools: Toolkit, experts: Sequence[Sequence[Layer]]) -> None:
-        self.tools, self.name = tools, experts[0][0].name.rsplit(".", 2)[0]
-        operands = [[tools.stored(layer.read(), layer.shape) for layer in expert] for expert in experts]
-        self.weights = {"group_size": operands[0][0].as_awq["group_size"]}
-        for suffix, field in (("", "data"), ("_scales", "scale"), ("_zeros", "zero")):
-            parts = [[getattr(operand, field) for operand in expert] for expert in operands]
-            self.weights[f"w13{suffix}"] = torch.stack([torch.cat([gate, up], 1) for gate, up, _ in parts])
-            self.weights[f"w2{suffix}"] = torch.stack([down for *_, down in parts])
-
-    def __call__(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        self.tools.kernels.layer = self.name
-        routing = {"topk_ids": ids.int(), "topk_weights": weights.float()}
-        return self.tools.values("awq_moe", x=self.tools.narrow(x), **routing, **self.weights)
-
-
 def _joined(what: str, reasons: Sequence[Declined]) -> Declined:
-    """One reason for each op, as it was first tried. A gate outranks a missing claim."""
+    """One reason for each op, as it was first tried. A gate outranks a missing claim.
+
+    It names no op, and so is the harness's own limit, if we have none for the first way.
+    """
+    if not reasons or not reasons[0].op:
+        reasons = [declined for declined in reasons if not declined.op][:1] or [
+            Declined("unsupported", "no op takes it")
+        ]
     by_op: dict[str, Declined] = {}
     for declined in sorted(reasons, key=lambda declined: declined.status == "unsupported"):
         by_op.setdefault(declined.op, declined)
     telling = [declined for op, declined in by_op.items() if op not in ("", "fp8_to_fnuz")] or list(by_op.values())
-    return Declined(telling[0].status, f"cannot run {what}: {'; '.join(declined.reason for declined in telling)}")
+    said = "; ".join(declined.reason for declined in telling)
+    return Declined(telling[0].status, f"cannot run {what}: {said}", telling[0].op)

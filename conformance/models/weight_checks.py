@@ -68,7 +68,12 @@ class WeightCheck:
                 return self._check_rounded(replace(spec, format="e4m3fnuz") if self.fnuz else spec, weight, scale)
         elif spec and spec.family in ("fp8", "int8") and (on_load or not self.weight_only):
             raise Wrong("scales", "a weight scale is dropped", f"none is reported for {spec}")
-        if spec and spec.family in ("int4", "gguf"):  # a kernel may subtract the offset after it has rounded
+        if spec and spec.family in (
+            "int4",
+            "intn",
+            "affine",
+            "gguf",
+        ):  # a kernel may subtract the offset after it has rounded
             step = self.noise.unit * np.abs(wanted).max(axis=1, keepdims=True)
         return self._within(weight, wanted, step + self._slack(wanted))
 

@@ -156,6 +156,6 @@ class _ScaleLayouts(Op):
 
 def with_scale_layouts(op: _O) -> _O:
     """For an op that is written for plain scales, and whose signature is `LaidOut`."""
-    members = {"patterns": {name: _pattern(each) for name, each in op.patterns.items()}, "__module__": op.__module__}
-    members["has_fixed_limits"] = op.compare is Op.compare
+    patterns = {name: _pattern(each) for name, each in op.patterns.items()}
+    members = {"patterns": patterns, "has_fixed_limits": op.compare is Op.compare, "__module__": op.__module__}
     return type(op.__name__, (_ScaleLayouts, op), members)  # type: ignore[return-value]

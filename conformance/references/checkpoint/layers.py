@@ -27,7 +27,7 @@ _OPTIONAL = ("input_scale", "input_zero", "shape", "bias")
 
 @dataclass(frozen=True)
 class Layer:
-    """A matrix, under the checkpoint's name for it. This class reads those in floating point, and `layouts` the rest."""
+    """A matrix, under the checkpoint's name for it. This class reads plain floats, and `layouts` the rest."""
 
     held: Holding
     scheme: Scheme
@@ -60,6 +60,12 @@ class Layer:
         """`[N,K]`: outputs and inputs."""
         rows, columns = self.tensors["weight"].shape
         return (columns, rows) if self.transposed else (rows, columns)
+
+    @property
+    def has_inputs_in_order(self) -> bool:
+        """Whether each group's inputs are neighbours."""
+        index = self.tensors.get("group_index")
+        return index is None or bool((np.diff(index.read().reshape(-1)) >= 0).all())
 
     @cached_property
     def remarks(self) -> list[Remark]:

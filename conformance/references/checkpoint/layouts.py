@@ -107,7 +107,7 @@ class Floats(Quantized):
 
 
 class Integers(Quantized):
-    """compressed-tensors' and Quark's: a byte each, or packed along each row with the zero points packed across rows."""
+    """compressed-tensors' and Quark's: a byte each, or packed along rows with the zero points packed across them."""
 
     @classmethod
     def dtypes(cls, spec: Spec) -> tuple[str, ...]:
@@ -122,7 +122,7 @@ class Integers(Quantized):
         rows, columns = super().shape
         if self.dtype != "int32":
             return rows, columns
-        stated = self.tensors["shape"].read().reshape(-1) if "shape" in self.tensors else ()
+        stated = self.tensors["shape"].read().reshape(-1).tolist() if "shape" in self.tensors else []
         fits = len(stated) == 2 and self._words(int(stated[1])) == columns  # a last word may be partly filled
         return rows, int(stated[1]) if fits else columns * 32 // self._bits
 
@@ -251,7 +251,7 @@ class Affine(Quantized):
 
 
 class Nf4(Quantized):
-    """bitsandbytes' is one stream for the whole matrix. Its shape is in a JSON text, and its scales may be quantized."""
+    """bitsandbytes' is one stream for the whole matrix. Its shape is in JSON, and its scales may be quantized."""
 
     @classmethod
     def dtypes(cls, spec: Spec) -> tuple[str, ...]:
@@ -335,7 +335,7 @@ class Gguf(Quantized):
 
 
 def layer_of(held: Holding, scheme: Scheme, config: Config) -> Layer:
-    """In the layout that its tool has for the scheme. A plain `Layer` if its weight has none of that layout's dtypes."""
+    """In its tool's layout for the scheme; or a plain `Layer`, if its weight has none of that layout's dtypes."""
     if (spec := scheme.weight) is None:
         return Layer(held, scheme, config)
     kind: type[Quantized] = {"gguf": Gguf, "nf4": Nf4, "affine": Affine}.get(spec.family, Floats)

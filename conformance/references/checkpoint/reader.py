@@ -29,7 +29,6 @@ DECODER = re.compile(r"(?:(?:model|language_model|text_model|thinker|llm)\.)*(?:
 ATTENTION_SCALE = re.compile(
     r"(?P<owner>.+?)\.(?:(?:attn\.|[qkv]_proj\.)?(?P<kind>k|v|kv|q|prob)_scale|(?P<source>k|v|qkv)_proj\.output_scale)"
 )
-_WRAPPERS = re.compile(r"^(?:(?:model|language_model)\.)+")
 _SPLIT = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
 
 
@@ -82,8 +81,7 @@ class Checkpoint:
 
     def _scheme(self, name: str) -> Scheme:
         """A multimodal model's config may name a layer as transformers holds it, or as the files do."""
-        tail = _WRAPPERS.sub("", name)
-        others = [f"{prefix}{tail}" for prefix in ("model.", "model.language_model.", "language_model.model.")]
+        others = [prefix + unwrapped(name) for prefix in ("model.", "model.language_model.", "language_model.model.")]
         spellings = [name, *others * ("language_model" in name or "text_config" in self.settings)]
         spellings += [f"model.{name}", name.removeprefix("model.")] * ("text_config" in self.settings)
         if any(map(self.config.ignores, spellings)):
@@ -133,9 +131,14 @@ class Checkpoint:
         return [owner for owner in owners if DECODER.match(f"{owner}.")] or owners
 
     def others(self) -> Iterator[Tensor]:
-        """The tensors that are no layer's weights or scales: embeddings, norms, biases, and those of unknown meaning."""
+        """The tensors that are no layer's weights or scales: embeddings, norms, biases and unknown ones."""
         held = {tensor.name for each in self.holdings.values() if each.is_matrix for tensor in each.tensors.values()}
         return (each for name, each in self.tensors.items() if name not in held and not ATTENTION_SCALE.fullmatch(name))
+
+
+def unwrapped(name: str) -> str:
+    """Without the modules that only hold the language model."""
+    return re.sub(r"^(?:(?:model|language_model)\.)+", "", name)
 
 
 def is_quantized_on_load(layer: Layer) -> bool:

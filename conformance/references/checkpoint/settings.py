@@ -22,7 +22,7 @@ _TEXT_KEYS = ("text_config", "llm_config", "language_config")
 def read_settings(folder: Path) -> tuple[dict[str, Any], Config]:
     """config.json, with a multimodal model's settings for text laid over it, and how the model is quantized."""
     whole = read_json(folder / "config.json")
-    text = next((whole[key] for key in _TEXT_KEYS if isinstance(whole.get(key), dict)), {})
+    text: dict[str, Any] = next((whole[key] for key in _TEXT_KEYS if isinstance(whole.get(key), dict)), {})
     settings = whole | {key: value for key, value in text.items() if value is not None}
     source, stated = _stated(folder, settings)
     if isinstance(stated, dict) and "expert_dtype" in settings:
