@@ -82,7 +82,7 @@ def _apply(module: Any, dtype: torch.dtype, x: torch.Tensor) -> Any:
     for name in apart:
         setattr(module, name, None)
     try:
-        return module(x.to(dtype))
+        return module(x.to(dtype)[None])[0]  # Quark finds the tokens on a batch's second axis
     finally:
         for name, part in apart.items():
             setattr(module, name, part)

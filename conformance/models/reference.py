@@ -10,10 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from conformance.api import Unavailable
-from conformance.cases import Declined
 from conformance.formats import Array, FloatFormat, float_format
-from conformance.models.architecture import Executor, Product, Routed, build_model
+from conformance.models.architecture import Product, Routed, build_model
 from conformance.models.noise import Noise
 from conformance.models.plan import Plan
 from conformance.references.checkpoint.layers import Layer
@@ -43,7 +41,7 @@ class Reference:
         self.kv_scales = plan.checkpoint.kv_scales()
 
     def model(self) -> Any:
-        model = reference_model(self)
+        model = build_model(self)
         # Around kernels the residual stream is the harness's own, in float32.
         kinds = ("Norm", "Experts", "Conv1D", *["Layer"] * bool(self.noise and self.noise.chooses_scales))
         for module in model.modules() if self.noise else ():
@@ -77,7 +75,7 @@ class Reference:
 
     def weight(self, layer: Layer) -> Tensor:
         spec, on_load = self.plan.scheme(layer).weight, self.plan.on_load(layer)
-        as_stored = self.noise is not None and {*self.noise.dtypes} <= {self.plan.checkpoint.dtype, "float32"}
+        as_stored = self.noise is not None and {*self.noise.dtypes} <= {layer.dtype, "float32"}
         stretch = self._stretch(spec, same_values=as_stored) if spec and on_load else 1.0
         fuses = self.noise and self.noise.engine and not on_load and self.plan.may_requantize(layer)
         shared = stretch == 1 and not fuses
@@ -125,17 +123,17 @@ class Reference:
 
     def cached(self, owner: str, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         k, v = (
-            quantized(side.flatten(1).numpy(), _CACHE, scale, 0, self._stretch(_CACHE)).reshape(side.shape)
+            _through_cache(side, scale, self._stretch(_CACHE))
             for side, scale in zip((k, v), self.kv_scales.get(owner, (1.0, 1.0)), strict=True)
         )
         return k, v
 
 
-def reference_model(executor: Executor) -> Any:
-    try:
-        return build_model(executor)
-    except Declined as declined:  # an engine may run what the harness cannot
-        raise Unavailable(f"there is no reference run: {declined.reason}") from None
+def _through_cache(x: Tensor, scale: Any, stretch: float) -> Tensor:
+    """`x[T,H,D]`, under one scale or one for each head."""
+    parts = zip(x.chunk(np.size(scale), 1), np.reshape(scale, -1).tolist(), strict=True)
+    stored = [quantized(each.flatten(1).numpy(), _CACHE, own, 0, stretch) for each, own in parts]
+    return torch.cat(stored, 1).view(x.shape)
 
 
 def quantized(

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from conformance.formats import float_format
-from conformance.models.architecture import Executor, Mixture
+from conformance.models.architecture import Executor, Mixture, build_model
 from conformance.models.layerwise.recording import INPUTS, Recorder, stack_name
 from conformance.models.layerwise.rounding import activation_quantizers, between, expert_peers, quotient_error
 from conformance.models.noise import Noise
 from conformance.models.plan import Plan
-from conformance.models.reference import Reference, reference_model
+from conformance.models.reference import Reference
 from conformance.references.checkpoint.layers import Layer
 from conformance.references.checkpoint.schemes import Spec
 
@@ -51,7 +51,9 @@ class _Capture(Recorder):
         self.arguments[layer.name] = [torch.randn(16, layer.shape[1], generator=torch.Generator().manual_seed(0))]
         return super().weight(layer)
 
-    def mixture(self, experts: Sequence[Sequence[Layer]]) -> Mixture:
+    def mixture(self, experts: Sequence[Sequence[Layer]]) -> Mixture | None:
+        if any("bias" in layer.tensors for expert in experts for layer in expert):
+            return None  # they are then checked only where the backend also goes one by one
         products = [[self.product(layer) for layer in expert] for expert in experts]
 
         def mixed(x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
@@ -74,7 +76,7 @@ class _Capture(Recorder):
 def save_inputs(host: object, folder: Path, plan: Plan, noise: Noise, text: list[int]) -> None:
     """Write each layer's arguments. A stack of experts has its own, and so has each layer in it."""
     capture, layers = _Capture(plan), plan.checkpoint.layers
-    reference_model(capture)(torch.tensor([text]), use_cache=False)
+    build_model(capture)(torch.tensor([text]), use_cache=False)
     seen, given = capture.arguments, dict[str, list[Tensor]]()
     for name in dict.fromkeys([*seen, *capture.functions]):
         if name in layers:

@@ -143,7 +143,8 @@ def _stack(
             return total * limits[rows].max().clamp(min=0) + DEVIATIONS * total.sqrt()
 
         summed = Legal(value, legal.rounded(value, None, noise) + variance[start:], bias, spread)
-        yield _best(names[0][0].rsplit(".", 2)[0], got[start:], [summed], _phases(len(value)))
+        result = _best(names[0][0].rsplit(".", 2)[0], got[start:], [summed], _phases(len(value)))
+        yield replace(result, gain_limit=0)  # an error of gain has shown in the experts
 
 
 def _experts(plan: Plan, noise: Noise, names: list[str], x: Tensor, rows: Tensor, sizes: list[int]) -> Iterator[Legal]:

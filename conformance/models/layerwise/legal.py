@@ -117,7 +117,7 @@ def product(x: Side, w: Side, noise: Noise) -> Legal:
         leans += [_flushed(x, noise) @ w.values.T, x.values @ _flushed(w, noise).T]
     # A scale that all elements share errs alike in all; the others are rounded row by row.
     shared = [side.spec is not None and side.spec.granularity in ("tensor", "block") for side in (x, w)]
-    bias = unit + sum(shared) * inner + x.bias + w.bias
+    bias = max(unit, w.bias) + sum(shared) * inner
     by_token, by_channel = unit * (x.spec is not None and not shared[0]), unit * (not shared[1])
     if noise.accumulator_bits < 24:
         depth, place = x.values.shape[1], 2.0**-noise.accumulator_bits

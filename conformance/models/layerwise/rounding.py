@@ -1,5 +1,6 @@
 """What a legal backend may make of a layer's operands: the scales that it may choose, and the codes in doubt."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -18,6 +19,7 @@ from conformance.references.numpy import mx
 
 # A quantizer may have rounded its input, its scale and their quotient.
 _ROUNDINGS = 3
+_EXPERT = re.compile(r"(.+\.(?:experts|switch_mlp))\.\d+\.(\w+)")
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class Side:
 
     Attributes:
         doubt: How far each lies from either of two legal codes; None if there is only one.
-        bias: The relative error that all of them may share.
+        bias: The relative error that they share if all ties go one way.
         scale: The static scale that they were quantized under.
     """
 
@@ -103,7 +105,7 @@ def activation_quantizers(plan: Plan, layer: Layer, noise: Noise) -> list[Quanti
         return [None]
     stored = layer.read() if spec.static else None
     ways = [Quantizer(spec, stored.input_scale, stored.input_zero) if stored else Quantizer(spec)]
-    if stored and spec.family != "nvfp4" and (noise.engine or ".experts." in layer.name):
+    if stored and spec.family != "nvfp4" and noise.engine:
         scales = [plan.greatest_fused(each, "input_scale") for each in (layer, *expert_peers(plan, layer))]
         ways += [replace(ways[0], scale=scale) for scale in (scales[0], max(scales))]
     found: list[Quantizer | None] = [choice for way in dict.fromkeys(ways) for choice in way.choices(noise)]
@@ -113,8 +115,8 @@ def activation_quantizers(plan: Plan, layer: Layer, noise: Noise) -> list[Quanti
 
 def expert_peers(plan: Plan, layer: Layer) -> list[Layer]:
     """The layer in its place in each expert of its stack."""
-    stack, is_expert, rest = layer.name.partition(".experts.")
-    names = (f"{stack}.experts.{index}.{rest.partition('.')[2]}" for index in range(plan.experts if is_expert else 0))
+    match = _EXPERT.fullmatch(layer.name)
+    names = [f"{match[1]}.{index}.{match[2]}" for index in range(plan.experts)] if match else []
     return [plan.checkpoint.layers[name] for name in names if name in plan.checkpoint.layers]
 
 
@@ -131,9 +133,10 @@ def legal_weights(plan: Plan, layer: Layer, noise: Noise) -> Iterator[Side]:
         yield Side(source, spec)
         if spec and noise.engine and plan.may_requantize(layer):
             ways = [Quantizer(spec, plan.greatest_fused(layer, "scale"))]
-    # Kernels that do not claim the checkpoint's dtype get the weights in another.
-    for dtype in dict.fromkeys([plan.checkpoint.dtype, *noise.dtypes]) if ways else ():
-        given = source.to(getattr(torch, dtype)).float() if dtype != plan.checkpoint.dtype else source
+    # Kernels that do not claim the stored dtype get the weights in another.
+    others = [dtype for dtype in noise.dtypes if dtype not in (layer.dtype, "float32") and plan.on_load(layer)]
+    for dtype in ["float32", *others] if ways else ():
+        given = source.to(getattr(torch, dtype)).float()
         yield from (way.side(given, 0) for way in ways)
         if spec and (spec.family != "mx" or noise.ties_away):
             # All ties may go one way. Values as coarse as bfloat16's have the most, and then move by its unit.
