@@ -7,13 +7,19 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 comma := ,
 INSTALLED := .venv/installed-$(subst $(comma),-,$(EXTRAS))
 
-.PHONY: suites test lint setup lock
+.PHONY: suites test writers lint setup lock
 
 suites: $(INSTALLED)
 	$(BIN)/pytest suites/ -n auto $(ARGS)
 
 test: $(INSTALLED)
 	$(BIN)/pytest tests/ -n auto --dist loadfile $(ARGS)
+
+# The quantizers pin other versions of our libraries, so they get an environment of their own.
+writers:
+	$(PYTHON) -m venv build/writers
+	build/writers/bin/pip install --quiet --editable ".[test,models]" llmcompressor nvidia-modelopt auto-round
+	build/writers/bin/pytest tests/writers $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -11,7 +11,7 @@ _ANSWERS = {
     "yes": "yes, {} serves it, and all that was run is right",
     "unserved": "no, {} cannot serve all of it",
     "wrong": "no, {} gets it wrong",
-    "unchecked": "none for {}: no fault was found, but the harness could not check all of it",
+    "unchecked": "unknown, {} showed no fault, but the harness could not check all of it",
 }
 
 
@@ -74,8 +74,9 @@ def _check_shapes(path: str, backend: list[str] | None, shards: int, timeout: fl
     from conformance.executors.discovery import default_backends
     from conformance.executors.pool import Pool
     from conformance.models import serving
+    from conformance.models.verdicts import exit_status
 
     model = serving.read_model(path, serving.Options(shards, **settings))
     with Pool() as pool:
         backends, runner = pool.inspect(backend or default_backends()), Runner(pool, case_timeout=timeout)
-        return serving.exit_status(serving.check_shapes(model, backends, runner, typer.echo), named=bool(backend))
+        return exit_status(serving.check_shapes(model, backends, runner, typer.echo), named=bool(backend))

@@ -28,6 +28,10 @@ _refusals: dict[Hashable, str] = {}
 _repos_found: set[str] = set()
 
 
+class Absent(Unavailable):
+    """The Hub has answered that there is no such thing."""
+
+
 def download(repo: str, file: str, revision: str | None = None, *, afresh: bool = False) -> Path:
     """The local copy of one file. A cached one is used without asking the network, unless `afresh`."""
     import huggingface_hub as hf
@@ -88,7 +92,7 @@ def _ask(key: Hashable, what: str, request: Callable[[], _T], progress: Callable
         except Exception as error:
             reason, is_general = _explain(error)
             _refusals[_EVERYTHING if is_general and progress is None else key] = reason
-    raise Unavailable(f"the Hub does not give {what}: {reason}")
+    raise (Absent if reason.endswith(_MEANINGS[404]) else Unavailable)(f"the Hub does not give {what}: {reason}")
 
 
 def _patiently(request: Callable[[], _T], progress: Callable[[], int] | None) -> _T:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -12,13 +12,13 @@ from torch import Tensor
 
 from conformance.api import Numerics
 from conformance.cases import Declined, Method
-from conformance.diagnosis.examine import examine
 from conformance.executors.gate import Gate
 from conformance.executors.host import Host
 from conformance.executors.in_process import InProcess
 from conformance.executors.inspection import inspect_backend
 from conformance.executors.tensors import to_numpy
 from conformance.judging.standard import Standard
+from conformance.models.windows import examine_by_windows
 from conformance.op import Finding, Op, Problem, Refuted, Verdict
 from conformance.op.signature import Signature
 from conformance.ops import get_op
@@ -106,9 +106,7 @@ class Kernels:
             return
         arrays = {key: np.array(to_numpy(value.contiguous())) for key, value in tensors.items()}
         problem = Problem(op, params, {**arguments, **arrays}, dense=False)
-        verdict = examine(
-            problem, lambda call: self.host.call(method.key, call), Standard(method.numerics), relations=False
-        )
+        verdict = examine_by_windows(problem, partial(self.host.call, method.key), Standard(method.numerics))
         measure = replace(verdict.measure, message=f"{self.layer}: {verdict.measure.message}")
         findings = [Finding(f"{op.name} is wrong on the model's own data"), *verdict.findings]
         if not measure.passed and measure.check in ("contract", "exception"):

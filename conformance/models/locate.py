@@ -10,7 +10,7 @@ from conformance.files import hub
 from conformance.models import tiny
 from conformance.references.checkpoint.reader import gguf_parts
 
-_REPO = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>[^:]+))?(?::(?P<file>.+\.gguf))?")
+REPO = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>[^:]+))?(?::(?P<file>.+\.gguf))?")
 # Data only: no pickle and no code is ever fetched.
 _WANTED = ["*.safetensors", "*.json", "*.txt", "*.model", "*.jinja"]
 _UNWANTED = ["*/*", "consolidated*"]
@@ -21,7 +21,7 @@ def locate(path: str, base: Path = Path()) -> Path:
     if path.startswith(tiny.PREFIX):
         return tiny.checkpoint(path.removeprefix(tiny.PREFIX))
     local = base / Path(path).expanduser()
-    repo = _REPO.fullmatch(path)
+    repo = REPO.fullmatch(path)
     if local.exists():
         return local.absolute()
     if not repo or local.parent.is_dir():

@@ -14,6 +14,13 @@ from conformance.references.checkpoint.reader import Checkpoint, is_quantized_on
 from conformance.references.checkpoint.schemes import ON_LOAD, Scheme
 
 
+def check_quantization(path: object, method: str, asked: str | None) -> None:
+    if method == "none" and asked not in (None, *ON_LOAD):
+        raise InputError(f"{path}: a 16-bit model can be quantized on load to {', '.join(ON_LOAD)}")
+    if method != "none" and asked not in (None, method):
+        raise InputError(f"{path}: it is quantized as {method}, not as {asked}")
+
+
 @dataclass(frozen=True)
 class Plan:
     """A checkpoint and the settings to run it with.
@@ -35,10 +42,7 @@ class Plan:
     @cached_property
     def checkpoint(self) -> Checkpoint:
         checkpoint = open_checkpoint(self.path)
-        if checkpoint.method == "none" and self.quantization not in (None, *ON_LOAD):
-            raise InputError(f"{self.path}: a 16-bit model can be quantized on load to {', '.join(ON_LOAD)}")
-        if checkpoint.method != "none" and self.quantization not in (None, checkpoint.method):
-            raise InputError(f"{self.path}: it is quantized as {checkpoint.method}, not as {self.quantization}")
+        check_quantization(self.path, checkpoint.method, self.quantization)
         if self.kv_cache_dtype and (cache := checkpoint.config.cache) and cache.family != "fp8":
             raise InputError(f"{self.path}: its KV scales are for a cache in {cache.format}, not in FP8")
         return checkpoint

@@ -55,7 +55,7 @@ def write_script(path: Path, failure: Outcome, problem: Problem) -> None:
         method=repr(method),
         device=repr("cpu" if backend.staged else backend.device),
         case=repr(
-            make_case(problem.op.name, pattern, **vars(problem.params.changed(sampled=None, call_sequence=None))).id
+            make_case(problem.op.name, pattern, **problem.params.changed(sampled=None, call_sequence=None).stated()).id
         ),
         dense=problem.dense,
         tensors=_literal({name: _placement(name, array, layouts.get(name)) for name, array in arrays.items()}),

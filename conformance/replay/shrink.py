@@ -126,7 +126,7 @@ class _Search:
         case = self.best.task.case
         pattern = next(iter(case.op.patterns)) if case.source else case.pattern
         try:
-            made = make_case(case.op_name, pattern, **{**vars(self.problem.params), **changes})
+            made = make_case(case.op_name, pattern, **{**self.problem.params.stated(), **changes})
         except InputError:
             return None
         return replace(made, reference=case.reference, tolerances=case.tolerances)

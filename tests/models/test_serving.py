@@ -8,12 +8,12 @@ import gguf
 import numpy as np
 import pytest
 
-from conformance.api import Unavailable
 from conformance.engine import Runner
 from conformance.errors import InputError
 from conformance.executors.pool import Pool
 from conformance.files import hub
-from conformance.models.serving import Options, check_shapes, exit_status, read_model
+from conformance.models.serving import Options, check_shapes, read_model
+from conformance.models.verdicts import exit_status
 
 BLOCKS = {"quant_method": "fp8", "activation_scheme": "dynamic", "fmt": "e4m3", "weight_block_size": [128, 128]}
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm", "zero_point": True}
@@ -271,7 +271,7 @@ def test_only_json_files_are_fetched_from_the_hub(tmp_path, monkeypatch):
     def download(repo, file, revision):
         asked.append(file)
         if file not in served:
-            raise Unavailable("HTTP 404")
+            raise hub.Absent
         (tmp_path / file).write_text(json.dumps(served[file]))
         return tmp_path / file
 

@@ -2,15 +2,14 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Literal
 
 from conformance.cases import BackendInfo
 from conformance.files.results import CaseResult
 from conformance.models.serving.running import Engine, Result, Trial
 from conformance.models.serving.steps import Model
 from conformance.models.serving.table import HEADER, Table
+from conformance.models.verdicts import Answer
 
-Answer = Literal["yes", "unserved", "wrong", "unchecked"]
 Say = Callable[[str], None]
 _MOST_EVIDENCE, _SILENT_SECONDS = 8, 20
 _VERDICTS: Mapping[Answer, str] = {
@@ -33,14 +32,6 @@ def check_shapes(model: Model, backends: Sequence[BackendInfo], engine: Engine, 
     for name, (answer, detail) in found.items():
         say("Verdict: " + _VERDICTS[answer].format(name=name, detail=detail))
     return {name: answer for name, (answer, _) in found.items()}
-
-
-def exit_status(answers: Mapping[str, Answer], *, named: bool) -> int:
-    """Of the backends that nobody has `named`, one that serves the model is enough."""
-    given = set(answers.values())
-    if "wrong" in given or given == {"unserved"} or (named and "unserved" in given):
-        return 1
-    return 0 if given == {"yes"} or (not named and "yes" in given) else 2
 
 
 def _check(model: Model, backend: BackendInfo, engine: Engine, say: Say) -> list[tuple[str, Result]]:

@@ -70,9 +70,9 @@ class Decoder:
             add_router(self.model, keys)
             self._add_experts(sparse)
 
-    def add_vocabulary(self, *, is_head_named: bool) -> None:
+    def add_vocabulary(self) -> None:
         embedding = self.schemes.embedding()
-        head = self.schemes.head(is_named=is_head_named)
+        head = self.schemes.head()
         head = replace(embedding, activation=None) if self.keys.get("tie_word_embeddings") else head
         if embedding.weight:
             with self.model.covering("embedding"):

@@ -16,8 +16,6 @@ _SPELLINGS = {
     "mlp": ("feed_forward", "block_sparse_moe"), "shared_experts": ("shared_expert",),
     "gate_proj": ("w1",), "up_proj": ("w3", "fc1"), "down_proj": ("w2", "fc2"), "o_proj": ("dense",),
 }  # fmt: skip
-# These tools quantize the head unless their config leaves it out. The others leave it out unless it is named.
-_WITH_HEAD = ("compressed-tensors", "quark", "modelopt", "mlx")
 _TOWERS = {"vision_config": "vis(ion|ual)", "audio_config": "audio"}
 _UNNAMED = "model.unnamed"
 _LAYER, _LATER_EXPERT = re.compile(r"(?!re:).*\blayers\.(\d+)(\.|$)"), re.compile(r"(?!re:).*\.experts\.[1-9]")
@@ -61,8 +59,8 @@ class Schemes:
         names = [".".join(each) for each in itertools.product(self._prefixes, [f"layers.{index}"], *parts)]
         return self._routed(self._first(sorted([*self._rules[None], *self._rules[index]]), names) or Scheme())
 
-    def head(self, *, is_named: bool) -> Scheme:
-        usual = self.usual if is_named or self.config.method in _WITH_HEAD else Scheme()
+    def head(self) -> Scheme:
+        usual = self.usual if self.config.takes_head else Scheme()
         return self._routed(self._singled_out(["lm_head", "language_model.lm_head"]) or usual)
 
     def embedding(self) -> Scheme:

@@ -1,12 +1,13 @@
 """From a path or a Hub repo to what serving its model asks of a backend. No weight is read or fetched."""
 
-import re
+import contextlib
 from pathlib import Path
 
 from conformance.api import Unavailable
 from conformance.errors import InputError
 from conformance.files import hub
-from conformance.models.locate import locate
+from conformance.models.locate import REPO, locate
+from conformance.models.plan import check_quantization
 from conformance.models.serving import gguf
 from conformance.models.serving.attention import add_attention
 from conformance.models.serving.decoder import Decoder
@@ -14,10 +15,9 @@ from conformance.models.serving.keys import Keys
 from conformance.models.serving.naming import Schemes
 from conformance.models.serving.steps import Model, Options
 from conformance.references.checkpoint.reader import open_checkpoint
-from conformance.references.checkpoint.schemes import FP8_CACHE, ON_LOAD
+from conformance.references.checkpoint.schemes import FP8_CACHE
 from conformance.references.checkpoint.settings import SIDE_FILES, read_settings
 
-_REPO = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>[^:]+))?(?P<file>:.+)?")
 _WITHOUT_OPS = {"linear attention": r"linear_.*|full_attention_interval", "Mamba": r".*(mamba|ssm)_.*|hybrid_.*"}
 
 
@@ -37,31 +37,21 @@ def read_model(path: str, options: Options) -> Model:
 
 
 def _locate(path: str) -> Path:
-    local, repo = Path(path).expanduser(), _REPO.fullmatch(path)
+    local, repo = Path(path).expanduser(), REPO.fullmatch(path)
     if not repo or local.parent.is_dir():
         return locate(path)
     if repo["file"]:
         raise InputError(f"{path}: a GGUF file's shapes are in the file, and --shapes-only downloads no weights")
     config = hub.download(repo["repo"], "config.json", repo["revision"])
     for name in SIDE_FILES:
-        try:
+        with contextlib.suppress(hub.Absent):  # on any other error, a quantized model might pass for a 16-bit one
             hub.download(repo["repo"], name, config.parent.name)  # which is the commit
-        except Unavailable as reason:
-            if "HTTP 404" not in str(reason):  # without that file, a quantized model might pass for a 16-bit one
-                raise
     return config.parent
-
-
-def _check_quantization(path: str, method: str, asked: str | None) -> None:
-    if method == "none" and asked not in (None, *ON_LOAD):
-        raise InputError(f"{path}: a 16-bit model can be quantized on load to {', '.join(ON_LOAD)}")
-    if method != "none" and asked not in (None, method):
-        raise InputError(f"{path}: it is quantized as {method}, not as {asked}")
 
 
 def _from_config(path: str, folder: Path, options: Options) -> Model:
     settings, config = read_settings(folder)
-    _check_quantization(path, config.method, options.quantization)
+    check_quantization(path, config.method, options.quantization)
     keys, shards = Keys(path, settings), options.tensor_parallel
     method = f"quantized on load to {options.quantization}" if options.quantization else "not quantized"
     method = method if config.method == "none" else f"quantized as {config.method}"
@@ -74,7 +64,7 @@ def _from_config(path: str, folder: Path, options: Options) -> Model:
     decoder.add_attention_layers()
     add_attention(model, keys, config.cache or (FP8_CACHE if options.kv_cache_dtype else None), shards)
     decoder.add_mlps()
-    decoder.add_vocabulary(is_head_named=(settings.get("quantization_config") or {}).get("lm_head") is True)
+    decoder.add_vocabulary()
     for part in config.unknown:
         model.leave_out(f"quantization: {part}")
     if unmet := schemes.unmet():
@@ -104,7 +94,7 @@ def _from_gguf(path: str, place: Path, options: Options) -> Model:
     if options.tensor_parallel > 1:
         raise InputError(f"{path}: a GGUF file is served whole or split by layers, so it takes no --tensor-parallel")
     checkpoint = open_checkpoint(place)
-    _check_quantization(path, checkpoint.method, options.quantization)
+    check_quantization(path, checkpoint.method, options.quantization)
     kind, keys = checkpoint.settings.get("general.architecture", "unknown model"), gguf.keys_of(checkpoint)
     model = Model(f"{path}: {kind}, quantized as gguf, in {checkpoint.dtype}", checkpoint.dtype)
     gguf.add_layers(model, checkpoint, keys)

@@ -76,6 +76,10 @@ class Signature:
     def changed(self, **values: Any) -> Self:
         return type(self)(**vars(self) | values)
 
+    def stated(self) -> dict[str, Any]:
+        """The parameters' values, without what a case's own tensors have added to them."""
+        return {name: value for name, value in vars(self).items() if name in self.fields or hasattr(Signature, name)}
+
     def fill_in(self) -> None:
         """Give the defaults to the values that a case's own tensors have left open."""
         vars(self).update({name: param.default for name, param in self.fields.items() if getattr(self, name) is None})

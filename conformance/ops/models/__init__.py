@@ -24,7 +24,7 @@ class ModelSignature(Signature):
     route: str | None = choice(ROUTES, None)
     tensor_parallel_size: int | None = count(label="tp", claimable=True)
     # The checkpoint decides these two. They are there for an engine to claim.
-    quant_method: str | None = choice(METHODS, None, from_source=True, argument=False)
+    quant_method: str | None = choice(METHODS, None, from_source=True, argument=False, since=METHODS)
     experts: int | None = count(least=0, from_source=True)
     folder = Path()
 

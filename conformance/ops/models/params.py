@@ -69,5 +69,8 @@ class _CacheType(Param):
         return None if value == "auto" else value
 
 
+_QUANTIZATIONS = dict.fromkeys(ON_LOAD, 1) | {
+    name: api for name, api in METHODS.items() if name not in ("none", *ON_LOAD)
+}
 KV_CACHE_DTYPE: Any = _CacheType("", "choice", label="kv_", choices=("auto", "fp8"), claimable=True, argument=True)
-QUANTIZATION = choice(dict.fromkeys([*ON_LOAD, *METHODS[1:]]), None)
+QUANTIZATION = choice(_QUANTIZATIONS, None, since=_QUANTIZATIONS)

@@ -28,6 +28,7 @@ class Config:
         zero_bias: What is to be added to a stored zero point.
         queries: Attention takes its queries in the cache's format too.
         rotated: Activations are rotated on their way into or out of layers.
+        takes_head: The head is quantized like any layer, unless it is ignored.
         unknown: Each part of it that the harness does not understand.
     """
 
@@ -39,6 +40,7 @@ class Config:
     zero_bias: int = 0
     queries: bool = False
     rotated: bool = False
+    takes_head: bool = False
     unknown: tuple[str, ...] = ()
 
     def ignores(self, layer: str) -> bool:

@@ -6,8 +6,9 @@ from conformance.formats import E2M1, FP8_FORMATS, MX_FORMATS, Groups, NumberFor
 from conformance.formats.numbers import NF4, IntFormat
 
 UNQUANTIZED = "unquantized"
-METHODS = ("none", "fp8", "quark", "awq", "compressed-tensors", "gguf")
-LATER_METHODS = ("gptq", "modelopt", "mxfp4", "bitsandbytes", "mlx")
+# Each with the `api` that brought it.
+METHODS = dict.fromkeys(("none", "fp8", "quark", "awq", "compressed-tensors", "gguf"), 1)
+METHODS |= dict.fromkeys(("gptq", "modelopt", "mxfp4", "bitsandbytes", "mlx"), 2)
 
 _INTEGERS = {
     f"{kind}{bits}": IntFormat(f"{kind}{bits}", least, least + (1 << bits) - 1)

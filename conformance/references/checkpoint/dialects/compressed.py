@@ -73,6 +73,7 @@ def compressed_tensors(settings: Mapping[str, Any]) -> Config:
         names(settings, "ignore"),
         _spec(settings.get("kv_cache_scheme"), activation=True),
         reordered=False,
+        takes_head=True,
         queries=any(map(_is_attention, groups)),
         rotated=any(not each["location"].startswith("weight") for group in transforms for each in group["apply"]),
         unknown=tuple(dict.fromkeys(_unknown(settings, groups))),

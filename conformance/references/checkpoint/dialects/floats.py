@@ -66,4 +66,6 @@ def modelopt(settings: Mapping[str, Any]) -> Config:
     is_fp8 = stated == "FP8" or (isinstance(stated, dict) and (stated["type"], stated["num_bits"]) == ("float", 8))
     unknown = (*unknown_keys(settings, _MODELOPT_KEYS), *[f"a KV cache in {stated}"] * bool(stated and not is_fp8))
     cache = replace(FP8_CACHE, static=False) if is_fp8 else None
-    return Config("modelopt", rules, names(settings, "exclude_modules", "ignore"), cache, unknown=unknown)
+    return Config(
+        "modelopt", rules, names(settings, "exclude_modules", "ignore"), cache, takes_head=True, unknown=unknown
+    )

@@ -49,4 +49,4 @@ def quark(settings: Mapping[str, Any]) -> Config:
         rules.append((pattern, Scheme(weight, weight and _spec(entry.get("input_tensors"), activation=True))))
     reordered = export.get("pack_method", "reorder") == "reorder"
     cache, unknown = FP8_CACHE if export.get("kv_cache_group") else None, unknown_keys(settings, _KEYS)
-    return Config("quark", tuple(rules), names(settings, "exclude"), cache, reordered, unknown=unknown)
+    return Config("quark", tuple(rules), names(settings, "exclude"), cache, reordered, takes_head=True, unknown=unknown)

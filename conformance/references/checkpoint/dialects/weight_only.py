@@ -49,7 +49,13 @@ def gptq(settings: Mapping[str, Any]) -> Config:
         for pattern, changes in (settings.get("dynamic") or {}).items()
     ]
     unknown = unknown_keys(settings, _GPTQ_KEYS)
-    return Config("gptq", (*rules, ("*", _gptq_scheme(settings))), zero_bias=int(is_first), unknown=unknown)
+    return Config(
+        "gptq",
+        (*rules, ("*", _gptq_scheme(settings))),
+        zero_bias=int(is_first),
+        takes_head=bool(settings.get("lm_head")),
+        unknown=unknown,
+    )
 
 
 def auto_round(settings: Mapping[str, Any]) -> Config:
@@ -85,4 +91,4 @@ def mlx(settings: Mapping[str, Any]) -> Config:
     own = {name: settings if entry is True else entry for name, entry in layers.items()}
     rules = tuple((name, _mlx_scheme(entry) if entry else Scheme()) for name, entry in (own | {"*": settings}).items())
     rest = {key: value for key, value in settings.items() if key not in layers}
-    return Config("mlx", rules, unknown=unknown_keys(rest, "group_size bits mode"))
+    return Config("mlx", rules, takes_head=True, unknown=unknown_keys(rest, "group_size bits mode"))
