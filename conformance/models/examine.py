@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from conformance.api import Numerics
+from conformance.api import Numerics, Unavailable
 from conformance.bounds import Measure
 from conformance.errors import InputError
 from conformance.models import limits, side_worker
@@ -23,7 +23,9 @@ from conformance.models.prompts import passage_tokens, prompt_tokens, vocabulary
 from conformance.models.results import Run
 from conformance.op import Call, Caller, Finding, Problem, Refuted, Reply, Verdict
 from conformance.ops.models import GENERATE, LM_EVAL, LOAD_CHECKPOINT
-from conformance.references.checkpoint.flaws import header_flaws, value_flaws
+from conformance.references.checkpoint.flaws import header_remarks
+from conformance.references.checkpoint.remarks import Flaw
+from conformance.references.checkpoint.values import value_remarks
 
 NEW_TOKENS = 6
 # Each position or document is a sample of a twin's error, so few twins are needed.
@@ -43,8 +45,11 @@ def located(problem: Problem, folder: Path) -> Problem:
 
     def compute() -> Problem:
         plan = Plan(locate(problem.params.path, folder), problem.params.quantization)
-        for flaw in itertools.chain(header_flaws(plan.checkpoint), value_flaws(plan.checkpoint)):
-            raise InputError(str(flaw))
+        for remark in itertools.chain(header_remarks(plan.checkpoint), value_remarks(plan.checkpoint)):
+            if isinstance(remark, Flaw):
+                raise InputError(str(remark))
+            if remark.layer:
+                raise Unavailable(f"the harness cannot read this: {remark}")
         params = problem.params.changed(quant_method=plan.checkpoint.method, experts=plan.experts, folder=folder)
         examiner = {LOAD_CHECKPOINT: load_checkpoint, GENERATE: generate, LM_EVAL: lm_eval}[problem.op]
         return replace(problem.changed(path=str(plan.path)), params=params, examiner=examiner)

@@ -13,7 +13,9 @@ _PASSAGE_TOKENS = 40
 
 
 def passage_tokens(checkpoint: Checkpoint) -> list[int]:
-    return prompt_tokens(checkpoint, _PASSAGE)[0][:_PASSAGE_TOKENS]
+    """Its bytes make up for a tokenizer that gives too few."""
+    spare = [byte % vocabulary_size(checkpoint) for byte in _PASSAGE.encode()]
+    return [*prompt_tokens(checkpoint, _PASSAGE)[0], *spare][:_PASSAGE_TOKENS]
 
 
 def vocabulary_size(checkpoint: Checkpoint) -> int:

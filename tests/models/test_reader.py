@@ -1,6 +1,7 @@
 import json
 import pickle
 
+import gguf
 import numpy as np
 import pytest
 
@@ -10,8 +11,11 @@ from conformance.models import tiny
 from conformance.models.tiny.model import Model, random_model
 from conformance.models.tiny.written import WRITERS
 from conformance.references.checkpoint.configs import matches
-from conformance.references.checkpoint.flaws import header_flaws, value_flaws
+from conformance.references.checkpoint.dialects import read_config
+from conformance.references.checkpoint.flaws import header_flaws, header_remarks, value_flaws
 from conformance.references.checkpoint.reader import open_checkpoint
+from conformance.references.checkpoint.remarks import Flaw, Gap
+from conformance.references.checkpoint.values import value_remarks
 
 Q = "model.layers.0.self_attn.q_proj"
 
@@ -204,3 +208,119 @@ def test_a_row_of_zeros_may_have_a_zero_scale(copied):
         tensors[f"{Q}.weight"][3] = tensors[f"{Q}.weight_scale"][3] = 0
 
     assert flaws(copied("llama-compressed-int8", prune)) == []
+
+
+def remarks(path):
+    checkpoint = open_checkpoint(path)
+    return [*header_remarks(checkpoint), *value_remarks(checkpoint)]
+
+
+def both(*changes):
+    return lambda tensors, config: [change(tensors, config) for change in changes]
+
+
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        (configure(rotate_inputs=True), "the key 'rotate_inputs' of the config"),
+        (both(configure(scale_name="s"), drop(f"{Q}.weight_scale")), "the key 'scale_name' may explain that"),
+        (put(f"{Q}.pre_quant_scale", np.ones(256)), "pre_quant_scale is unknown"),
+        (both(drop(f"{Q}.weight_scale"), put(f"{Q}.step", 1)), "step is unknown"),
+        (put(f"{Q}.weight_scale_2", 1), "has no known meaning for e4m3fn"),
+        (lambda tensors, config: tensors.update({"memory.codes": np.ones(4, np.int16)}), "int16 of [4], in no known"),
+        (lambda tensors, config: tensors.update({f"{Q}.weight": np.ones((256, 64), np.int32)}), "is int32, but"),
+        (
+            lambda tensors, config: config.update(quant_recipe_config=config.pop("quantization_config")),
+            "the key 'quant_recipe_config'",
+        ),
+    ],
+)
+def test_what_is_unknown_is_named_and_is_no_flaw(copied, change, said):
+    found = remarks(copied("llama-fp8", change))
+    assert {type(remark) for remark in found} == {Gap}
+    assert any(said in remark for remark in found)
+
+
+def test_an_unknown_key_does_not_excuse_a_nan(copied):
+    folder = copied("llama-fp8", both(configure(novel=1), put(f"{Q}.weight_scale", np.nan)))
+    assert [type(remark) for remark in remarks(folder)] == [Gap, Flaw]
+
+
+def test_a_layer_that_its_peers_have_is_missed(copied):
+    folder = copied("llama-fp8", both(*(drop(f"{Q}.{leaf}") for leaf in ("weight", "weight_scale", "input_scale"))))
+    assert flaws(folder) == [f"{folder}: {Q} is missing, though its peers have one"]
+
+
+GPTQ = {"qweight": words([0x76543210] * 8), "scales": np.array([[1] * 8, [10] * 8], np.float16)}
+
+
+@pytest.mark.parametrize(("format", "zero"), [("gptq", 3), ("gptq_v2", 2)])
+def test_gptq_follows_its_format_and_its_group_index(tmp_path, format, zero):
+    settings = {"quant_method": "gptq", "bits": 4, "group_size": 4, "sym": False, "checkpoint_format": format}
+    tensors = {"qzeros": words([0x22222222], [0x22222222]), "g_idx": np.array([1, 0] * 4, np.int32)}
+    wanted = (np.arange(8) - zero) * np.array([10, 1] * 4)
+    assert read(tmp_path, settings, **GPTQ, **tensors).dequantized().tolist() == [wanted.tolist()] * 8
+
+
+@pytest.mark.parametrize(
+    ("zeros", "index", "said"),
+    [(0x88888888, [0] * 4 + [1] * 4, "stands for 9, but symmetric"), (0x77777777, [0, 2] * 4, "there are 2 groups")],
+)
+def test_gptq_flaws(tmp_path, zeros, index, said):
+    settings = {"quant_method": "gptq", "bits": 4, "group_size": 4}
+    read(tmp_path, settings, **GPTQ, qzeros=words([zeros], [zeros]), g_idx=np.array(index, np.int32))
+    (flaw,) = flaws(tmp_path)
+    assert said in flaw
+
+
+def test_gptq_dynamic_changes_and_excludes_layers():
+    dynamic = {r"-:.*\.0\.": {}, r"+:.*down": {"bits": 8}}
+    config = read_config({"quant_method": "gptq", "bits": 4, "group_size": 32, "dynamic": dynamic})
+    schemes = [str(config.scheme(name)) for name in ("l.0.down", "l.1.down", "l.1.up")]
+    assert schemes == ["unquantized", "int8:group32", "int4:group32"]
+
+
+def test_deepseek_v4_has_fp4_experts_and_16_bit_layers_that_it_does_not_list(tmp_path):
+    settings = {"quant_method": "fp8", "weight_block_size": [128, 128], "scale_fmt": "ue8m0"}
+    tensors = {"attn.wq_a.weight": store([[1, 2]], "e4m3fn"), "attn.wq_a.scale": np.uint8([[126]])}
+    tensors |= {"ffn.experts.0.w1.weight": np.full((1, 16), 0x31, np.int8), "ffn.experts.0.w1.scale": np.uint8([[128]])}
+    tensors |= {"attn.indexer.weights_proj.weight": np.ones((2, 2), np.float16)}
+    named = {f"layers.0.{name}": tensor for name, tensor in tensors.items()}
+    Model({"expert_dtype": "fp4", "quantization_config": settings}, named).save(tmp_path)
+    weights = [layer.read().dequantized()[0, :2].tolist() for layer in open_checkpoint(tmp_path).layers.values()]
+    assert (remarks(tmp_path), weights) == ([], [[1, 1], [0.5, 1], [1, 3]])
+
+
+@pytest.mark.parametrize("is_by_input", [False, True])
+def test_a_stack_is_taken_apart_whichever_way_it_lies(tmp_path, is_by_input):
+    stacks = {"gate_up_proj": np.arange(48.0).reshape(2, 6, 4), "down_proj": np.ones((2, 4, 3))}
+    stacks["down_proj"][1, 0, 0] = np.nan
+    stored = {f"mlp.experts.{name}": each.swapaxes(1, 1 + is_by_input).copy() for name, each in stacks.items()}
+    Model({}, stored).save(tmp_path)
+    layer = open_checkpoint(tmp_path).layers["mlp.experts.1.gate_up_proj"]
+    assert layer.read().dequantized().tolist() == stacks["gate_up_proj"][1].tolist()
+    assert [flaw.layer for flaw in flaws(tmp_path)] == ["mlp.experts.1.down_proj"]
+
+
+def test_a_multimodal_model_has_its_depth_and_its_cache_in_its_decoder(tmp_path):
+    names = [f"{tower}.layers.0.self_attn.k_proj.weight" for tower in ("language_model.model", "vision_tower.encoder")]
+    tensors = dict.fromkeys(names, np.ones((2, 2), np.float16))
+    tensors |= {f"language_model.model.layers.0.self_attn.{side}_scale": np.float32([1, 2]) for side in "kv"}
+    cache = {"num_bits": 8, "type": "float", "strategy": "attn_head"}
+    settings = {"quantization_config": {"quant_method": "compressed-tensors", "kv_cache_scheme": cache}}
+    Model(settings | {"text_config": {"num_hidden_layers": 2, "num_key_value_heads": 2}}, tensors).save(tmp_path)
+    assert remarks(tmp_path) == [f"{tmp_path}: the config has 2 decoder layers, but the tensors have 1"]
+
+
+@pytest.mark.parametrize(
+    ("qtype", "scale", "kinds"), [("Q8_0", 0.25, []), ("Q8_0", np.nan, [Flaw]), ("Q8_K", 1, [Gap])]
+)
+def test_a_gguf_global_scale_counts_and_an_unknown_type_is_no_flaw(tmp_path, qtype, scale, kinds):
+    writer, kind = gguf.GGUFWriter(tmp_path / "model.gguf", "llama"), gguf.GGMLQuantizationType[qtype]
+    ones = np.uint8([[0x00, 0x3C] + [1] * (gguf.GGML_QUANT_SIZES[kind][1] - 2)])
+    writer.add_tensor("fc.weight", ones, raw_dtype=kind)
+    writer.add_tensor("fc.scale", np.float32([scale]))
+    for step in (writer.write_header_to_file, writer.write_kv_data_to_file, writer.write_tensors_to_file, writer.close):
+        step()
+    assert [type(remark) for remark in remarks(tmp_path)] == kinds
+    assert kinds or open_checkpoint(tmp_path).layers["fc"].read().dequantized().tolist() == [[0.25] * 32]
