@@ -40,7 +40,7 @@ def agrees(project):
         for name, weight in theirs.items():
             wanted = np.asarray(weight.detach().float() if hasattr(weight, "detach") else weight)
             error = np.abs(checkpoint.layers[name].read().dequantized() - wanted)
-            assert (error <= 2**-7 * np.abs(wanted).max(axis=1, keepdims=True)).all(), name
+            assert float((error / np.abs(wanted).max(axis=1, keepdims=True)).max()) <= 2**-7, name
         finished = project.cli("check-model", path, "--backend=torch", *flags)
         assert (finished.returncode, through in finished.output) == (0, True), finished.output
 

@@ -68,23 +68,20 @@ def test_llmcompressor(source, agrees, tmp_path, kind, recipe, through):
 def test_modelopt(source, agrees, tmp_path, preset, through, kept):
     quantization = pytest.importorskip("modelopt.torch.quantization")
     from modelopt.torch.export import export_hf_checkpoint
+    from modelopt.torch.export.quant_utils import from_quantized_weight
     from modelopt.torch.quantization.qtensor import NVFP4QTensor
     from safetensors.torch import load_file
 
-    def calibrate(model):  # its fake quantizers of FP4 need a GPU, so they only watch
-        model(torch.arange(2, 34)[None])
-
-    model, out = quantization.quantize(load(source()), getattr(quantization, preset), calibrate), tmp_path / "out"
-    names = [name for name, _ in model.named_modules() if name.endswith("_proj")]
-    if is_fp8 := preset.startswith("FP8"):
-        theirs = {name: (layer := model.get_submodule(name)).weight_quantizer(layer.weight).clone() for name in names}
-    else:
-        model.forward = lambda *arguments, **options: None
+    out, tokens = tmp_path / "out", torch.arange(2, 34)[None]
+    model = quantization.quantize(load(source()), getattr(quantization, preset), lambda model: model(tokens))
+    model.forward = lambda *arguments, **options: None  # the export calls it, and its FP4 needs a GPU
     export_hf_checkpoint(model, export_dir=out)
-    if not is_fp8:
-        stored, theirs = load_file(out / "model.safetensors"), {}
-        for name in names:
-            codes, scale, outer = (stored[f"{name}.weight{each}"] for each in ("", "_scale", "_scale_2"))
+    stored, theirs = load_file(out / "model.safetensors"), {}
+    for name in (name.removesuffix(".weight") for name in stored if name.endswith("_proj.weight")):
+        codes, scale, outer = (stored.get(f"{name}.weight{each}") for each in ("", "_scale", "_scale_2"))
+        if outer is None:
+            theirs[name] = from_quantized_weight(codes, scale, "fp8", torch.float32)
+        else:
             packed = NVFP4QTensor((len(codes), 2 * codes.shape[1]), torch.float32, codes)
             theirs[name] = packed.dequantize(scale=scale, double_scale=outer, block_sizes={-1: 16})
     if kept == "config.json":
