@@ -11,12 +11,13 @@ from conformance.references.checkpoint.tensors import Tensor
 # The last part of a tensor's name, and what it is to its layer.
 ROLES = {
     "weight": "weight", "qweight": "weight", "weight_packed": "weight",
-    "weight_scale": "scale", "weight_scale_inv": "scale", "scale": "scale", "absmax": "scale", "scales": "scale",
+    "weight_scale": "scale", "weight_scale_inv": "scale", "scale_inv": "scale", "scale": "scale", "absmax": "scale",
+    "scales": "scale",
     "weight_zero_point": "zero", "qzeros": "zero", "biases": "offset",
     "weight_g_idx": "group_index", "g_idx": "group_index",
     "weight_scale_2": "global_scale", "weight_global_scale": "global_scale",
-    "input_scale": "input_scale", "act_scale": "input_scale", "input_scale_2": "input_scale",
-    "input_global_scale": "input_scale", "input_zero_point": "input_zero",
+    "input_scale": "input_scale", "act_scale": "input_scale", "activation_scale": "input_scale",
+    "input_scale_2": "input_scale", "input_global_scale": "input_scale", "input_zero_point": "input_zero",
     "weight_shape": "shape", "quant_state": "state", "quant_map": "table",
     "nested_absmax": "nested_scale", "nested_quant_map": "nested_table",
 }  # fmt: skip
@@ -25,6 +26,7 @@ FLOATS = (*FLOAT_DTYPES, "float64")
 _BYSTANDER = re.compile(r"bias|e_score_correction_bias|(output|[qkv])_(scale|zero_point|bias)")
 _BITSANDBYTES = re.compile(r"(.+)\.weight\.(absmax|quant_map|nested_absmax|nested_quant_map|quant_state)(\..+)?")
 _STACK = re.compile(r"(.+\.experts\.(?:gate_up|down|gate|up)_proj)(?:_(\w+))?")
+_ROTATION = re.compile(r"_(input|output)$")
 _EXPERTS = re.compile(r"_exps$|\.(experts|switch_mlp)\.")
 
 
@@ -83,6 +85,12 @@ def holdings(tensors: Mapping[str, Tensor]) -> dict[str, Holding]:
         if not held.is_quantized and "scale" in held.tensors and held.tensors["scale"].name.endswith(".scale"):
             held.bystanders["scale"] = held.tensors.pop("scale")  # as many a norm calls its weight
         held.transposed = _is_by_input(held.name.rpartition(".")[0], found)
+    for held in [held for held in found.values() if not held.is_quantized and not _ROTATION.search(held.name)]:
+        inside = [(tensor, r"\.") for tensor in held.tensors.values()] + [(each, r"[._]") for each in held.strangers]
+        for tensor, separator in inside:  # such as `q_proj.lora.weight` and `q_proj_scale`
+            prefixes = (found.get(tensor.name[: end.start()]) for end in re.finditer(separator, tensor.name))
+            if owner := next((each for each in prefixes if each and each.is_quantized), None):
+                owner.strangers.append(tensor)
     return found
 
 

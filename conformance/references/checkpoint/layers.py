@@ -88,12 +88,13 @@ class Layer:
 
     def _contradictions(self) -> Iterator[Remark]:
         if (spec := self.scheme.weight) is None and self.dtype not in FLOATS:
-            yield self.flaw("weight", f"is {self.dtype}, but the config leaves this layer unquantized")
+            kind = self.flaw if self.method != "none" or self.dtype.startswith("float8") else self.gap
+            yield kind("weight", f"is {self.dtype}, but the config leaves this layer unquantized")
         elif spec is None and "scale" in self.tensors:
             yield self.flaw("scale", "is a scale for a layer that the config leaves unquantized")
         elif spec is not None:
             hint = "; if it is to stay so, add it to the ignored layers" * (self.dtype in FLOATS)
-            kind = self.flaw if self.dtype in FLOATS or self.dtype.startswith("float8") else self.gap
+            kind = self.flaw if self.dtype in (*FLOATS, "float8_e4m3fn", "float8_e5m2") else self.gap
             yield kind("weight", f"is {self.dtype}, but the config says {spec}{hint}")
 
     def _misfits(self, wanted: Wanted) -> Iterator[Remark]:
@@ -111,13 +112,16 @@ class Layer:
                 yield Flaw(f"{self.tensors['weight'].file}: {name} is missing ({self.scheme})", self.name)
             elif _squeezed(tensor.shape) not in map(_squeezed, shapes):
                 needs = f"{spec} on a weight of {list(self.shape)} needs {list(shapes[0])}"
-                kind = self.gap if self._may_be_by_shard(tensor) else self.flaw
+                kind = self.gap if self._may_be_finer(role) else self.flaw
                 yield kind(role, f"has the shape {list(tensor.shape)}, but {needs}")
             elif tensor.dtype not in dtypes:
                 yield self.gap(role, f"is {tensor.dtype}, and for {spec} it is read as {' or '.join(dtypes)}")
 
-    def _may_be_by_shard(self, tensor: Tensor) -> bool:
-        return tensor.size in (2, 3) and self.name.endswith(("qkv_proj", "gate_up_proj", "w13", "qkv"))
+    def _may_be_finer(self, role: str) -> bool:
+        """Than the config can say: a scale for each fused shard or, under `fp8`, for each row."""
+        size, spec = self.tensors[role].size, self.scheme.weight
+        is_by_row = (self.method, spec and spec.granularity, role, size) == ("fp8", "tensor", "scale", self.shape[0])
+        return is_by_row or (size in (2, 3) and self.name.endswith(("qkv_proj", "gate_up_proj", "w13", "qkv")))
 
     def _usual_name(self, role: str) -> str:
         spec = self.scheme.weight

@@ -41,7 +41,7 @@ class Quantized(Layer):
         return self.spec.groups(self.shape).scale_shape
 
     def _contradictions(self) -> Iterator[Remark]:
-        if self.transposed and (self.spec.element.bits < 8 or self.spec.group_size):
+        if self.transposed and (self.spec.family != "fp8" or self.spec.granularity == "group"):
             yield self.gap("weight", f"holds {self.spec} input by input, which is no known layout")
         elif "shape" in self.tensors and self.tensors["shape"].size != 2:
             yield self.gap("shape", "is not the shape of a matrix")
@@ -90,9 +90,8 @@ class Floats(Quantized):
     def _wanted(self) -> Wanted:
         family = self.spec.family
         dtypes = {"mx": ("uint8",), "nvfp4": ("float8_e4m3fn", "uint8")}.get(family, FLOATS)
-        wanted: Wanted = {
-            "scale": ([self.scale_shape], (*dtypes, "uint8") if self.spec.granularity == "block" else dtypes)
-        }
+        dtypes += ("uint8",) * (self.spec.granularity == "block")
+        wanted = Wanted(scale=([self.scale_shape[:: -1 if self.transposed else 1]], dtypes))
         if family == "nvfp4" and (self.method != "mlx" or "global_scale" in self.tensors):
             wanted["global_scale"] = (ONE, FLOATS)
         if "zero" in self.tensors:  # some tools write zeros for every format
@@ -103,7 +102,7 @@ class Floats(Quantized):
         data = self._oriented(self.tensors["weight"].read())
         global_scale = self.number("global_scale") if "global_scale" in self.tensors else 1.0
         data = data if self.spec.family == "fp8" else data.view(np.uint8)
-        return Weights(self.spec, data, self._scales(), global_scale=global_scale)
+        return Weights(self.spec, data, self._scales(by_input=self.transposed), global_scale=global_scale)
 
 
 class Integers(Quantized):
@@ -151,7 +150,7 @@ class Integers(Quantized):
 
     def _weights(self) -> Weights:
         stored, zero = self.tensors["weight"].read(), None
-        codes = self._unpacked(stored, self.shape[1]) if self.dtype == "int32" else self._raised(self._oriented(stored))
+        codes = self._unpacked(stored, self.shape[1]) if self.dtype == "int32" else self._raised(stored)
         if "zero" in self.tensors:
             stored, (rows, columns) = self.tensors["zero"].read(), self.scale_shape
             zero = self._unpacked(stored.reshape(-1, columns).T, rows).T if self._packs_zeros else self._raised(stored)
