@@ -25,8 +25,14 @@ def case(name="a", status="passed", *, backend="one", format="e4m3fn", dtype="fl
     return CaseResult(id=f"{format}-{dtype}-{name}", backend=backend, status=status, **defaults | fields)
 
 
-def run(*cases, complete=True, hardware="Box", **environment):
-    backends = {one.backend: {"device": "cpu", "hardware": hardware, "methods": []} for one in cases}
+def method(name="quantize", numerics=(), *, op="fp8_quant", accepts=(), where=None, layouts=None, **claims):
+    """A declaration, as a run records it."""
+    stated = {"accepts": list(accepts), "numerics": dict(numerics), "where": where, "layouts": layouts}
+    return {"name": name, "op": op, "claims": claims, **stated}
+
+
+def run(*cases, complete=True, hardware="Box", methods=(), **environment):
+    backends = {one.backend: {"device": "cpu", "hardware": hardware, "methods": list(methods)} for one in cases}
     environment = {"cpu": "Box", "profile": "quick", "seed": 0, **environment}
     return Results(complete=complete, environment=environment, backends=backends, cases=list(cases))
 

@@ -4,12 +4,13 @@ from pathlib import Path
 
 import pytest
 from markdown_it import MarkdownIt
-from reports.samples import HOSTILE, case, cli, run, saved
+from reports.samples import HOSTILE, case, cli, method, run, saved
 
+from conformance.files.results import STATUSES
 from conformance.reports.markup import one_line
 from conformance.reports.matrix.cells import make_cell
 from conformance.reports.matrix.model import Source, build_matrix
-from conformance.reports.matrix.tables import to_markdown
+from conformance.reports.matrix.tables import to_csv, to_markdown
 
 
 def matrix_of(*runs, **options):
@@ -49,7 +50,110 @@ def test_a_partly_supported_cell_says_which_part():
             case("e", "unsupported", message="strided input is not claimed"),
         ]
     )
-    assert cell.note == "only float16; only where k % 128 == 0; no strided input"
+    assert cell.note == "only dtype float16; only where k % 128 == 0; no strided input"
+
+
+def product(name, by="", message="", **params):
+    """A case that the method `by` passed, or else that none claims."""
+    params = {"format": "e4m3fn", "granularity": "tensor", "out_dtype": "float16", **params}
+    status = "passed" if by else "unsupported"
+    return case(name, status, op="scaled_mm", format=params["format"], method=by, message=message, params=params)
+
+
+def products(*cases):
+    methods = [
+        method(
+            "plain",
+            op="scaled_mm",
+            accepts=["bias"],
+            where="k % 16 == 0",
+            format=["e4m3fn"],
+            granularity=["tensor", "token"],
+        ),
+        method(
+            "blocks",
+            op="scaled_mm",
+            where="k % 16 == 0 and n > 8",
+            layouts=["contiguous"],
+            format=["e4m3fn"],
+            granularity=["block"],
+            out_dtype=["float16"],
+        ),
+    ]
+    return matrix_of(run(*cases, methods=methods))
+
+
+@pytest.mark.parametrize(
+    ("message", "params", "note"),
+    [
+        ("blocks takes no argument bias", {"granularity": "block"}, "no bias argument with granularity block"),
+        ("blocks takes no argument a_zero", {"granularity": "block"}, "no a_zero argument"),
+        ("strided input is not claimed", {"granularity": "block"}, "no strided input with granularity block"),
+        ("claimed only where k % 16 == 0", {}, "only where k % 16 == 0"),
+        (
+            "claimed only where k % 16 == 0 and n > 8",
+            {"granularity": "block"},
+            "only where k % 16 == 0 and n > 8 with granularity block",
+        ),
+        ("granularity group is not claimed", {"granularity": "group"}, "no granularity group"),
+        (
+            "granularity block is not claimed; out_dtype float32 is not claimed",
+            {"granularity": "block", "out_dtype": "float32"},
+            "no granularity block with out_dtype float32",
+        ),
+        (
+            "granularity block is not claimed; blocks takes no argument bias",
+            {"granularity": "block"},
+            "no bias argument with granularity block",
+        ),
+        ("it cannot run this; nor that", {}, "it cannot run this; nor that"),
+    ],
+)
+def test_a_note_is_true_of_the_whole_cell_and_names_its_parameter(message, params, note):
+    passed = product("a", "plain", out_dtype="float32"), product("b", "blocks", granularity="block")
+    assert products(*passed, product("c", message=message, **params)).rows[0].cells[0].note == note
+
+
+def test_an_unclaimed_format_is_not_blamed_on_what_another_method_lacks():
+    refused = product(
+        "a", message="granularity block is not claimed; format e5m2 is not claimed", format="e5m2", granularity="block"
+    )
+    assert products(refused).rows[0].cells[0].note == "format e5m2 is not claimed"
+
+
+def test_a_convention_of_one_method_names_it():
+    cell = make_cell([case(), case(method="fast", conventions=["rounds ties away from zero"])])
+    assert cell.note == "rounds ties away from zero in fast"
+
+
+def test_a_cell_has_the_classes_of_the_declarations_that_its_cases_ran_under():
+    methods = [
+        method(numerics={"intermediates": "float16", "ties": "away"}, dtype=["float16"]),
+        method(dtype=["float32"]),
+        method("gated", {"accumulator_bits": 14}),
+    ]
+    later = run(case(format="e5m2"), methods=[method(numerics={"accumulator_bits": 14})])
+    unknown = run(case(format="e4m3fnuz"), methods=[method(numerics={"novel": 3})])
+    matrix = matrix_of(run(case(), case("a", "gated", method="gated"), methods=methods), later, unknown)
+    lines = {line["format"]: line for line in csv.DictReader(to_csv(matrix).splitlines())}
+    assert {name: line["precision_class"] for name, line in lines.items()} == {
+        "e4m3fn": "B",
+        "e5m2": "D",
+        "e4m3fnuz": "none",
+    }
+    assert lines["e4m3fn"]["arithmetic"].startswith("quantize rounds intermediates to float16, rounds ")
+    assert lines["e4m3fnuz"]["arithmetic"] == "quantize novel=3"
+    assert list(lines["e5m2"])[8:] == [*STATUSES, "precision_class", "arithmetic", "filters"]
+    assert "| e5m2 | ✓ passed (class D) |" in to_markdown(matrix) and "B, 16-bit intermediates" in to_markdown(matrix)
+
+
+def test_markdown_and_csv_say_that_a_run_was_filtered():
+    filtered = run(case(), filters={"op": ["fp8_quant", "mx_quant"], "keyword": "small"})
+    words = "op fp8_quant or mx_quant, keyword small"
+    assert f"one (Box, filtered) has only filtered runs: {words}." in to_markdown(matrix_of(filtered))
+    assert f"one (Box) has a filtered run among others: {words}." in to_markdown(matrix_of(filtered, run(case())))
+    assert next(csv.DictReader(to_csv(matrix_of(filtered)).splitlines()))["filters"] == words
+    assert "filtered" not in to_markdown(matrix_of(run(case(), filters={})))
 
 
 def test_a_fallback_makes_up_for_a_gated_method_but_not_for_a_missing_one():
@@ -167,3 +271,7 @@ def test_the_recorded_runs_open_and_give_every_backend_a_column(tmp_path):
     assert {column["backend"] for column in matrix["columns"] if not column["tested"]} == {"aiter", "vllm-engine"}
     assert any(cell["speedup"] for cell in matrix["cells"] if cell["backend"] == "native-cuda")
     assert not [cell for cell in matrix["cells"] if cell["state"] == "failed"]
+    vllm = {(cell["op"], cell["format"]): cell for cell in matrix["cells"] if cell["backend"] == "vllm"}
+    assert "no bias argument with granularity block" in vllm["scaled_mm", "e4m3fn"]["note"]
+    assert vllm["scaled_mm", "e4m3fn"]["precision_class"] == "B/D"
+    assert "only out_dtype bfloat16" in vllm["mla_prefill", "float8_e4m3fn"]["note"]

@@ -3,7 +3,7 @@
 import shutil
 
 import pytest
-from reports.samples import HOSTILE, case, run
+from reports.samples import HOSTILE, case, method, run
 
 from conformance.reports.matrix.model import Source, build_matrix
 from conformance.reports.matrix.page import to_html
@@ -16,18 +16,42 @@ OFFLINE = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-backg
 OFFLINE += ["--disable-component-update", "--disable-sync"]
 ERROR_MAP = {"output": "q", "shape": [4, 6], "cell": [2, 2], "cells": ["009", "003"]}
 FAILURE = {"message": "drops the tail", "share": 40.0, "error_map": ERROR_MAP, "replay": "conformance replay it"}
+FINDING = "It wraps. (docs/findings.md#wraps) See https://a.example/1, not (javascript:alert.md)."
 RESULTS = run(
     case(),
     case(format="e5m2"),
     case("b", "failed", format="e5m2", **FAILURE),
     case(backend="two"),
-    case("c", "unsupported", backend="two", dtype="bfloat16", message="dtype bfloat16 is not claimed"),
-    case("a", "known_failure", backend="two", format="e5m2", share=2.0),
+    case(
+        "c",
+        "unsupported",
+        backend="two",
+        dtype="bfloat16",
+        message="format e4m3fn is not claimed; dtype bfloat16 is not claimed",
+    ),
+    case("a", "known_failure", backend="two", format="e5m2", share=2.0, known_reason=FINDING),
+    case("a", "known_failure", backend="two", format="e5m2", method="narrow", known_reason=FINDING),
     case("a", "gated", backend="three"),
     case("a", "unsupported", backend="three", format="e5m2"),
     case(op="gguf_matvec", format="Q4_K"),
+    case("model", op="load_checkpoint", format=""),
+    case("model", op="load_checkpoint", format="awq"),
+    methods=[method(dtype=["float16"]), method("narrow", {"accumulator_bits": 14}, format=["e5m2"], dtype=["float16"])],
 )
-SPEED = Speed(op="gguf_matvec", backend="one", params={"qtype": "Q4_K"}, peer="ggml", speedup=1.5)
+TIMED = {"op": "gguf_matvec", "backend": "one", "params": {"qtype": "Q4_K"}}
+SPEEDS = [
+    Speed(**TIMED, peer="ggml", speedup=1.5, median_seconds=0.002),
+    Speed(op="fp8_quant", backend="two", params={"format": "e5m2"}, peer="one", speedup=0.006),
+]
+PHONE = {"width": 360, "height": 500}
+ALL_FORMATS = ["e4m3fn", "e5m2", "Q4_K", "awq"]
+
+# Whether the corners of the focused element are on the screen, with nothing over them.
+FOCUS_IS_SEEN = """() => {
+  const node = document.activeElement, { left, right, top, bottom } = node.getBoundingClientRect();
+  const corners = [[left + 4, top + 4], [right - 4, bottom - 4]];
+  return corners.every((point) => node.contains(document.elementFromPoint(...point)));
+}"""
 
 # The least contrast, as WCAG defines it, of any cell's word against what lies behind it.
 LEAST_CONTRAST = """() => {
@@ -57,14 +81,24 @@ def browser():
         launched.close()
 
 
+def written(folder, results, title="Matrix"):
+    path = folder / "matrix.html"
+    path.write_text(to_html(build_matrix([Source([results])], SPEEDS, title=title)), encoding="utf-8")
+    return path
+
+
+@pytest.fixture(scope="module")
+def usual_page(tmp_path_factory):
+    return written(tmp_path_factory.mktemp("page"), RESULTS)
+
+
 @pytest.fixture
-def show(browser, tmp_path):
+def show(browser, usual_page, tmp_path):
     """Opens a page. It must make no request and no error."""
     contexts, complaints = [], []
 
-    def show(results=RESULTS, title="Matrix", **options):
-        path = tmp_path / "matrix.html"
-        path.write_text(to_html(build_matrix([Source([results])], [SPEED], title=title)), encoding="utf-8")
+    def show(results=None, title="Matrix", **options):
+        path = written(tmp_path, results, title) if results else usual_page
         contexts.append(browser.new_context(offline=True, **options))
         page = contexts[-1].new_page()
         page.on("request", lambda request: request.is_navigation_request() or complaints.append(request.url))
@@ -83,6 +117,10 @@ def formats_shown(page):
     return page.locator("tbody tr:visible").evaluate_all("rows => rows.map(row => row.dataset.format).filter(Boolean)")
 
 
+def follow(page, fragment):
+    page.goto(f"{page.url.partition('#')[0]}#{fragment}")
+
+
 def test_a_cell_opens_to_its_diagnosis_picture_and_replay_command_and_has_an_address(show):
     page = show()
     page.locator(".format .cell.failed").click()
@@ -90,17 +128,17 @@ def test_a_cell_opens_to_its_diagnosis_picture_and_replay_command_and_has_an_add
     details = page.get_by_role("dialog")
     expect(details.locator("h2")).to_have_text("fp8_quant e5m2")
     expect(details.locator("pre")).to_have_text(["drops the tail", "conformance replay it"])
-    expect(details.locator(".share")).to_have_text(["40× of limit", "25% of limit"])
+    expect(details.locator(".share")).to_have_text(["4,000% of limit", "25% of limit"])
     expect(details.locator(".histogram span")).to_have_text(["1", "1"])
     expect(details.locator("figure rect:not(.right)")).to_have_count(2)
     details.get_by_role("button", name="Close").click()
     page.get_by_text("1.5×").click()
-    expect(details.locator(".timings")).to_contain_text("1.50× ggml")
+    expect(details.locator(".timings")).to_contain_text("2 ms–ggml3 ms1.50×")
 
 
 def test_filters(show):
     page = show()
-    assert formats_shown(page) == ["e4m3fn", "e5m2", "Q4_K"]
+    assert formats_shown(page) == ALL_FORMATS
     page.locator("#search").fill("GGUF q4")
     assert formats_shown(page) == ["Q4_K"]
     page.locator("#search").fill("")
@@ -114,17 +152,93 @@ def test_filters(show):
     assert formats_shown(page) == ["Q4_K"]
 
 
+def test_filters_survive_reload_and_back(show):
+    page = show()
+    page.locator("#backend").select_option("two")
+    page.locator(".chip.known_failure").click()
+    page.locator("#search").press_sequentially("e5")
+    page.reload()
+    expect(page.locator("#search")).to_have_value("e5")
+    assert formats_shown(page) == ["e5m2"]
+    page.go_back()
+    expect(page.locator("#search")).to_have_value("")
+    assert formats_shown(page) == ["e5m2"]
+    page.go_back()
+    expect(page.locator("thead .name:visible")).to_have_text(["two"])
+    assert formats_shown(page) == ALL_FORMATS
+    page.go_back()
+    expect(page.locator("#backend")).to_have_value("")
+    expect(page.locator("thead .name:visible")).to_have_count(3)
+
+
+def test_links_open_the_cell_that_they_name_or_say_what_is_not_there(show):
+    page = show()
+    page.locator("[data-op=load_checkpoint] .format[data-format=''] .passed").click()
+    page.reload()
+    expect(page.locator("dialog h2")).to_have_text("load_checkpoint default")
+    for fragment, title in [
+        ("load_checkpoint//one/Box", "load_checkpoint"),
+        ("gguf_matvec/Q4_K/one", "gguf_matvec Q4_K"),
+    ]:
+        follow(page, fragment)
+        expect(page.locator("dialog[open] h2")).to_have_text(title)
+    page.keyboard.press("Escape")
+    assert "#" not in page.url
+    follow(page, "fp8_quant/e9%/one/Box?backend=four&state=odd")
+    expect(page.get_by_role("alert")).to_contain_text("cell fp8_quant / e9% / one / Box; state odd; backend four")
+    expect(page.get_by_role("dialog")).to_be_hidden()
+    assert formats_shown(page) == ALL_FORMATS
+
+
+def test_search_finds_widths_and_backends_and_the_counts_follow(show):
+    page = show()
+    expect(page.locator(".totals dd")).to_have_text(["3", "6", "2", "1"])
+    page.locator("#search").fill("float8 quant")
+    assert formats_shown(page) == ["e4m3fn", "e5m2"]
+    expect(page.locator(".op .cell:visible")).to_have_count(3)
+    page.locator("#search").fill("two e5m2")
+    expect(page.locator("thead .name:visible")).to_have_text(["two"])
+    expect(page.locator(".totals dd")).to_have_text(["1", "0", "2", "0"])
+    expect(page.locator(".chip b")).to_have_text(["0", "0", "0", "1", "0", "0", "0"])
+    expect(page.locator(".bar i:visible")).to_have_class(["known_failure"])
+    expect(page.locator(".op:visible small")).to_have_text("1 of 2")
+    expect(page.locator(".cell:visible")).to_have_count(1)
+
+
+def test_the_panel_accounts_for_every_case_and_says_what_each_method_declares(show):
+    page = show()
+    cell = page.locator(".format .cell.known_failure")
+    expect(cell.locator(".class")).to_contain_text("A/D")
+    cell.click()
+    expect(page.locator(".histogram .failed span")).to_have_text(["1", "1"])
+    expect(page.locator(".precision tr").last).to_contain_text("narrow sums in a 14-bit accumulator")
+    expect(page.locator(".case .method")).to_have_text(["narrow", "quantize"])
+    links = page.locator(".verdict a").evaluate_all("links => links.map(link => link.getAttribute('href'))")
+    assert links == ["docs/findings.md#wraps", "https://a.example/1"]
+    page.locator(".verdict p").last.hover(position={"x": 60, "y": 8})
+    page.mouse.down()
+    page.mouse.move(5, 200, steps=4)
+    page.mouse.up()
+    expect(page.get_by_role("dialog")).to_be_visible()
+    assert "#fp8_quant" in page.url
+    page.mouse.click(5, 200)
+    expect(page.get_by_role("dialog")).to_be_hidden()
+    page.locator(".format .cell.partial").click()
+    page.locator(".case.unsupported").click()
+    expect(page.locator(".case.unsupported pre")).to_have_text("dtype bfloat16 is not claimed")
+
+
 def test_it_works_by_keyboard(show):
     page = show()
     page.locator(".chip").last.focus()
     for key in ("Tab", "ArrowDown", "ArrowRight", "Enter"):
         page.keyboard.press(key)
-    expect(page.locator(".verdict")).to_contain_text("no bfloat16")
+    expect(page.locator(".verdict")).to_contain_text("no dtype bfloat16")
     page.keyboard.press("Escape")
     expect(page.locator(".format .cell.partial")).to_be_focused()
     for key in ("ArrowUp", "Home", "Enter"):
         page.keyboard.press(key)
-    assert formats_shown(page) == ["Q4_K"]
+    assert formats_shown(page) == ["Q4_K", "awq"]
 
 
 def test_each_state_has_its_own_word_and_sign_and_both_themes_are_legible(show):
@@ -137,15 +251,25 @@ def test_each_state_has_its_own_word_and_sign_and_both_themes_are_legible(show):
     expect(page.locator("body")).to_have_css("background-color", "rgb(13, 17, 23)")
     assert page.evaluate(LEAST_CONTRAST) >= 4.5
     page.get_by_role("button", name="Light theme").click()
+    page.reload()
     expect(page.locator("body")).to_have_css("background-color", "rgb(246, 247, 249)")
     assert page.evaluate(LEAST_CONTRAST) >= 4.5
 
 
-def test_on_a_phone_only_the_table_scrolls_sideways(show):
-    page = show(viewport={"width": 360, "height": 740})
+def test_on_a_phone_nothing_is_cut_off_focus_stays_in_sight_and_back_closes_a_cell(show):
+    page = show(viewport=PHONE)
     assert page.evaluate("document.documentElement.scrollWidth") == 360
+    assert page.locator(".cell").evaluate_all("cells => cells.every(cell => cell.scrollWidth <= cell.clientWidth)")
+    page.locator(".chip").last.focus()
+    for key in ("Tab", "ArrowRight", "End", "PageDown", "ArrowLeft", "ArrowLeft", "PageUp"):
+        page.keyboard.press(key)
+        assert page.evaluate(FOCUS_IS_SEEN), key
     page.locator(".format .cell.failed").click()
     assert page.get_by_role("dialog").evaluate("node => node.scrollWidth") <= 360
+    page.go_back()
+    expect(page.get_by_role("dialog")).to_be_hidden()
+    expect(page.locator(".format .cell.failed")).to_be_focused()
+    assert page.evaluate(FOCUS_IS_SEEN)
 
 
 def test_a_backends_text_stays_text(show):

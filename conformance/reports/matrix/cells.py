@@ -1,12 +1,16 @@
 """What a cell says of its cases."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
-from conformance.files.results import BACKEND_FAULTS, SKIPPED, CaseResult
+from conformance.files.results import BACKEND_FAULTS, CaseResult
 from conformance.reports.markup import counted, one_line
+from conformance.reports.matrix.arithmetic import Arithmetic
+from conformance.reports.matrix.declarations import Declared, declared_for
+from conformance.reports.matrix.notes import lacking
+from conformance.reports.matrix.refusals import reason
 from conformance.reports.matrix.speeds import Speed
 
 State: TypeAlias = Literal["passed", "partial", "failed", "known_failure", "gated", "not_run", "unsupported"]
@@ -21,7 +25,8 @@ LABELS: dict[State, str] = {
 }
 _LISTED = ("known_failure", "unexpected_pass")
 _UNFINISHED = ("error", "not_run")
-_MOST_PARTS, _MOST_VALUES = 4, 4
+EXECUTED = ("passed", *BACKEND_FAULTS, *_LISTED)
+_MOST_PARTS = 4
 
 
 @dataclass(frozen=True)
@@ -29,7 +34,8 @@ class Cell:
     """`note` says which part is missing, what went wrong, or why nothing ran.
 
     Attributes:
-        worst: The greatest error among its passed cases, as a share of the limit.
+        worst: The greatest error among its passed cases, as a share of that case's own limit.
+        arithmetic: The cases that ran, by their method and what it declares for them.
     """
 
     state: State
@@ -38,96 +44,80 @@ class Cell:
     counts: Counter[str] = field(default_factory=Counter)
     worst: float | None = None
     speeds: Sequence[Speed] = ()
+    arithmetic: Mapping[tuple[Arithmetic, str], Sequence[CaseResult]] = field(default_factory=dict)
+
+    @property
+    def classes(self) -> list[str]:
+        """The precision classes that its cases were judged in."""
+        return sorted({arithmetic.precision for arithmetic, _ in self.arithmetic})
+
+    @property
+    def failed(self) -> int:
+        return sum(self.counts[status] for status in BACKEND_FAULTS)
 
     @property
     def text(self) -> str:
         """Its state, with the number of cases behind a failure."""
         if self.state == "failed":
-            return f"{sum(self.counts[status] for status in BACKEND_FAULTS):,} failed"
+            return f"{self.failed:,} failed"
         if self.state == "known_failure":
             return f"{sum(self.counts[status] for status in _LISTED):,} known"
         return LABELS[self.state]
 
 
-def make_cell(cases: Sequence[CaseResult], speeds: Sequence[Speed] = (), *, complete: bool = True) -> Cell:
+def make_cell(
+    cases: Sequence[CaseResult],
+    speeds: Sequence[Speed] = (),
+    *,
+    complete: bool = True,
+    declared: Declared | None = None,
+) -> Cell:
     """`complete` is false if cases may be missing, so that the cell cannot be called passed."""
-    worst = max((case.share for case in cases if case.status == "passed" and case.share is not None), default=None)
-    return Cell(*_state(cases, complete), cases, Counter(case.status for case in cases), worst, speeds)
+    declared = declared or {}
+    counts: Counter[str] = Counter(case.status for case in cases)
+    state, note = _state(cases, complete, declared)
+    return Cell(state, note, cases, counts, worst_share(cases), speeds, _by_arithmetic(cases, declared))
 
 
-def _state(cases: Sequence[CaseResult], complete: bool) -> tuple[State, str]:
+def worst_share(cases: Sequence[CaseResult]) -> float | None:
+    """Among those that passed."""
+    return max((case.share for case in cases if case.status == "passed" and case.share is not None), default=None)
+
+
+def _by_arithmetic(cases: Sequence[CaseResult], declared: Declared) -> dict[tuple[Arithmetic, str], list[CaseResult]]:
+    groups = defaultdict(list)
+    for case in cases:
+        if case.status in EXECUTED and case.method:
+            for arithmetic in {each.arithmetic for each in declared_for(case, declared) if each.arithmetic}:
+                groups[arithmetic, case.method].append(case)
+    return {key: groups[key] for key in sorted(groups)}
+
+
+def _state(cases: Sequence[CaseResult], complete: bool, declared: Declared) -> tuple[State, str]:
     def having(*statuses: str) -> list[CaseResult]:
         return [case for case in cases if case.status in statuses]
 
     if faults := having(*BACKEND_FAULTS):
-        return "failed", _commonest(faults)
+        return "failed", _commonest(faults, declared)
     if listed := having(*_LISTED):
-        return "known_failure", _commonest(listed)
+        return "known_failure", _commonest(listed, declared)
     if unfinished := having(*_UNFINISHED):
-        return "not_run", f"{counted(len(unfinished), 'case')}: {_commonest(unfinished)}"
-    if passed := having("passed"):
-        parts = list(dict.fromkeys(one_line(each) for case in passed for each in case.conventions))
-        parts += list(_missing_parts(passed, having(*SKIPPED))) + ([] if complete else ["the run is incomplete"])
+        return "not_run", f"{counted(len(unfinished), 'case')}: {_commonest(unfinished, declared)}"
+    if having("passed"):
+        parts = lacking(cases, declared) + ([] if complete else ["the run is incomplete"])
         more = [f"{len(parts) - _MOST_PARTS} more"] if len(parts) > _MOST_PARTS + 1 else parts[_MOST_PARTS:]
         return ("partial", "; ".join(parts[:_MOST_PARTS] + more)) if parts else ("passed", "")
     if gated := having("gated"):
-        return "gated", _commonest(gated)
+        return "gated", _commonest(gated, declared)
     if unavailable := having("unavailable"):
-        return "not_run", _commonest(unavailable)
-    return ("unsupported", _commonest(cases)) if cases else ("not_run", "there are no results")
+        return "not_run", _commonest(unavailable, declared)
+    return ("unsupported", _commonest(cases, declared)) if cases else ("not_run", "there are no results")
 
 
-def _commonest(cases: Sequence[CaseResult]) -> str:
+def _commonest(cases: Sequence[CaseResult], declared: Declared) -> str:
     reasons = Counter(
-        case.known_reason or next(iter(case.diagnosis), "") or case.cause or case.message for case in cases
+        case.known_reason or next(iter(case.diagnosis), "") or case.cause or reason(case, declared_for(case, declared))
+        for case in cases
     )
     first = one_line(str(reasons.most_common(1)[0][0]).strip().partition("\n")[0])
     return first + (f" (and {counted(len(reasons) - 1, 'other reason')})" if len(reasons) > 1 else "")
-
-
-def _missing_parts(passed: Sequence[CaseResult], skipped: Sequence[CaseResult]) -> Iterator[str]:
-    """What was skipped: as values that no passed case has, or failing that as the reasons given."""
-    passed_ids = {case.id for case in passed}
-    ran = {case.method for case in passed}
-    # A download or a library reference that was missing takes nothing from a method that passed its other cases.
-    missing = [
-        case
-        for case in skipped
-        if case.id not in passed_ids and not (case.status == "unavailable" and case.method in ran)
-    ]
-    if not missing:
-        return
-    seen = {(name, _plain(value)) for case in passed for name, value in case.params.items()}
-    seen_names = {name for name, _ in seen}
-    absent: dict[str, dict[str, None]] = defaultdict(dict)
-    reasons: Counter[str] = Counter()
-    for case in missing:
-        named = [(name, value) for name, value in case.params.items() if name in case.message.split()]
-        new = [(name, value) for name, value in named if isinstance(value, str) and (name, value) not in seen]
-        unset = [name for name, _ in named if name not in seen_names]
-        if case.status != "unsupported":
-            reasons[f"some cases {case.status}"] += 1
-        elif new:
-            absent[new[0][0]][new[0][1]] = None
-        elif unset:
-            reasons[f"no {unset[0]}"] += 1
-        else:
-            reasons[_shortened(case.message)] += 1
-    for name, values in absent.items():
-        present = sorted(str(value) for key, value in seen if key == name)
-        word, shown = ("only", present) if 0 < len(present) < len(values) else ("no", list(values))
-        more = f" and {len(shown) - _MOST_VALUES} more" if len(shown) > _MOST_VALUES else ""
-        yield one_line(f"{word} {', '.join(shown[:_MOST_VALUES])}{more}") if present else f"no {name}"
-    yield from (one_line(reason) for reason, _ in reasons.most_common())
-
-
-def _plain(value: Any) -> Any:
-    return value if isinstance(value, str | int | float) else None
-
-
-def _shortened(message: str) -> str:
-    if ";" not in message and message.endswith(" is not claimed"):
-        return f"no {message.removesuffix(' is not claimed')}"
-    if ";" not in message and " takes no argument " in message:
-        return f"no {message.rpartition(' ')[2]} argument"
-    return message.replace("claimed only where", "only where") or "some cases not claimed"

@@ -12,12 +12,12 @@ from conformance.files.results import BACKEND_FAULTS, SKIPPED, CaseResult, Resul
 from conformance.op.signature import Param
 from conformance.ops import all_ops
 from conformance.reports.markup import one_line
-from conformance.reports.matrix.cells import Cell, make_cell
+from conformance.reports.matrix.cells import EXECUTED, Cell, make_cell
+from conformance.reports.matrix.declarations import Declaration, bearing_on
 from conformance.reports.matrix.speeds import Speed
-from conformance.reports.records import methods, pairs, table
+from conformance.reports.records import items, methods, pairs, table
 
 _TRADE_WORDS = re.compile(r"\((R|TM)\)| (Processor|CPU|@)(?= |$)")
-_EXECUTED = ("passed", *BACKEND_FAULTS, "known_failure", "unexpected_pass")
 # A pass outranks a skip: the case did run once.
 _WORST_FIRST = (*BACKEND_FAULTS, "known_failure", "unexpected_pass", "error", "passed", "not_run", *SKIPPED[::-1])
 
@@ -36,30 +36,39 @@ class Column:
 
     Attributes:
         unfinished: The ops that some run did not get to the end of.
+        filtered: All its runs were filtered, so cases may be missing.
     """
 
     backend: str
     hardware: str
     complete: bool = False
     unfinished: set[str] = field(default_factory=set)
+    filtered: bool = False
     tiers: Sequence[str] | None = None
     facts: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
-    methods: list[Mapping[str, Any]] = field(default_factory=list)
+    methods: list[Declaration] = field(default_factory=list)
+    declared: dict[tuple[str, str], Sequence[Declaration]] = field(default_factory=dict)
     results: dict[tuple[str, str], CaseResult] = field(default_factory=dict)
     speeds: list[Speed] = field(default_factory=list)
 
     @property
     def tested(self) -> bool:
-        return any(result.status in _EXECUTED for result in self.results.values())
+        return any(result.status in EXECUTED for result in self.results.values())
 
     @property
     def short_hardware(self) -> str:
         return one_line(_TRADE_WORDS.sub("", self.hardware)) or self.hardware
 
-    def add(self, result: CaseResult) -> None:
-        earlier = self.results.setdefault((result.id, result.method), result)
-        if earlier is not result and _badness(result) > _badness(earlier):
-            self.results[result.id, result.method] = result
+    @property
+    def filters(self) -> str:
+        """Those of each run that had any."""
+        return "; ".join(self.facts.get("filters", ()))
+
+    def add(self, result: CaseResult, of_op: Sequence[Declaration]) -> None:
+        """`of_op` is what the result's own run recorded, which another run's declarations may differ from."""
+        key = result.id, result.method
+        if key not in self.results or _badness(result) > _badness(self.results[key]):
+            self.results[key], self.declared[key] = result, bearing_on(result, of_op)
 
     def note(self, label: str, value: object) -> None:
         if value and one_line(value) not in self.facts[label]:
@@ -127,25 +136,36 @@ def _enter(columns: dict[tuple[str, str], Column], run: Results, tiers: Sequence
     whole = run.complete and table(run.environment.get("shard")).get("count", 1) == 1
     planned = table(table(run.environment.get("selection")).get("ops"))
     short = {op for op, count in Counter(result.op for result in run.cases).items() if count != planned.get(op)}
+    filters = _filters(run)
     for (name, machine), results in groups.items():
         described, machines = run.backends.get(name, {}), table(run.environment.get("machines"))
         description = table(described.get("description"))
         host = table(machines.get(machine)) or run.environment
         stated = description.get("device") if len(machines) > 1 else described.get("hardware")
         hardware = one_line(stated or _hardware(str(described.get("device")), host))
-        column = columns.setdefault((name, hardware), Column(name, hardware, complete=True))
+        column = columns.setdefault((name, hardware), Column(name, hardware, complete=True, filtered=True))
+        column.filtered &= bool(filters)
         column.complete &= whole
         column.unfinished |= set() if whole else short
         column.tiers = column.tiers if tiers is None else tiers
-        column.methods = column.methods or methods(described)
+        by_op: dict[str, list[Declaration]] = defaultdict(list)
+        for declaration in map(Declaration.read, methods(described)):
+            by_op[declaration.op].append(declaration)
+            if declaration not in column.methods:
+                column.methods.append(declaration)
         for label, value in description.items():
             column.note(label, value)
         column.note("profile", run.environment.get("profile"))
-        column.note("filters", pairs(run.environment.get("filters")))
+        column.note("filters", filters)
         column.note("date", str(run.environment.get("date", ""))[:10])
         column.note("versions", pairs(host.get("versions")))
         for result in results:
-            column.add(result)
+            column.add(result, by_op[result.op])
+
+
+def _filters(run: Results) -> str:
+    stated = table(run.environment.get("filters")).items()
+    return pairs({name: " or ".join(map(str, items(value))) or value for name, value in stated if value})
 
 
 def _hardware(device: str, environment: Mapping[str, Any]) -> str:
@@ -210,7 +230,7 @@ def _row(op: str, variant: str | None, columns: Sequence[Column], cases: Sequenc
     cells = []
     for column, own in zip(columns, cases, strict=True):
         speeds = [speed for speed in column.speeds if speed.op == op and variant in (None, _variant(speed))]
-        cells.append(make_cell(own, speeds, complete=op not in column.unfinished))
+        cells.append(make_cell(own, speeds, complete=op not in column.unfinished, declared=column.declared))
     return Row(op, _label(op, variant or ""), cells)
 
 

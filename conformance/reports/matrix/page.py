@@ -5,7 +5,6 @@ import hashlib
 import json
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
 from importlib import resources
 from typing import Any
 
@@ -13,23 +12,27 @@ import jinja2
 
 from conformance import __version__
 from conformance.files.results import BACKEND_FAULTS, CaseResult
-from conformance.reports.markup import percent, printable
-from conformance.reports.matrix.cells import LABELS, Cell
-from conformance.reports.matrix.model import Column, Matrix
+from conformance.reports.markup import printable
+from conformance.reports.matrix.arithmetic import class_titles
+from conformance.reports.matrix.cells import LABELS, Cell, worst_share
+from conformance.reports.matrix.declarations import declared_for
+from conformance.reports.matrix.model import Column, Matrix, Row
+from conformance.reports.matrix.refusals import reason
 from conformance.reports.matrix.speeds import typical_speedup
-from conformance.reports.records import pairs, table
+
+_SCRIPTS = ("elements.js", "charts.js", "cases.js", "details.js", "table.js", "filters.js", "address.js", "theme.js")
 
 
 def to_html(matrix: Matrix) -> str:
     files = resources.files(__package__)
     template, style, *scripts = (
-        (files / name).read_text(encoding="utf-8") for name in ("page.html", "page.css", "details.js", "table.js")
+        (files / name).read_text(encoding="utf-8") for name in ("page.html", "page.css", *_SCRIPTS)
     )
-    script = "".join(scripts)
+    script = "\n".join(scripts)
     environment = jinja2.Environment(
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
-    environment.filters |= {"percent": percent, "speedup": typical_speedup, "commas": "{:,}".format}
+    environment.filters |= {"speedup": typical_speedup, "commas": "{:,}".format}
     counts, rows = matrix.counts, [row for op in matrix.ops for row in op.formats]
     page = environment.from_string(template).render(
         matrix=matrix,
@@ -37,7 +40,8 @@ def to_html(matrix: Matrix) -> str:
         states=Counter(cell.state for row in rows for cell in row.cells),
         column_states=[Counter(row.cells[index].state for row in rows) for index in range(len(matrix.columns))],
         tested=[column.tested for column in matrix.columns],
-        row_count=len(rows),
+        classes=class_titles(),
+        classes_used={name for row in rows for cell in row.cells for name in cell.classes},
         counts=counts,
         failed=sum(counts[status] for status in BACKEND_FAULTS),
         dates=sorted({date for column in matrix.columns for date in column.facts.get("date", ())}),
@@ -57,32 +61,43 @@ def _data(matrix: Matrix) -> dict[str, Any]:
     def string(text: object) -> int:
         return strings.setdefault(str(text), len(strings))
 
-    def case(result: CaseResult) -> list[Any]:
-        share = result.share if result.share is not None and math.isfinite(result.share) else None
-        texts = (result.id, result.method, result.status, result.check, result.message, result.behaviour)
+    def case(result: CaseResult, column: Column) -> list[Any]:
+        message = reason(result, declared_for(result, column.declared))
+        texts = (result.id, result.method, result.status, result.check, message, result.behaviour)
         more = (result.replay, result.known_reason, ", ".join(result.not_observed))
-        return [share, result.seed, *map(string, (*texts, *more, _error_map(result)))]
+        return [_finite(result.share), result.seed, *map(string, (*texts, *more, _error_map(result)))]
 
-    def cell(own: Cell, *, with_cases: bool) -> dict[str, Any]:
+    def cell(own: Cell, column: Column, *, with_cases: bool) -> dict[str, Any]:
         return {
             "state": own.state,
             "note": own.note,
             "speeds": [speed.model_dump() for speed in own.speeds],
-            "cases": [case(result) for result in own.cases] if with_cases else None,
+            "arithmetic": [
+                [string(method), each.precision, string(each.words), len(cases), _finite(worst_share(cases))]
+                for (each, method), cases in own.arithmetic.items()
+            ],
+            "cases": [case(result, column) for result in own.cases] if with_cases else None,
         }
+
+    def cells(row: Row) -> list[dict[str, Any]]:
+        pairs = zip(row.cells, matrix.columns, strict=True)
+        return [cell(own, column, with_cases=not row.formats) for own, column in pairs]
 
     ops = [
         {
             "op": op.op,
-            "cells": [cell(own, with_cases=False) for own in op.cells],
-            "formats": [
-                {"format": row.format, "cells": [cell(own, with_cases=True) for own in row.cells]} for row in op.formats
-            ],
+            "cells": cells(op),
+            "formats": [{"format": row.format, "cells": cells(row)} for row in op.formats],
         }
         for op in matrix.ops
     ]
     columns = [_column(column) for column in matrix.columns]
-    return {"labels": LABELS, "columns": columns, "ops": ops, "strings": [printable(text) for text in strings]}
+    texts = [printable(text) for text in strings]
+    return {"labels": LABELS, "classes": class_titles(), "columns": columns, "ops": ops, "strings": texts}
+
+
+def _finite(share: float | None) -> float | None:
+    return share if share is not None and math.isfinite(share) else None
 
 
 def _error_map(result: CaseResult) -> str:
@@ -90,17 +105,6 @@ def _error_map(result: CaseResult) -> str:
 
 
 def _column(column: Column) -> dict[str, Any]:
-    methods = [
-        {"op": str(method.get("op")), "name": str(method.get("name")), "claims": "; ".join(_claims(method))}
-        for method in column.methods
-    ]
+    methods = [{"op": each.op, "name": each.method, "claims": str(each)} for each in column.methods]
     facts = {**column.facts, **({} if column.tiers is None else {"certified tiers": list(column.tiers) or ["none"]})}
     return {"backend": column.backend, "hardware": column.hardware, "facts": facts, "methods": methods}
-
-
-def _claims(method: Mapping[str, Any]) -> Iterator[str]:
-    limits = {**table(method.get("claims")), **{key: method.get(key) for key in ("layouts", "where", "requires")}}
-    for name, value in limits.items():
-        if value:
-            yield f"{name} {', '.join(map(str, value)) if isinstance(value, list) else value}"
-    yield pairs(method.get("numerics"), "=") or "float32 arithmetic"

@@ -16,6 +16,7 @@ class Speed(BaseModel):
     method: str | None = None
     hardware: str | None = None
     peer: str | None = None
+    peer_method: str | None = None
     speedup: float | None = Field(None, gt=0, allow_inf_nan=False)
     median_seconds: float | None = Field(None, allow_inf_nan=False)
     bandwidth_share: float | None = Field(None, allow_inf_nan=False)

@@ -1,12 +1,10 @@
+// The table: folding, focus and keys.
 
-// The table: filters, folding, keys, the theme, and an address for each cell.
-
-const byId = (id) => document.getElementById(id);
 const table = byId("matrix");
 const headers = [...table.tHead.rows[0].cells];
 const groups = [...table.tBodies];
 const foldable = groups.filter((group) => group.rows.length > 1);
-const chips = [...document.querySelectorAll(".chip")];
+const formatRows = (group) => [...group.rows].slice(group.rows.length > 1 ? 1 : 0);
 
 // The table is one stop for Tab, and the arrow keys move inside it.
 let stop = null;
@@ -16,12 +14,13 @@ function moveStop(node) {
   if (stop) stop.tabIndex = 0;
 }
 const rowShown = (row) =>
-  !row.hidden && !row.parentNode.hidden && !(row.sectionRowIndex && row.parentNode.classList.contains("folded"));
-const shownRows = () => groups.flatMap((group) => [...group.rows]).filter(rowShown);
-const shownButtons = (row) => [...row.querySelectorAll(":scope > :not([hidden]) > button")];
+  !row.hidden && !row.parentNode.hidden && !(row.sectionRowIndex && row.parentNode.matches(".folded:not(.narrowed)"));
+const shownButtons = (row) => [...row.querySelectorAll(":scope > :not([hidden]) > button:enabled")];
+const isShown = (node) => !node.disabled && !node.parentNode.hidden && rowShown(node.closest("tr"));
+const shownRows = () => groups.flatMap((group) => [...group.rows]).filter((row) => rowShown(row) && shownButtons(row).length);
 
 function keepStopShown() {
-  if (stop && !stop.parentNode.hidden && rowShown(stop.closest("tr"))) return;
+  if (stop && isShown(stop)) return;
   moveStop(shownRows()[0]?.querySelector("td:not([hidden]) > button") ?? null);
 }
 
@@ -35,50 +34,19 @@ function fold(some, folded) {
 }
 const allFolded = () => foldable.every((group) => group.classList.contains("folded"));
 
-function applyFilters() {
-  const words = byId("search").value.toLowerCase().split(/\s+/).filter(Boolean);
-  const states = chips.filter((chip) => chip.getAttribute("aria-pressed") === "true").map((chip) => chip.dataset.state);
-  const hidden = headers.map((header, index) =>
-    index > 0 && ["backend", "hardware"].some((key) => byId(key).value && byId(key).value !== header.dataset[key]));
-  for (const row of table.rows) [...row.cells].forEach((cell, index) => (cell.hidden = hidden[index]));
-  let shown = 0;
-  let total = 0;
-  for (const group of groups) {
-    const rows = [...group.rows].slice(group.rows.length > 1 ? 1 : 0);
-    for (const row of rows) {
-      const name = `${group.dataset.op} ${row.dataset.format}`.toLowerCase();
-      const cells = [...row.cells].slice(1).filter((cell) => !cell.hidden);
-      row.hidden = !words.every((word) => name.includes(word)) ||
-        !cells.some((cell) => !states.length || states.includes(cell.dataset.state));
-      shown += !row.hidden;
-    }
-    total += rows.length;
-    group.hidden = rows.every((row) => row.hidden);
-  }
-  byId("shown").value = shown < total ? `${shown} of ${total} rows` : "";
-  byId("empty").hidden = shown > 0;
-  if (words.length || states.length) fold(foldable, false);
-  keepStopShown();
+// Clear of the headings, which stick to the top and the left.
+function reveal(node) {
+  table.parentNode.style.scrollPadding = `${headers[0].offsetHeight + 4}px 4px 4px ${headers[0].offsetWidth + 4}px`;
+  node.scrollIntoView({ block: "nearest", inline: "nearest" });
 }
 
-function address(cell) {
-  const { backend, hardware } = headers[cell.cellIndex].dataset;
+function focusCell(cell) {
   const row = cell.parentNode;
-  return `#${[row.parentNode.dataset.op, row.dataset.format, backend, hardware].map(encodeURIComponent).join("/")}`;
-}
-
-function openCell(cell) {
-  const row = cell.parentNode;
-  if (!rowShown(row) && row.sectionRowIndex) fold([row.parentNode], false);
+  if (row.sectionRowIndex) fold([row.parentNode], false);
+  if (!isShown(cell.firstElementChild)) return;
   moveStop(cell.firstElementChild);
-  stop.focus();
-  openDetails(groups.indexOf(row.parentNode), row.sectionRowIndex - 1, cell.cellIndex - 1);
-  history.replaceState(null, "", address(cell));
-}
-
-function followAddress() {
-  const cell = location.hash && [...table.querySelectorAll("td")].find((one) => address(one) === location.hash);
-  if (cell) openCell(cell);
+  stop.focus({ preventScroll: true });
+  reveal(stop);
 }
 
 function neighbour(node, key) {
@@ -87,7 +55,7 @@ function neighbour(node, key) {
   const steps = { ArrowUp: -1, ArrowDown: 1, PageUp: -10, PageDown: 10 };
   if (key in steps) {
     const next = rows[Math.min(Math.max(rows.indexOf(row) + steps[key], 0), rows.length - 1)];
-    return next.cells[node.parentNode.cellIndex].querySelector("button") ?? shownButtons(next)[0];
+    return next.cells[node.parentNode.cellIndex].querySelector("button:enabled") ?? shownButtons(next)[0];
   }
   const at = buttons.indexOf(node);
   return buttons[{ ArrowLeft: at - 1, ArrowRight: at + 1, Home: 0, End: buttons.length - 1 }[key]];
@@ -98,37 +66,15 @@ table.addEventListener("keydown", (event) => {
   if (!next) return;
   event.preventDefault();
   moveStop(next);
-  next.focus();
+  next.focus({ preventScroll: true });
+  reveal(next);
 });
+table.addEventListener("focusin", (event) => event.target.matches(":focus-visible") && reveal(event.target));
 table.addEventListener("click", (event) => {
   const node = event.target.closest("button");
-  if (node?.matches(".cell")) openCell(node.parentNode);
+  if (node?.matches(".cell")) visit({ cell: cellPath(node.parentNode) });
   else if (node) fold([node.closest("tbody")], node.getAttribute("aria-expanded") === "true");
 });
-for (const chip of chips) {
-  chip.addEventListener("click", () => {
-    chip.setAttribute("aria-pressed", chip.getAttribute("aria-pressed") !== "true");
-    applyFilters();
-  });
-}
-byId("filters").addEventListener("input", applyFilters);
-byId("filters").addEventListener("submit", (event) => event.preventDefault());
 byId("fold").addEventListener("click", () => fold(foldable, !allFolded()));
-dialog.addEventListener("close", () => dialog.open || history.replaceState(null, "", location.href.split("#")[0]));
-addEventListener("hashchange", followAddress);
-
-const systemDark = matchMedia("(prefers-color-scheme: dark)");
-const root = document.documentElement;
-const isDark = () => (root.dataset.theme ? root.dataset.theme === "dark" : systemDark.matches);
-const labelTheme = () => (byId("theme").textContent = isDark() ? "Light theme" : "Dark theme");
-byId("theme").addEventListener("click", () => {
-  root.dataset.theme = isDark() ? "light" : "dark";
-  labelTheme();
-});
-systemDark.addEventListener("change", labelTheme);
-
-byId("filters").hidden = false;
 byId("fold").hidden = !foldable.length;
-labelTheme();
 fold([], false);
-followAddress();

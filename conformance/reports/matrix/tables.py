@@ -8,6 +8,7 @@ from typing import Any
 
 from conformance.files.results import STATUSES
 from conformance.reports.markup import markdown, markdown_table, spreadsheet
+from conformance.reports.matrix.arithmetic import class_titles
 from conformance.reports.matrix.cells import LABELS, Cell, State
 from conformance.reports.matrix.model import Column, Matrix
 from conformance.reports.matrix.speeds import typical_speedup
@@ -17,34 +18,51 @@ _SIGNS: dict[State, str] = {
     "passed": "✓", "partial": "◐", "failed": "✗", "known_failure": "⚠", "gated": "⊘", "not_run": "○",
     "unsupported": "·",
 }  # fmt: skip
-_COLUMNS = ("op", "format", "backend", "hardware", "state", "note", "worst_share", "speedup", *STATUSES)
+_COLUMNS = (
+    "op", "format", "backend", "hardware", "state", "note", "worst_share", "speedup", *STATUSES,
+    "precision_class", "arithmetic", "filters",
+)  # fmt: skip
 
 
 def to_markdown(matrix: Matrix) -> str:
-    """With a row for each format a cell also says which part is missing; with one for each op it is only a sign."""
+    """With a row for each format a cell also says which part is missing; with one for each op it does not."""
     first = ["op"] if matrix.by_op else ["op", "format"]
     rows = [
         [markdown(text) for text in (row.op, row.format)[: len(first)]]
         + [_markdown_cell(cell, brief=matrix.by_op) for cell in row.cells]
         for row in matrix.rows
     ]
-    present = {cell.state for row in matrix.rows for cell in row.cells}
-    legend = ", ".join(f"{sign} {LABELS[state]}" for state, sign in _SIGNS.items() if state in present)
-    return f"{markdown_table(first + [_heading(column) for column in matrix.columns], rows)}\n\n{legend}\n"
+    grid = markdown_table(first + [_heading(column) for column in matrix.columns], rows)
+    return "\n\n".join([grid, *_legend(matrix)]) + "\n"
+
+
+def _legend(matrix: Matrix) -> Iterator[str]:
+    cells = [cell for row in matrix.rows for cell in row.cells]
+    present = {cell.state for cell in cells}
+    yield ", ".join(f"{sign} {LABELS[state]}" for state, sign in _SIGNS.items() if state in present)
+    if classes := {name for cell in cells for name in cell.classes}:
+        titles = "; ".join(f"{name}, {title}" for name, title in class_titles().items() if name in classes)
+        yield f"Precision classes, which set the limits: {titles}."
+    for column in matrix.columns:
+        if column.filters:
+            runs = "only filtered runs" if column.filtered else "a filtered run among others"
+            yield f"{_heading(column)} has {runs}: {markdown(column.filters)}."
 
 
 def _heading(column: Column) -> str:
-    return f"{markdown(column.backend)} ({markdown(column.short_hardware) if column.tested else 'untested'})"
+    place = markdown(column.short_hardware) if column.tested else "untested"
+    return f"{markdown(column.backend)} ({place}{', filtered' if column.filtered else ''})"
 
 
 def _markdown_cell(cell: Cell, *, brief: bool) -> str:
-    sign, speedup = _SIGNS[cell.state], typical_speedup(cell.speeds)
+    sign, speedup, classes = _SIGNS[cell.state], typical_speedup(cell.speeds), "/".join(cell.classes)
+    precision = classes and (f" ({classes})" if brief else f" (class {classes})")
     if cell.state in ("failed", "known_failure"):
-        return f"{sign} {cell.text}"
+        return f"{sign} {cell.text}{precision}"
     if brief or cell.state == "unsupported":
-        return sign
+        return sign + precision
     words = markdown(cell.note) if cell.state == "partial" else cell.text
-    return f"{sign} {words}" + (f", {speedup:.2f}× its peer's speed" if speedup else "")
+    return f"{sign} {words}{precision}" + (f", {speedup:.2f}× its peer's speed" if speedup else "")
 
 
 def _records(matrix: Matrix) -> Iterator[dict[str, Any]]:
@@ -61,6 +79,9 @@ def _records(matrix: Matrix) -> Iterator[dict[str, Any]]:
                 "worst_share": cell.worst,
                 "speedup": round(speedup, 3) if speedup else None,
                 **{status: cell.counts[status] for status in STATUSES},
+                "precision_class": "/".join(cell.classes),
+                "arithmetic": "; ".join(f"{method} {each.words}" for each, method in cell.arithmetic),
+                "filters": column.filters,
             }
 
 
