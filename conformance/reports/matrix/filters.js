@@ -65,7 +65,9 @@ function narrow(group) {
 function recount(found, shown) {
   const [foundCells, cells] = [found.flatMap(shownCells), shown.flatMap(shownCells)];
   for (const chip of chips) chip.querySelector("b").textContent = commas(inState(foundCells, chip.dataset.state));
-  byId("ops").textContent = groups.filter((group) => !group.hidden).length;
+  const ops = groups.filter((group) => !group.hidden).length;
+  byId("ops").textContent = ops;
+  byId("ops").previousSibling.textContent = ops === 1 ? "op" : "ops";
   for (const total of document.querySelectorAll("[data-total]")) {
     total.textContent = commas(cells.reduce((sum, cell) => sum + Number(cell.dataset[total.dataset.total] ?? 0), 0));
   }
