@@ -100,6 +100,7 @@ EXTENDED = {
     "certify.rules": "cases.precision",
     "plugin.session": "plugin.items",
     "ops.attention.prefill": "ops.attention.mla",
+    "references.checkpoint.configs": "references.checkpoint.dialects",
     "references.checkpoint.tensors": "files.tensors.headers",
     **{f"references.numpy.{name}": "_released.functions" for name in ("fp8", "integer", "mx", "nvfp4")},
 }

@@ -39,7 +39,8 @@ def test_the_example_installs_and_earns_a_certificate_that_can_be_rerun(project)
     env = installed(project, shutil.copytree(EXAMPLE, project.path / "acme", ignore=shutil.ignore_patterns("build")))
     # Its plain loops would take minutes over real models' layers.
     source = project.path / "site/acme_backend/__init__.py"
-    source.write_text(source.read_text().replace("layouts=", 'where="k <= 256 and m <= 8", layouts='))
+    small = "k <= 256 and m <= 8 or k == 512 and m == 33"
+    source.write_text(source.read_text().replace("layouts=", f'where="{small}", layouts='))
     # A vendor need not have the optional packages. This one, which takes long to import, is made to look too old.
     project.write("site/amd_quark-0.1.dist-info/METADATA", "Name: amd-quark\nVersion: 0.1")
     issued = project.cli("certify", "--backend", "acme", "--out", "acme.zip", env=env)

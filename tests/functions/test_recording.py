@@ -174,6 +174,7 @@ def test_a_folder_that_cannot_be_written_does_not_stop_the_model(folder):
 
 
 def test_traced_and_captured_calls_run_and_are_left_for_an_eager_one(folder, monkeypatch):
+    monkeypatch.delenv("TORCHDYNAMO_DISABLE", raising=False)  # a backend that ran in this process may have set it
     wrapped, x = recorder(folder), rows(2)
     with pytest.warns(UserWarning, match="torch.compile"):
         compiled = torch.compile(lambda x: wrapped(x, WEIGHT, SCALE), backend="eager", fullgraph=True)

@@ -89,8 +89,8 @@ def holdings(tensors: Mapping[str, Tensor]) -> dict[str, Holding]:
         inside = [(tensor, r"\.") for tensor in held.tensors.values()] + [(each, r"[._]") for each in held.strangers]
         for tensor, separator in inside:  # such as `q_proj.lora.weight` and `q_proj_scale`
             prefixes = (found.get(tensor.name[: end.start()]) for end in re.finditer(separator, tensor.name))
-            if owner := next((each for each in prefixes if each and each.is_quantized), None):
-                owner.strangers.append(tensor)
+            if outer := next((each for each in prefixes if each and each.is_quantized), None):
+                outer.strangers.append(tensor)
     return found
 
 
