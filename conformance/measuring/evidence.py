@@ -16,8 +16,8 @@ from conformance.judging.standard import Standard
 from conformance.measuring.samples import Bench, Sample, failed_outputs
 from conformance.op import LEAST_EVIDENCE, Problem
 
-_BLOCKS, _WHOLE_ROW = (16, 32, 64, 128, 256, 512), 1 << 20
-_SIZES = {"k": 1024, "m": 8, "n": 32, "keys": 64, "experts": 2, "topk": 1}
+_BLOCKS, _WHOLE_ROW = (16, 32, 64, 128, 256, 512, 1024), 1 << 20
+_SIZES = {"k": 2048, "m": 8, "n": 32, "keys": 64, "experts": 2, "topk": 1}
 # How far off 8-bit activations put an ordinary sum, with room to spare.
 _INT8_DISTANCES, _CALLS = (0.003, 0.06), 10
 # Other roundings come on top of these, and more of them on top of an offset's.

@@ -1,7 +1,7 @@
 """Patterns for the faults that several kernels have. Each stands for one mechanism or one place."""
 
 STRIDES = "wrong only on (sliced|transposed|stepped) input"
-ROW_STRIDE = "wrong only on sliced input"
+ROW_STRIDE = "wrong only on (sliced|far) input"
 INNER_STRIDE = "wrong only on (transposed|stepped) input"
 UNALIGNED = "wrong only on unaligned input"
 UNWRITTEN = "output never written"
