@@ -7,7 +7,7 @@ import numpy as np
 
 from conformance.api import Numerics
 from conformance.bounds import Expected
-from conformance.formats import Array, Quantized, store
+from conformance.formats import FLOAT32, Array, Quantized, store
 from conformance.op import Arguments, Hypothesis, Outputs, Pattern, Problem, Rng
 from conformance.op.signature import Operand, Tensor, Tensors, flag
 from conformance.ops import data
@@ -67,9 +67,15 @@ class AnyWeightMatmul(WeightMatmul[AnyWeightMatmulSignature]):
 
     def expect(self, problem: Problem[AnyWeightMatmulSignature], numerics: Numerics) -> Expected:
         arithmetic, x = problem.arithmetic(numerics), problem.values("x")
-        estimate = product(arithmetic, x, problem.weights(problem.params.weight))
+        weights = problem.weights(problem.params.weight)
+        estimate = product(arithmetic, x, weights)
+        if problem.params.bias:  # a sum may start from it, so that each term and each offset is rounded at its size
+            additions = 2.0 * np.count_nonzero(x, axis=1)[:, None]
+            roundings = np.minimum(additions, 6 * np.sqrt(additions / 3))
+            estimate = estimate.widened(roundings * FLOAT32.unit * np.abs(problem.values("bias")))
         shared = arithmetic.intermediate.unit * problem.params.block_format.global_scale
-        return replace(biased_result(problem, arithmetic, estimate, shared), free=arithmetic.overflows(x))
+        free = arithmetic.overflows(x) | np.transpose(arithmetic.overflows(weights.value))
+        return replace(biased_result(problem, arithmetic, estimate, shared), free=free)
 
     def hypotheses(self, problem: Problem[AnyWeightMatmulSignature], outputs: Outputs) -> Iterator[Hypothesis]:
         if problem.params.bias:

@@ -179,5 +179,5 @@ prefill.faulty(
     w.then(CHUNK, lambda lse: lse.nan_to_num(neginf=0.0), 1),
     non_causal=[True],
 )
-paged.record(undiagnosed="empty_splits sink_overflows window_of_the_last_query cap_overflows")
+paged.record(undiagnosed="empty_splits sink_overflows window_of_the_last_query cap_overflows pages_in_uint16")
 mla.record(undiagnosed="minus_one_is_a_slot rope_unscaled")

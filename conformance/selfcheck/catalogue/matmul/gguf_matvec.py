@@ -236,7 +236,7 @@ faulty("weights_of_the_last_call", says.EARLIER_CALL, int8().remembering("blocks
 shelf.record(
     undiagnosed="""activation_of_128 infinity_becomes_zero zero_block zero_sub_scale_skips_its_minimum
         faint_blocks_skipped activations_round_down activation_scale_flushed table_entry codebook_entry
-        greatest_sub_scale int16_sums levels_of_int7 one_activation_scale amax_without_abs
+        greatest_sub_scale int16_sums levels_of_int7 rows_stop_at_255 amax_without_abs
         epsilon_in_the_activation_scale delta_dropped last_row_repeats activations_past_8192
         weights_of_the_last_call""",
     misdiagnosed="zero_sub_scale_skips_its_minimum codebook_entry",

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from conformance.backends.torch.layout import tiles, untiled
 from conformance.backends.torch.weights import decoded
+from conformance.selfcheck.catalogue.declared import FLUSH
 from conformance.selfcheck.catalogue.kit import F16, Binary, Block, Numerics, Shelf, Step, Store, ix, s, says, sums
 
 OWN = Numerics(intermediates="input")
@@ -125,13 +126,19 @@ matmul.faulty(
 )
 matmul.faulty("float16_activations", "narrow", says.OVERFLOW, Matmul(activations=s.to_f16), on="uint4b8 bfloat16")
 matmul.faulty(
-    "flushed_scales", "rounding", "flushes subnormal scales", Matmul().given(scale=s.flush_f16), on="uint8b128 float16"
+    "flushed_scales",
+    "rounding",
+    "flushes subnormal scales",
+    Matmul().given(scale=s.flush_f16),
+    on="uint8b128 float16",
+    legal_under=FLUSH,
 )
 matmul.faulty(
     "tail_of_k",
     "tails",
-    "leaves the last 8 of K out of the sum",
+    "leaves the last (2|8) of K out of the sum",
     base.but(activations=s.without_tail(32)),
     on="uint4b8",
     **NARROW,
 )
+matmul.record(undiagnosed="tail_of_k")

@@ -356,7 +356,7 @@ prefill.faulty(
 )
 paged.record(
     undiagnosed="""served_sink_merged_without_k_scale served_head_block_spans_two_groups served_page_tail_skipped
-        served_window_unmasked_in_leading_tiles""",
+        served_window_unmasked_in_leading_tiles served_page_number_in_16_bits""",
     misdiagnosed="served_sink_merged_without_k_scale",
 )
 latent.record(

@@ -265,4 +265,5 @@ norm.faulty(
 )
 matmul.record(undiagnosed="filed_split_of_odd_groups filed_subnormal_scales_vanish_in_bfloat16")
 nvfp4.record(undiagnosed="filed_padding_scales_in_real_rows", misdiagnosed="filed_padding_scales_in_real_rows")
+dequant.record(undiagnosed="filed_group_from_flat_index")
 quant.record(undiagnosed="filed_ue8m0_multiplier_overflows_half")
