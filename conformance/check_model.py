@@ -100,13 +100,11 @@ def examine_checkpoint(plan: Plan, say: Say) -> list[Remark]:
     if gaps:
         say("\nNot covered: the harness cannot read this")
         alike: dict[str, list[Remark]] = defaultdict(list)
-        for gap in gaps:  # those that differ in their numbers alone take one line
-            alike[re.sub(r"\d+", "", gap)].append(gap)
+        for gap in gaps:  # those that differ only in their layers and shards are shown once
+            alike[re.sub(r"\d+-of-\d+|\[\d+\]", "", gap.replace(gap.layer, ""))].append(gap)
         for first, *rest in alike.values():
-            say(
-                f"  {shown(first)}"
-                + (f", and so {_count(len(rest), 'other')}{_names([gap.layer for gap in rest])}" if rest else "")
-            )
+            others = f"; the same in {_count(len(rest), 'more layer')}{_names([gap.layer for gap in rest])}"
+            say(f"  {shown(first)}{others * bool(rest)}")
     return remarks
 
 

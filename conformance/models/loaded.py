@@ -14,7 +14,7 @@ from conformance.models.noise import Noise
 from conformance.models.plan import Plan
 from conformance.models.weight_checks import WeightCheck, Wrong, close
 from conformance.op import Finding, Refuted, Verdict
-from conformance.references.checkpoint.layers import Layer
+from conformance.references.checkpoint.layers import FLOATS, Layer
 from conformance.references.checkpoint.reader import is_quantized_on_load
 from conformance.references.checkpoint.schemes import UNQUANTIZED
 
@@ -83,9 +83,7 @@ def _check_layer(plan: Plan, layer: Layer, report: Report | None, noise: Noise, 
         raise Wrong("scheme", "a layer has the wrong scheme" if family else "an ignored layer is quantized", seen)
     dtype = spelling_key(report.dtype)
     stays = dtype not in FLOAT_DTYPES and (family != "fp8" or dtype.startswith("e") or len(got) == 1)
-    if (not stays and family in ("fp8", "int8") and plan.route != "emulated") or (
-        not family and dtype not in FLOAT_DTYPES
-    ):
+    if (not stays and family in ("fp8", "int8") and plan.route != "emulated") or (not family and dtype not in FLOATS):
         raise Wrong("dtype", "weights are held in the wrong dtype", f"got {report.dtype or 'none'} for {scheme}")
     if len(got) > 1 and scheme.activation and scheme.activation.static and family != "nvfp4":
         _check_input_scale(plan, layer, report, noise)

@@ -110,7 +110,7 @@ class KernelExecutor:
         if not (scheme.weight.weight_format and is_alone) or self.plan.on_load(layer):
             return [False] * (family not in _BY_ROW_ALONE)
         if family == "int8":
-            return [True] * (not scheme.activation or scheme.activation.family != "int8") or [False]
+            return [not scheme.activation or scheme.activation.family != "int8"]
         if family in _BY_ROW_ALONE or (way == "native" and family != "int4"):
             return [True]
         return [True, False] if layer.method == "gptq" else [False, True]

@@ -18,9 +18,9 @@ from conformance.references.checkpoint.schemes import Scheme, Spec
 from conformance.references.checkpoint.settings import read_settings
 from conformance.references.checkpoint.tensors import Tensor, folder_tensors, gguf_contents
 
-# Layers that quantizing on load leaves in 16 bits: the head, and routers, which are no plain linear layers.
+# Layers that quantizing on load leaves in 16 bits: the head, and routers and rotations, which are no linear layers.
 _USUALLY_KEPT = re.compile(
-    r"(^|\.)(lm_head|embed_out|output|head|eh_proj|gate|router|shared_expert_gate|ffn_gate_inp\w*)$"
+    r"(^|\.)(lm_head|embed_out|output|head|eh_proj|gate|router|shared_expert_gate|ffn_gate_inp\w*)$|_proj\.\w+_(in|out)put$"
 )
 # Layers of a decoder that engines take to be quantized unless the config names them.
 _ALWAYS_QUANTIZED = re.compile(r"\.(self_attn\.(q|k|v|o|qkv)_proj|(gate|up|down|gate_up)_proj|w[123])$")
