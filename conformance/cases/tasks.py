@@ -32,6 +32,13 @@ class Task:
         """The key of its result."""
         return self.case.id, self.backend.name, self.method.name if self.method else ""
 
+    @property
+    def is_after_its_api(self) -> bool:
+        """Whether it is unclaimed, and the backend was written before there were such cases."""
+        op, api = self.case.op, self.backend.api
+        is_new_op = op.since > api and all(method.op != op.name for method in self.backend.methods)
+        return self.method is None and (is_new_op or not op.is_known_to(api, self.case.params))
+
 
 def tasks_of(case: Case, backends: Iterable[BackendInfo]) -> Iterator[Task]:
     params = case.params

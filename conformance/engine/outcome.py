@@ -9,7 +9,7 @@ from typing import Any
 from conformance.bounds import Measure
 from conformance.cases import Task, is_shipped
 from conformance.diagnosis.symptom import symptom_of
-from conformance.files.results import BACKEND_FAULTS, CaseResult, Status
+from conformance.files.results import API_CHECK, BACKEND_FAULTS, CaseResult, Status
 from conformance.op import Problem, Verdict
 from conformance.ops import registry
 
@@ -83,7 +83,7 @@ class Outcome:
             variant=str(case.values.get(case.op.variant) or ""),
             params={name: value for name, value in case.values.items() if value is not None},
             seed=seed,
-            check=measure.check,
+            check=API_CHECK if self.task.is_after_its_api else measure.check,
             **details | dict(self.verdict.details),
         )
 

@@ -33,6 +33,7 @@ class Op(Generic[S]):
         can_focus: Its model is much cheaper for a problem with a `focus`.
         is_product: Its output is `x @ W.T` and nothing more, so one activation shows one weight.
         runs_layers: With it, a backend can run some quantized part of a model.
+        since: The `api` that brought it.
         variant: The parameter that names the number format, for reports.
         relaxations: Fields of `Numerics` that bear on it, with the values that `measure` tries, tightest first.
         exact_patterns: Patterns whose limits a relaxation widens least, which `measure` tries first.
@@ -49,6 +50,7 @@ class Op(Generic[S]):
     can_focus: bool = False
     is_product: bool = False
     runs_layers: bool = False
+    since: int = 1
     variant: str = "format"
     relaxations: Mapping[str, Sequence[Any]] = {"intermediates": ("float16", "bfloat16"), "flush_subnormals": (True,)}
     exact_patterns: tuple[str, ...] = ()
@@ -188,6 +190,11 @@ class Op(Generic[S]):
     def has_fixed_limits(self) -> bool:
         """Whether each element's limits hang on the inputs alone."""
         return type(self).compare is Op.compare
+
+    def is_known_to(self, api: int, p: S) -> bool:
+        """Whether that `api` had every parameter that a case sets, and its value."""
+        chosen = ((param.known_to(api), getattr(p, name)) for name, param in self.parameters.items())
+        return all(known is None or value is None or value in known for known, value in chosen)
 
     def later_than(self, api: int) -> list[str]:
         """The optional arguments that a later `api` brought."""

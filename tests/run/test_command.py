@@ -120,6 +120,14 @@ def test_a_required_skip_fails_and_stopping_early_is_incomplete(folder):
     assert done.returncode == 1 and "--require asks for it" in done.output
 
 
+def test_require_asks_an_earlier_backend_for_no_later_case(folder):
+    later = "[{op: fp8_quant, grid: {granularity: group, group_size: 32, ue8m0: true}}, {op: act_quant}]"
+    folder.write("later.yaml", f"suite: later\ncases: {later}")
+    done = folder.run("later.yaml", "--require", "Good", "--require", "act_quant")
+    assert [case["check"] for case in done.cases() if case["status"] == "unsupported"] == ["api"] * 2
+    assert "asks for it" not in done.output and "--require act_quant matches no case" in done.output
+
+
 def test_an_empty_shard_is_complete_and_green(folder):
     done = folder.run("--shard", "7/1000", "--require", "fp8_quant")
     assert (done.returncode, done.results["complete"], done.cases()) == (0, True, []), done.output

@@ -2,6 +2,7 @@
 
 from .files import dump_results, parse_results, read_results, write_atomically, write_results
 from .model import (
+    API_CHECK,
     BACKEND_FAULTS,
     DECLARATION_CHECK,
     FAILING,

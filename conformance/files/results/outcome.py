@@ -4,13 +4,14 @@ import fnmatch
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
-from conformance.files.results.model import DECLARATION_CHECK, SETUP_CHECK, SKIPPED, Brief, CaseResult
+from conformance.files.results.model import API_CHECK, DECLARATION_CHECK, SETUP_CHECK, SKIPPED, Brief, CaseResult
 
 
 def matches(pattern: str, result: CaseResult | Brief) -> bool:
     """Whether a `--require` pattern takes in a case: as a glob or a part of its id, or as its suite, op or backend."""
     names = (result.id, result.suite, result.backend, result.id.partition("-")[0])
-    return pattern in result.id or any(fnmatch.fnmatchcase(name, pattern) for name in names)
+    is_named = pattern in result.id or any(fnmatch.fnmatchcase(name, pattern) for name in names)
+    return is_named and result.check != API_CHECK
 
 
 def is_required_skip(result: CaseResult | Brief, patterns: Iterable[str]) -> bool:

@@ -96,6 +96,7 @@ _Problem = Problem[GgufAttentionSignature]
 
 class GgufAttention(Attention[GgufAttentionSignature]):
     name = "gguf_attention"
+    since = 2
     signature = GgufAttentionSignature
     patterns = {
         name: Pattern(partial(_build, operands=operands, dense=name in DENSE), name in DENSE)

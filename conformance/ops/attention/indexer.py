@@ -101,6 +101,7 @@ def _outside(arguments: Arguments) -> Array:
 
 class IndexerLogits(Op[IndexerSignature]):
     name = "indexer_logits"
+    since = 2
     signature = IndexerSignature
     patterns = {
         "normal": _pattern(_of(lambda rng, shape: 64 * rng.standard_normal(shape)), dense=True),

@@ -88,6 +88,7 @@ _Problem = Problem[MlaDecodeSignature]
 
 class MlaDecode(Paged[MlaDecodeSignature]):
     name = "mla_decode"
+    since = 2
     signature = MlaDecodeSignature
     patterns = patterns(_build)
     laid_out = ("q", "cache")

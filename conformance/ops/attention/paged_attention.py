@@ -102,6 +102,7 @@ _Problem = Problem[PagedAttentionSignature]
 
 class PagedAttention(Paged[PagedAttentionSignature]):
     name = "paged_attention"
+    since = 2
     signature = PagedAttentionSignature
     patterns = patterns(_build)
     laid_out = ("q", "k_cache", "v_cache")

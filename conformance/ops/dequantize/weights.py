@@ -30,6 +30,7 @@ def _every_scale(p: WeightDequantSignature, rng: Rng) -> Arguments:
 
 class WeightDequant(Dequantize[WeightDequantSignature]):
     name = "weight_dequant"
+    since = 2
     signature = WeightDequantSignature
     patterns = {
         "every_code": Pattern(_every_code),

@@ -40,6 +40,7 @@ def _every_scale(p: Nvfp4MatmulSignature, rng: Rng) -> Arguments:
 
 class Nvfp4Matmul(ScaledProduct):
     name = "nvfp4_matmul"
+    since = 2
     signature = Nvfp4MatmulSignature
     patterns = {**ScaledProduct.patterns, "every_scale": Pattern(_every_scale)}
     relaxations = QUANTIZED_RELAXATIONS

@@ -50,6 +50,7 @@ def _every_scale(p: AnyWeightMatmulSignature, rng: Rng) -> Arguments:
 
 class AnyWeightMatmul(WeightMatmul[AnyWeightMatmulSignature]):
     name = "weight_matmul"
+    since = 2
     signature = AnyWeightMatmulSignature
     patterns = {
         **WeightMatmul.patterns,

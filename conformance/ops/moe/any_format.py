@@ -21,6 +21,7 @@ from conformance.ops.quantize.fused import FusedQuant
 
 class AnyMoe(Moe):
     name = "moe"
+    since = 2
     signature = AnyMoeSignature
     patterns = any_inputs.PATTERNS
     relaxations = {

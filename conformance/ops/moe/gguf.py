@@ -65,6 +65,7 @@ _PATTERNS = (
 
 class GgufExpertMatmul(ExpertMatmul):
     name = "gguf_expert_matmul"
+    since = 2
     signature = GgufExpertMatmulSignature
     patterns = {name: _pattern(GgufMatmul.patterns[name]) for name in _PATTERNS}
     linear_in = "x"

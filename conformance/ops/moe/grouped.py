@@ -109,6 +109,7 @@ def _pattern(name: str, plain: Pattern) -> Pattern:
 
 class GroupedScaledMm(ScaledProduct[GroupedSignature]):
     name = "grouped_scaled_mm"
+    since = 2
     signature = GroupedSignature
     patterns = {name: _pattern(name, each) for name, each in ScaledMm.patterns.items() if name != "joint_extremes"}
     relaxations = {

@@ -61,6 +61,7 @@ def _pattern(halves: Callable[[ActQuantSignature, Rng], _Halves]) -> Pattern:
 
 class ActQuant(FusedQuant[ActQuantSignature]):
     name = "act_quant"
+    since = 2
     signature = ActQuantSignature
     patterns = {
         "normal": _pattern(_normal),

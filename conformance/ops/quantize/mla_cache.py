@@ -74,6 +74,7 @@ _Problem = Problem[MlaCacheSignature]
 
 class MlaCacheQuant(Op[MlaCacheSignature]):
     name = "mla_cache_quant"
+    since = 2
     signature = MlaCacheSignature
     patterns = {
         name: _pattern(SAMPLERS[name]) for name in ("normal", "outliers", "boundaries", "saturating", "zeros", "peaks")

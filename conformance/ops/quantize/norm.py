@@ -84,6 +84,7 @@ def _pattern(rows: Callable[[RmsNormQuantSignature, Rng], Array]) -> Pattern:
 
 class RmsNormQuant(FusedQuant[RmsNormQuantSignature]):
     name = "rms_norm_quant"
+    since = 2
     signature = RmsNormQuantSignature
     patterns = {
         "normal": _pattern(lambda p, rng: rng.standard_normal((p.m, p.k))),
