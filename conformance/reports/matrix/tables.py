@@ -25,7 +25,7 @@ _COLUMNS = (
 
 
 def to_markdown(matrix: Matrix) -> str:
-    """With a row for each format a cell also says which part is missing; with one for each op it does not."""
+    """With a row for each format a cell also says which part is missing; with one for each op it is only a sign."""
     first = ["op"] if matrix.by_op else ["op", "format"]
     rows = [
         [markdown(text) for text in (row.op, row.format)[: len(first)]]
@@ -33,7 +33,13 @@ def to_markdown(matrix: Matrix) -> str:
         for row in matrix.rows
     ]
     grid = markdown_table(first + [_heading(column) for column in matrix.columns], rows)
-    return "\n\n".join([grid, *_legend(matrix)]) + "\n"
+    return "\n\n".join([grid, *_legend(matrix), *_classes_by_op(matrix)]) + "\n"
+
+
+def _classes_by_op(matrix: Matrix) -> Iterator[str]:
+    rows = [[markdown(row.op), *("/".join(cell.classes) for cell in row.cells)] for row in matrix.rows]
+    if matrix.by_op and (classed := [row for row in rows if any(row[1:])]):
+        yield markdown_table(["precision class", *map(_heading, matrix.columns)], classed)
 
 
 def _legend(matrix: Matrix) -> Iterator[str]:
@@ -56,7 +62,7 @@ def _heading(column: Column) -> str:
 
 def _markdown_cell(cell: Cell, *, brief: bool) -> str:
     sign, speedup, classes = _SIGNS[cell.state], typical_speedup(cell.speeds), "/".join(cell.classes)
-    precision = classes and (f" ({classes})" if brief else f" (class {classes})")
+    precision = f" (class {classes})" * bool(classes and not brief)
     if cell.state in ("failed", "known_failure"):
         return f"{sign} {cell.text}{precision}"
     if brief or cell.state == "unsupported":
