@@ -1,6 +1,5 @@
 import csv
 import json
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -146,7 +145,7 @@ def test_a_cell_has_the_classes_of_the_declarations_that_its_cases_ran_under():
     assert lines["e4m3fnuz"]["arithmetic"] == "quantize novel=3"
     assert list(lines["e5m2"])[8:] == [*STATUSES, "precision_class", "arithmetic", "filters"]
     assert "| e5m2 | ✓ passed (class D) |" in to_markdown(matrix) and "B, 16-bit intermediates" in to_markdown(matrix)
-    by_op = to_markdown(replace(matrix, by_op=True))
+    by_op = to_markdown(matrix_of(later, by_op=True))
     assert by_op.index("| fp8_quant | ✓ |") < by_op.index("| precision class |") < by_op.index("| fp8_quant | D |")
 
 
