@@ -102,6 +102,14 @@ class Expected:
         size = float(np.vdot(right, right))
         return math.sqrt(np.nan_to_num(np.vdot(error, error), nan=np.inf) / size) if size else 0.0
 
+    def relative_error(self, got: Array) -> float | None:
+        """The same against the unrounded reference, over elements that a rule binds; None if that is no number."""
+        bound = np.isfinite(self.ideal) & ~self.unbound
+        right, got = (self.estimate.value, got) if bound.all() else (self.estimate.value[bound], got[bound])
+        error, size = got - right, float(np.vdot(right, right))
+        ratio = math.sqrt(np.vdot(error, error) / size) if size else math.nan
+        return ratio if math.isfinite(ratio) else None
+
 
 @dataclass(frozen=True)
 class Measure:

@@ -61,6 +61,8 @@ class Outcome:
         details: dict[str, Any] = {"cause": self.cause, "sanitized": list(self.sanitized)}
         if self.problem is not None and self.status in ("passed", "failed"):
             details["share"] = float(f"{measure.share:.4g}") if math.isfinite(measure.share) else None
+            if (error := self.verdict.relative_error) is not None:
+                details["relative_error"] = float(f"{error:.3g}")
             details["not_observed"] = ["memory", "strides"] if self.task.backend.staged else []
             details["conventions"] = self.task.method.numerics.conventions() if self.task.method else []
         if self.status in BACKEND_FAULTS:

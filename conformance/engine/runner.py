@@ -304,9 +304,14 @@ class Runner:
 def _decisive(outcomes: Sequence[Outcome]) -> Outcome:
     """A case is inconclusive only if most of its calls are, since the others refute a wrong answer."""
     passes = [outcome for outcome in outcomes if outcome.passed]
-    if outcomes[-1].status == "failed":
-        return outcomes[-1]
-    return max(passes if 2 * len(passes) >= len(outcomes) else outcomes, key=lambda each: each.verdict.measure.share)
+    candidates = passes if 2 * len(passes) >= len(outcomes) else outcomes
+    decisive = outcomes[-1] if outcomes[-1].status == "failed" else max(candidates, key=_share)
+    errors = [each.verdict.relative_error for each in outcomes if each.verdict.relative_error is not None]
+    return replace(decisive, verdict=replace(decisive.verdict, relative_error=max(errors, default=None)))
+
+
+def _share(outcome: Outcome) -> float:
+    return outcome.verdict.measure.share
 
 
 def _verdict(task: Task, problem: Problem, session: Session, standard: Standard, first: bool, depth: _Depth) -> Verdict:

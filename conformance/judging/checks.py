@@ -42,10 +42,15 @@ class _Examination:
         return outputs_of(self.problem, self.caller, call)
 
     def run(self, relations: bool) -> Verdict:
+        reply = self.caller(self.problem.call)
+        outputs = _sound_outputs(self.problem, reply)
+        judgement = self.standard.judge(self.problem, outputs)
+        error = judgement.relative_error if self.standard.library is None else None
+        return replace(self.conclude(reply, outputs, judgement, relations), relative_error=error)
+
+    def conclude(self, reply: Reply, outputs: Outputs, judgement: Judgement, relations: bool) -> Verdict:
+        """From the first call on."""
         problem, op, first = self.problem, self.problem.op, self.problem.call
-        reply = self.caller(first)
-        outputs = _sound_outputs(problem, reply)
-        judgement = self.standard.judge(problem, outputs)
         if not judgement.passed:
             return _outside_limits(judgement, first, outputs)
         if failure := self.check_copies(first, reply):

@@ -32,6 +32,15 @@ class Judgement:
     def passed(self) -> bool:
         return self.worst.passed
 
+    @property
+    def relative_error(self) -> float | None:
+        """That of the worst output. It says nothing of a probe, nor of codes, which have no one right answer."""
+        problem = self.problem
+        if not (problem.dense and problem.op.has_fixed_limits and problem.focus is None):
+            return None
+        errors = (expected.relative_error(got) for expected, got in self.comparisons if not expected.saturate)
+        return max((error for error in errors if error is not None), default=None)
+
 
 @dataclass(frozen=True)
 class Standard:

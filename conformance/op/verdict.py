@@ -53,6 +53,7 @@ class Verdict:
         call: After a failure of the limits, the call that failed them, whose results are `outputs`.
         comparisons: What each of that call's outputs may hold, beside what it does hold.
         inconclusive: It is no pass, and shows no fault either.
+        relative_error: The norm of the error over that of the reference, on dense data.
     """
 
     measure: Measure
@@ -62,6 +63,7 @@ class Verdict:
     outputs: Outputs = ()
     comparisons: Sequence[tuple[Expected, Array]] = ()
     inconclusive: bool = False
+    relative_error: float | None = None
 
     @property
     def shown(self) -> list[Finding]:

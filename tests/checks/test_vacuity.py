@@ -67,3 +67,16 @@ def test_within_a_class_only_the_wrong_answer_is_no_pass(run):
 def test_a_floor_is_measured_in_its_ops_own_scales():
     floored = Numerics(min_scale=2.0**-6)
     assert [precision_class(floored, op) for op in ("nvfp4_quant", "fp8_quant")] == ["A", None]
+
+
+def test_a_result_gives_the_error_relative_to_the_exact_answer(run):
+    assert run("TooLarge").relative_error == pytest.approx(0.2, abs=0.005)
+    assert run("Zeros").relative_error == 1
+    assert 0 < run("RightInClassD", make_case("gguf_matmul", qtype="Q8_0", m=4, n=8, k=64)).relative_error < 2**-8
+
+
+def test_probes_and_codes_have_no_relative_error(run):
+    probe = run("RightInClassD", make_case("gguf_matmul", qtype="Q8_0", m=4, n=8, k=64, pattern="one_hot"))
+    assert (probe.status, probe.relative_error) == ("passed", None)
+    codes = run("Floored", make_case("int8_quant", scheme="asymmetric", granularity="tensor", m=4, k=64))
+    assert (codes.status, codes.relative_error) == ("failed", None)

@@ -43,6 +43,11 @@ class CaseResult(_Open):
     share: float | None = Field(
         default=None, description="That check's error over its limit; absent where none is finite."
     )
+    relative_error: float | None = Field(
+        default=None,
+        description="The 2-norm of the error over that of the exact answer, for the worst output; only on dense data, "
+        "and not for a quantizer's codes.",
+    )
     cause: str = Field(default="", description="Equal for failures that are reported together.")
     mechanism: str = Field(default="", description="The finding that names what the kernel does wrong, if one does.")
     advice: str = Field(default="", description="The declaration that the method was measured to need.")
