@@ -4,7 +4,7 @@ edition: 3
 sealed:
   1: "d49d26a2850ac16350ad3854aefe9c5e81473635fa9c3a7038d18d221f2a11fb"
   2: "f2b86f0618a9dd7a02c9fe0b4db1d91e926e64ca403ea01806f8d0a8d644587c"
-  3: "24ebcb921e2cb37d866443939a6f8b6854e79ffdc1cb9d3887c8fddf71c020bc"
+  3: "3e0b4444ff2a961f12502949b0f47dce984f5ff6dda4e9075398a5b69c7c1ac7"
 fitting: "2d762a159621d813807742c9c792b468c236768f04bdf0fb42e8a2dad9e23a11"
 ops: [act_quant, attention_merge, awq_dequant, awq_expert_matmul, awq_matmul, awq_moe, fp8_dequant, fp8_quant,
  fp8_to_fnuz, fp8_weight_matmul, generate, gguf_attention, gguf_dequant, gguf_expert_matmul, gguf_matmul, gguf_matvec,
@@ -92,7 +92,8 @@ certification:
       accumulators: [{bits: 14}, {bits: 11, rounds: true}]
 
   # No tier asks for these features, and a claim may leave them out.
-  beyond_tiers: [layout, scale_ub, pad_rows_to, expert_map, key_lengths, return_lse, a_zero]
+  beyond_tiers: [layout, scale_ub, pad_rows_to, expert_map, key_lengths, return_lse, a_zero, scale_layout, ue8m0,
+    out_format, non_causal, v_head_size, routed_scale, weight_on_input, soft_cap, filled]
   # A tier's claims must hold at these extents too, within its `where`.
   sizes:
     m: [1, 2, 5, 24, 77, 640, 4099, 32768]
@@ -102,6 +103,10 @@ certification:
     topk: [1, 4, 8]
     heads: [16, 32, 64, 128]
     lengths: [1, 77, 4099, 32768]
+    contexts: [1, 77, 4099, 32768]
+    keys: [256, 4096, 32768]
+    kv_heads: [1, 4, 8]
+    group: [1, 4, 8]
 
   tiers:
     fp8-w8a8:
@@ -143,7 +148,9 @@ certification:
       title: FP8 KV cache
       precision: B
       cases:
-        - {op: kv_cache_quant, having: {format: e4m3fn, granularity: tensor, dtype: *halves}, where: m > 0}
+        - op: kv_cache_quant
+          having: {format: e4m3fn, granularity: tensor, page_size: null, dtype: *halves}
+          where: m > 0
     int8-w8a8:
       title: INT8 W8A8
       precision: B
@@ -220,3 +227,137 @@ certification:
       precision: C
       cases:
         - {op: mla_prefill, having: {dtype: float8_e4m3fnuz, out_dtype: bfloat16}, where: s > 0}
+    int4-weight-only:
+      title: INT4 weight-only
+      precision: B
+      cases:
+        - op: weight_matmul
+          having: {format: [uint4b8, uint4], group_size: 128, bias: null, dtype: *halves}
+          where: &marlin m > 0 and n % 64 == 0 and k % 128 == 0
+    nf4-weight-only:
+      title: NF4 weight-only
+      precision: B
+      cases:
+        - {op: weight_dequant, having: {format: nf4, group_size: 64, out_dtype: *halves}, where: n > 0 and k % 64 == 0}
+        - {op: weight_matmul, having: {format: nf4, group_size: 64, bias: null, dtype: *halves}, where: *marlin}
+    mxfp4-weight-only:
+      title: MXFP4 weight-only
+      precision: B
+      cases:
+        - {op: weight_matmul, having: {format: mxfp4, bias: null, dtype: bfloat16}, where: *marlin}
+    nvfp4-weight-only:
+      title: NVFP4 weight-only
+      precision: B
+      cases:
+        - {op: weight_matmul, having: {format: nvfp4, bias: null, dtype: *halves}, where: *marlin}
+    nvfp4-w4a4:
+      title: NVFP4 W4A4
+      precision: B
+      cases:
+        - {op: nvfp4_quant, having: {dtype: *halves}, where: m > 0}
+        - op: nvfp4_matmul
+          having: {bias: null, out_dtype: *halves}
+          where: m > 0 and n % 16 == 0 and k % 32 == 0
+    fp8-fused:
+      title: FP8 fused quantizers
+      precision: B
+      cases:
+        - op: act_quant
+          having: {format: e4m3fn, group_size: 128, activation: silu, limit: null, dtype: *halves}
+          where: m > 0
+        - {op: rms_norm_quant, having: {format: e4m3fn, group_size: 128, dtype: *halves}, where: m > 0}
+        - {op: rms_norm_quant, having: {format: e4m3fn, granularity: token, dtype: *halves}, where: *rows}
+    fp8-grouped:
+      title: FP8 grouped products
+      precision: B
+      cases:
+        - op: grouped_scaled_mm
+          having: {format: e4m3fn, granularity: *plain, masked: null, align: null, out_dtype: *halves}
+          where: *tiles
+    fp8-grouped-block:
+      title: FP8 block-scaled grouped products
+      precision: B
+      cases:
+        - op: grouped_scaled_mm
+          having: {format: e4m3fn, granularity: block, align: 128, out_dtype: bfloat16}
+          where: m > 0 and m % 128 == 0 and n % 128 == 0 and k % 128 == 0
+    fp8-moe:
+      title: FP8 MoE
+      precision: B
+      cases:
+        - op: moe
+          having:
+            <<: &silu {activation: silu, limit: null, bias: null, dtype: *halves}
+            format: e4m3fn
+            a_format: e4m3fn
+            granularity: [tensor, channel]
+          where: &experts m > 0 and n % 128 == 0 and k % 128 == 0
+    fp8-moe-block:
+      title: FP8 block-scaled MoE
+      precision: B
+      cases:
+        - {op: moe, having: {<<: *silu, format: e4m3fn, a_format: e4m3fn, granularity: block}, where: *experts}
+    mxfp4-moe:
+      title: MXFP4 MoE, as gpt-oss has it
+      precision: B
+      cases:
+        - op: moe
+          having: {format: mxfp4, a_format: null, activation: swiglu_oai, bias: true, dtype: bfloat16}
+          where: *experts
+    nvfp4-moe:
+      title: NVFP4 MoE
+      precision: B
+      cases:
+        - {op: moe, having: {<<: *silu, format: nvfp4, a_format: nvfp4}, where: *experts}
+    gguf-moe:
+      title: GGUF MoE
+      precision: C
+      cases:
+        - op: gguf_expert_matmul
+          having: {qtype: [Q4_0, Q8_0, Q4_K, Q5_K, Q6_K], dtype: float16}
+          where: m > 0 and k % 256 == 0
+    fp8-paged-attention:
+      title: FP8 paged attention
+      precision: C
+      cases:
+        - &paged_cache
+          op: kv_cache_quant
+          having: {format: e4m3fn, granularity: tensor, page_size: 16, dtype: *halves}
+          where: m > 0
+        - op: paged_attention
+          having:
+            <<: &paged {format: e4m3fn, granularity: tensor, page_size: 16, head_size: [64, 128], dtype: bfloat16}
+            window: null
+            sinks: null
+    fp8-paged-attention-sinks:
+      title: FP8 paged attention with windows and sinks
+      precision: C
+      cases: [*paged_cache, {op: paged_attention, having: *paged}]
+    fp8-mla-decode:
+      title: FP8 MLA decode
+      precision: C
+      cases:
+        - {op: mla_cache_quant, having: {format: e4m3fn, dtype: bfloat16}, where: m > 0}
+        - op: mla_decode
+          having: {format: e4m3fn, topk: null, page_size: 64, queries: 1, dtype: bfloat16}
+          where: heads >= 16
+    sparse-mla-decode:
+      title: Sparse MLA decode
+      precision: C
+      cases:
+        - {op: mla_cache_quant, having: {format: deepseek, dtype: bfloat16}, where: m > 0}
+        - op: mla_decode
+          having: {format: deepseek, topk: 2048, page_size: 64, dtype: bfloat16}
+          where: heads >= 16 and topk == 2048
+    fp8-indexer:
+      title: FP8 indexer
+      # Its sums have one head's products, so kernels have no cause to promote them.
+      precision: D
+      cases:
+        - {op: indexer_logits, having: {format: e4m3fn}, where: "m > 0 and heads in (32, 64)"}
+    gguf-attention:
+      title: GGUF attention
+      precision: C
+      cases:
+        - {op: gguf_attention, having: {k_qtype: Q8_0, v_qtype: Q8_0, sinks: null, dtype: float32}}
+        - {op: gguf_attention, having: {k_qtype: Q4_0, v_qtype: Q4_0, sinks: null, dtype: float32}}

@@ -34,5 +34,10 @@ cases:
     grid: {dtype: [float16, bfloat16, float32], m: 67, k: 2048}
     each: *quantizers
 
+  - op: act_quant
+    profile: standard
+    inputs: [normal, steep]
+    grid: {granularity: group, group_size: 128, ue8m0: true, limit: 10, dtype: bfloat16, m: 67, k: 512}
+
   - op: [act_quant, rms_norm_quant]
     fit: all

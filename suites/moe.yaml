@@ -90,5 +90,24 @@ cases:
     inputs: [normal, outliers]
     grid: {m: 222, n: 256, k: 1024, experts: 8}
 
+  # What well-known models call, and what the tiers ask for.
+  - op: moe
+    profile: standard
+    inputs: [normal, steep]
+    grid: {dtype: bfloat16, m: 35, n: 256, k: 256, experts: 4}
+    each:
+      - *gpt_oss
+      - {format: mxfp4, granularity: group, limit: 10}
+      - {a_format: e4m3fn, granularity: block, ue8m0: true}
+      - {a_format: e4m3fn, weight_on_input: true, topk: 1}
+  - op: grouped_scaled_mm
+    profile: standard
+    inputs: [normal, outliers, one_hot]
+    grid: {granularity: block, align: 128, out_dtype: bfloat16, m: 768, n: 256, k: 512, experts: 5}
+  - op: gguf_expert_matmul
+    profile: standard
+    inputs: [normal, exact]
+    grid: {qtype: [Q4_0, Q8_0, Q4_K, Q5_K, Q6_K], per_choice: [false, true], m: 9, n: 64, k: 512}
+
   - op: [moe, grouped_scaled_mm, gguf_expert_matmul]
     fit: all

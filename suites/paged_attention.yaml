@@ -102,6 +102,25 @@ cases:
     profile: standard
     inputs: needle
     grid: {spare: 66000, page_size: 1}
+  # What well-known models call, and what the tiers ask for.
+  - op: paged_attention
+    profile: standard
+    inputs: [normal, needle, indicator]
+    grid: {sinks: true, window: [null, 128], kv_heads: 1, group: 8, contexts: [[0, 127, 128, 700]]}
+  - op: mla_decode
+    profile: standard
+    inputs: [normal, needle, indicator, ladder]
+    grid: {heads: 16, contexts: [[0, 63, 64, 2300]], page_size: 64}
+    each: [{}, {<<: *deepseek, topk: 2048}]
+  - op: indexer_logits
+    profile: standard
+    inputs: [normal, exact]
+    grid: {m: 67, n: 1100, heads: 64, head_size: 128}
+  - op: gguf_attention
+    profile: standard
+    inputs: [normal, needle]
+    grid: {dtype: float32, keys: 512, head_size: 128, group: 4}
+    each: [{}, {k_qtype: Q4_0, v_qtype: Q4_0}]
 
   # Offsets past 2^31, in a cache that is contiguous.
   - op: paged_attention

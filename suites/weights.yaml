@@ -88,6 +88,18 @@ cases:
   - op: nvfp4_matmul
     profile: standard
     source: *real
+  # What well-known models call, and what the tiers ask for.
+  - op: weight_matmul
+    profile: standard
+    grid: {dtype: [float16, bfloat16], m: 35, n: 128, k: 1024}
+    each: *formats
+  - op: nvfp4_matmul
+    profile: standard
+    grid: {out_dtype: [float16, bfloat16], m: 35, n: 128, k: 1024}
+  - op: scaled_mm
+    profile: standard
+    inputs: [normal, exact]
+    grid: {granularity: block, ue8m0: true, out_dtype: bfloat16, m: 35, n: 144, k: 640}
 
   - op: [weight_dequant, weight_matmul, nvfp4_matmul]
     fit: all

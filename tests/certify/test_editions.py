@@ -1,13 +1,18 @@
 import dataclasses
+import io
+import tarfile
+import zipfile
 
 import pytest
+from released.pins import DATA
 
 from conformance import Numerics
 from conformance.cases.shipped import data_root, load_cases, shipped_files, suite_files
 from conformance.cases.suites import make_case
-from conformance.certify.edition import build_edition, index_file, seal, sealed_digests
-from conformance.certify.tiers import tier_cases
+from conformance.certify.edition import Edition, build_edition, index_file, seal, sealed_digests
+from conformance.certify.tiers import award_tiers, tier_cases
 from conformance.errors import InputError
+from conformance.executors.pool import Pool
 
 
 @pytest.fixture(scope="module")
@@ -35,6 +40,25 @@ def test_each_tier_has_cases_of_each_of_its_ops(shipped):
         cases = tier_cases(shipped, tier)
         for selector in tier.cases:
             assert {entry.op for entry, own in cases if own is selector} == set(selector.op), name
+
+
+def test_a_released_tier_asks_for_no_feature_that_came_later(shipped):
+    with tarfile.open(DATA / "stored.tar.xz") as archive:
+        bundle = zipfile.ZipFile(io.BytesIO(archive.extractfile("edition-2.zip").read()))
+    released = Edition.model_validate_json(bundle.read("edition.json"))
+
+    def features(edition, name):
+        cases = tier_cases(edition, edition.rules.tiers[name])
+        return {(entry.op, parameter) for entry, _ in cases for parameter in entry.values.keys() - {"sampled"}}
+
+    for name in released.rules.tiers:
+        assert features(shipped, name) == features(released, name), name
+
+
+def test_the_torch_backend_claims_every_tier(shipped):
+    with Pool() as pool:
+        (torch,) = pool.inspect(["torch"])
+    assert [award.lacking for award in award_tiers(shipped, torch.methods) if award.lacking] == []
 
 
 def test_each_field_of_numerics_has_a_place_in_the_precision_classes(shipped):
