@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import TypeVar
 
 from rich.console import Console
@@ -12,13 +12,18 @@ _T = TypeVar("_T")
 _SECONDS_BETWEEN_LINES = 5.0
 
 
-def tracked(items: Iterable[_T], what: str, total: int | None = None) -> Iterator[_T]:
-    """A bar on a terminal, and in a log a line now and then, such as "read 12 of 300"."""
+def tracked(
+    items: Iterable[_T], what: str, total: int | None = None, counts: Callable[[_T], object] = lambda _: True
+) -> Iterator[_T]:
+    """A bar on a terminal, and in a log a line now and then, such as "read 12 of 300", of the items that `counts`."""
     console, total = Console(stderr=True), len(items) if isinstance(items, Sized) else total
-    shown = time.monotonic()
+    done, shown = 0, time.monotonic()
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-        for done, item in enumerate(progress.track(items, total, description=what), 1):
+        bar = progress.add_task(what, total=total)
+        for item in items:
             yield item
+            done += bool(counts(item))
+            progress.update(bar, completed=done)
             if not console.is_terminal and time.monotonic() > shown + _SECONDS_BETWEEN_LINES:
                 print(f"{what} {done:,} of {total:,}", file=sys.stderr, flush=True)
                 shown = time.monotonic()

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from conformance.certify.issuing import Outcome
 
 CaseTimeout = Annotated[float | None, typer.Option(min=0.001, help="The backend's seconds for one case.")]
-_MOST_REASONS, _LEAST_STEP = 20, 100
+_MOST_REASONS = 20
 
 
 def certify(
@@ -120,21 +120,10 @@ def seal(
 
 
 def _progress(outcomes: Iterable[Outcome], claimed: int) -> Iterable[Outcome]:
-    """A bar on a terminal, and a line for each tenth in a log."""
-    from rich.console import Console
-    from rich.progress import Progress
+    from conformance.progress import tracked
 
-    console, done = Console(stderr=True), 0
     typer.echo(f"running {counted(claimed, 'case')}", err=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-        bar = progress.add_task("", total=claimed)
-        for outcome in outcomes:
-            yield outcome
-            if outcome[0].method:
-                done += 1
-                progress.advance(bar)
-                if not console.is_terminal and done % max(claimed // 10, _LEAST_STEP) == 0:
-                    typer.echo(f"{done:,} done", err=True)
+    return tracked(outcomes, "ran", claimed, counts=lambda outcome: outcome[0].method)
 
 
 def _rerun(assessment: Assessment, spec: str | None, count: int, case_timeout: float | None) -> str:
