@@ -5,11 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from conformance.api import Numerics
-from conformance.cases import LAYOUTS, BackendInfo, Method
+from conformance.cases import BackendInfo, Method
 from conformance.certify.edition import Edition, Entry
-from conformance.gating import requires, where
-from conformance.ops import get_op
+from conformance.reports.records import recorded_method
 
 
 @dataclass(frozen=True)
@@ -51,30 +49,7 @@ def fresh_plan(edition: Edition, duties: list[Duty]) -> list[Duty]:
 
 def recorded_backend(name: str, described: Mapping[str, Any]) -> BackendInfo:
     """A backend's claims, as a results file records them."""
-    methods = tuple(_recorded_method(key, method) for key, method in enumerate(described["methods"]))
+    methods = tuple(recorded_method(key, method) for key, method in enumerate(described["methods"]))
     return BackendInfo(
         str(described["spec"]), name, methods, str(described["device"]), staged=bool(described["staged"])
     )
-
-
-def _recorded_method(key: int, described: Mapping[str, Any]) -> Method:
-    method = Method(
-        key,
-        str(described["name"]),
-        str(described["op"]),
-        {name: tuple(values) for name, values in described["claims"].items()},
-        frozenset(map(str, described["accepts"])),
-        Numerics(**described["numerics"]),
-        described.get("requires"),
-        described.get("where"),
-        tuple(map(str, described.get("layouts", LAYOUTS))),
-        tuple(sorted((str(name), int(size)) for name, size in described.get("padding", {}).items())),
-        bool(described.get("returns_workspace")),
-    )
-    op = get_op(method.op)
-    where.check(method.where or "1", op.dimensions(op.bind()))
-    if method.requires:
-        requires.parse(method.requires)
-    for name in method.claims.keys() - op.parameters.keys():
-        raise KeyError(name)
-    return method

@@ -48,4 +48,6 @@ def counted(count: int, noun: str) -> str:
 
 def percent(share: float) -> str:
     """An error as a share of its limit."""
-    return f"{share:.0%}" if share < 10 else f"{share:.3g}×"
+    if 1 < share < 1.005:
+        return ">100%"
+    return f"{share:,.0%}" if share < 1000 else f"{100 * share:.1e}%"

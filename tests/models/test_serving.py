@@ -138,7 +138,7 @@ def usual(model, op):
     found = {}
     for step in model.steps:
         for call in (call for ways in step.ways.values() for call in ways[0] if call.op == op):
-            found[step.name] = call.cases(model.dtype)[0].values
+            found[step.name] = next(call.cases(model.dtype)).values
     return found
 
 

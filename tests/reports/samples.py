@@ -10,6 +10,7 @@ import pytest
 from conformance.cli import main
 from conformance.files.results import CaseResult, Results
 from conformance.files.results.files import write_results
+from conformance.ops import get_op
 
 HOSTILE = "</script><img src=x onerror=alert(1)> | **b** [l](http://a.example) `c` &amp; @all\n# h\x1b[2J"
 
@@ -29,6 +30,22 @@ def method(name="quantize", numerics=(), *, op="fp8_quant", accepts=(), where=No
     """A declaration, as a run records it."""
     stated = {"accepts": list(accepts), "numerics": dict(numerics), "where": where, "layouts": layouts}
     return {"name": name, "op": op, "claims": claims, **stated}
+
+
+BLOCKS = {"format": "e4m3fn", "granularity": "block", "out_dtype": "bfloat16"}
+GROUPS = {"format": "e4m3fn", "granularity": "group", "group_size": 128, "dtype": "bfloat16"}
+
+
+def kernel_case(op, params, name="a", status="passed", **fields):
+    """One of the method that is named as its op."""
+    return case(f"{op}-{name}", status, **{"op": op, "method": op, "params": params} | fields)
+
+
+def kernel(op, **stated):
+    """A method that takes every argument."""
+    return method(
+        **{"name": op, "op": op, "accepts": get_op(op).optional, "layouts": ["contiguous"]} | stated,
+    )
 
 
 def run(*cases, complete=True, hardware="Box", methods=(), **environment):

@@ -7,7 +7,7 @@ from markdown_it import MarkdownIt
 from reports.samples import HOSTILE, case, cli, method, run, saved
 
 from conformance.files.results import STATUSES
-from conformance.reports.markup import one_line
+from conformance.reports.markup import one_line, percent
 from conformance.reports.matrix.cells import make_cell
 from conformance.reports.matrix.model import Source, build_matrix
 from conformance.reports.matrix.tables import to_csv, to_markdown
@@ -143,10 +143,31 @@ def test_a_cell_has_the_classes_of_the_declarations_that_its_cases_ran_under():
     }
     assert lines["e4m3fn"]["arithmetic"].startswith("quantize rounds intermediates to float16, rounds ")
     assert lines["e4m3fnuz"]["arithmetic"] == "quantize novel=3"
-    assert list(lines["e5m2"])[8:] == [*STATUSES, "precision_class", "arithmetic", "filters"]
+    assert list(lines["e5m2"])[8:-6] == [*STATUSES, "precision_class", "arithmetic", "filters"]
     assert "| e5m2 | ✓ passed (class D) |" in to_markdown(matrix) and "B, 16-bit intermediates" in to_markdown(matrix)
     by_op = to_markdown(matrix_of(later, by_op=True))
     assert by_op.index("| fp8_quant | ✓ |") < by_op.index("| precision class |") < by_op.index("| fp8_quant | D |")
+
+
+def test_errors_are_on_one_scale_for_each_type_of_output_and_only_of_normal_data():
+    matrix = matrix_of(
+        run(
+            *(case(f"{index}-normal", relative_error=error) for index, error in enumerate([1e-4, 2e-4, 9e-4])),
+            case("exact", relative_error=0.0),
+            case("wrong-normal", "failed", relative_error=1.0),
+            case("normal", dtype="float32", relative_error=3e-8),
+            case("normal", backend="old"),
+        )
+    )
+    assert "| fp8_quant e4m3fn | float16 |  | 2.0e-04 (9.0e-04) |" in to_markdown(matrix)
+    old, one = csv.DictReader(to_csv(matrix).splitlines())
+    fields = ("median_error_float16", "worst_error_float16", "worst_error_float32", "worst_error_bfloat16")
+    assert [one[name] for name in fields] == ["0.0002", "0.0009", "3e-08", ""]
+    assert not any(old[name] for name in fields)
+
+
+def test_a_share_is_always_a_percentage():
+    assert list(map(percent, [0.5, 1, 1.001, 40, 5e6])) == ["50%", "100%", ">100%", "4,000%", "5.0e+08%"]
 
 
 def test_markdown_and_csv_say_that_a_run_was_filtered():

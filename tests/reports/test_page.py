@@ -3,10 +3,12 @@
 import shutil
 
 import pytest
-from reports.samples import HOSTILE, case, method, run
+from reports.samples import BLOCKS, GROUPS, HOSTILE, case, kernel, kernel_case, method, run
 
+from conformance.models.serving.published import published_models
 from conformance.reports.matrix.model import Source, build_matrix
 from conformance.reports.matrix.page import to_html
+from conformance.reports.matrix.served import model_rows
 from conformance.reports.matrix.speeds import Speed
 
 playwright = pytest.importorskip("playwright.sync_api")
@@ -43,6 +45,14 @@ SPEEDS = [
     Speed(**TIMED, peer="ggml", speedup=1.5, median_seconds=0.002),
     Speed(op="fp8_quant", backend="two", params={"format": "e5m2"}, peer="one", speedup=0.006),
 ]
+SERVING = run(
+    *(kernel_case("fp8_quant", GROUPS, backend=name) for name in ("one", "two")),
+    kernel_case("scaled_mm", BLOCKS, "normal", relative_error=0.0017),
+    kernel_case("scaled_mm", BLOCKS, "normal", backend="two", relative_error=0.0042),
+    kernel_case("scaled_mm", BLOCKS, "b", "known_failure", backend="two", known_reason=FINDING),
+    methods=[kernel("fp8_quant"), kernel("scaled_mm")],
+)
+MODELS = [("Qwen3 8B", "FP8 blocks"), ("DeepSeek V3.2", "FP8 blocks, UE8M0, FP8 cache")]
 PHONE = {"width": 360, "height": 500}
 ALL_FORMATS = ["e4m3fn", "e5m2", "Q4_K", "awq"]
 
@@ -81,9 +91,10 @@ def browser():
         launched.close()
 
 
-def written(folder, results, title="Matrix"):
-    path = folder / "matrix.html"
-    path.write_text(to_html(build_matrix([Source([results])], SPEEDS, title=title)), encoding="utf-8")
+def written(folder, results, title="Matrix", models=(), **page):
+    path, matrix = folder / "matrix.html", build_matrix([Source([results])], SPEEDS, title=title)
+    rows = model_rows({key: published_models()[key] for key in models}, matrix.columns)
+    path.write_text(to_html(matrix, rows, **page), encoding="utf-8")
     return path
 
 
@@ -97,8 +108,8 @@ def show(browser, usual_page, tmp_path):
     """Opens a page. It must make no request and no error."""
     contexts, complaints = [], []
 
-    def show(results=None, title="Matrix", **options):
-        path = written(tmp_path, results, title) if results else usual_page
+    def show(results=None, title="Matrix", drawn=None, **options):
+        path = written(tmp_path, results, title, **drawn or {}) if results else usual_page
         contexts.append(browser.new_context(offline=True, **options))
         page = contexts[-1].new_page()
         page.on("request", lambda request: request.is_navigation_request() or complaints.append(request.url))
@@ -226,6 +237,49 @@ def test_the_panel_accounts_for_every_case_and_says_what_each_method_declares(sh
     page.locator(".format .cell.partial").click()
     page.locator(".case.unsupported").click()
     expect(page.locator(".case.unsupported pre")).to_have_text("dtype bfloat16 is not claimed")
+
+
+def test_errors_are_compared_across_backends_and_findings_are_linked_under_the_base(show):
+    page = show(SERVING, drawn={"base_url": "https://a.example/repo/"})
+    follow(page, "scaled_mm/e4m3fn/two")
+    expect(page.locator(".errors tr")).to_have_text(
+        ["Backendbfloat16", "one (Box)1.7e-3 (1.7e-3)", "two (Box)4.2e-3 (4.2e-3)"]
+    )
+    links = page.locator(".verdict a").evaluate_all("links => links.map(link => link.href)")
+    assert links == ["https://a.example/repo/docs/findings.md#wraps", "https://a.example/1"]
+
+
+def test_the_view_by_model_has_an_address_and_leads_to_the_cases_and_back(show):
+    page = show(SERVING, drawn={"models": MODELS}, viewport=PHONE)
+    page.get_by_role("button", name="By model").click()
+    page.reload()
+    expect(page.locator(".cell:visible .word")).to_have_text(["passed", "known", "partly", "known"])
+    expect(page.locator(".chip b")).to_have_text(["1", "1", "2"])
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+    page.locator("#search").fill("deepseek two")
+    page.locator(".cell:visible").click()
+    page.reload()
+    details = page.get_by_role("dialog")
+    expect(details.locator(".kernel.known_failure")).to_contain_text("It wraps.")
+    expect(details.locator(".kernel.unsupported").first).to_contain_text("indexer_logits is not implemented")
+    expect(details).to_contain_text("indexer: no op has its paged cache")
+    assert details.evaluate("node => node.scrollWidth") <= 360
+    details.locator(".kernel.known_failure button").click()
+    expect(details.locator("h2")).to_have_text("scaled_mm e4m3fn")
+    details.get_by_role("button", name="Close").click()
+    expect(details.locator("h2")).to_contain_text("DeepSeek V3.2")
+    page.go_back()
+    expect(page.locator(".cell:visible")).to_be_focused()
+    page.go_back()
+    page.go_back()
+    expect(page.locator("tbody:visible th")).to_have_text(["fp8_quant e4m3fn", "scaled_mm e4m3fn"])
+
+
+def test_a_page_can_start_on_its_models(show):
+    page = show(SERVING, drawn={"models": MODELS, "by_model": True})
+    assert formats_shown(page) == [form for _, form in MODELS]
+    page.get_by_role("button", name="By op").click()
+    assert page.url.endswith("#?by=op") and formats_shown(page) == ["e4m3fn"] * 2
 
 
 def test_it_works_by_keyboard(show):

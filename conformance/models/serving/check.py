@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from conformance.cases import BackendInfo
 from conformance.files.results import CaseResult
-from conformance.models.serving.running import Engine, Result, Trial
+from conformance.models.serving.dispatch import Result
+from conformance.models.serving.running import Engine, Trial
 from conformance.models.serving.steps import Model
 from conformance.models.serving.table import HEADER, Table
 from conformance.models.verdicts import Answer

@@ -80,7 +80,9 @@ class Mixture:
 
     def _fused(self, tokens: int, form: Mapping[str, Any]) -> Way:
         flags = {"bias": self.bias, "weight_on_input": self.weight_on_input}
-        return (Call("moe", {**form, **self.gating, **flags, **self._sizes}, {"m": tokens}),)
+        is_padded = form["format"] == "mxfp4" and self.k % 32 == 0
+        padded = {"n": _paddings(self.n), "k": _paddings(self.k)} if is_padded else {}
+        return (Call("moe", {**form, **self.gating, **flags, **self._sizes, **padded}, {"m": tokens}),)
 
     def _quantizing(self, weight: Spec, activation: Spec, tokens: int) -> list[Way]:
         if weight.family in ("mx", "nvfp4"):
@@ -121,6 +123,11 @@ class Mixture:
         first, second = ({**group, **self._sizes, **each} for each in self._matrices)
         up = Call("awq_expert_matmul", first, {"m": tokens})
         return [*ways, (up, Call("awq_expert_matmul", {**second, "topk": 1}, {"m": tokens * self.topk}))]
+
+
+def _paddings(size: int) -> Free:
+    """Engines pad MXFP4 experts to their kernel's tiles, since gpt-oss's 2880 fits few."""
+    return Free(tuple(dict.fromkeys(-(-size // tile) * tile for tile in (1, 128, 256))))
 
 
 def _weights(w: Spec) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The kernel calls that serve a GGUF file, from the shapes and types in its header."""
 
 from collections import Counter
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,7 @@ from conformance.models.serving.keys import Keys
 from conformance.models.serving.steps import TOKENS, Call, Model, Way
 from conformance.references.checkpoint.reader import Checkpoint
 
+Matrix = tuple[str, str, tuple[int, ...]]  # its name, its block type and its shape
 # The metadata that says what a config's keys do.
 _KEYS = {
     "embedding_length": "hidden_size", "attention.head_count": "num_attention_heads",
@@ -34,10 +36,7 @@ def keys_of(checkpoint: Checkpoint) -> Keys:
 
 
 def add_layers(model: Model, checkpoint: Checkpoint, keys: Keys) -> None:
-    """Nothing is fused, as in llama.cpp. Layers of one type and shape share a step, under the first one's name."""
     stacks = Counter(name.rpartition(".")[0] for name in checkpoint.layers if "_exps." in name)
-    if stacks:
-        add_router(model, keys)
     matrices = [
         (name, spec.format, each.shape) for name, each in checkpoint.layers.items() if (spec := each.scheme.weight)
     ]
@@ -49,10 +48,20 @@ def add_layers(model: Model, checkpoint: Checkpoint, keys: Keys) -> None:
             model.leave_out(f"{_kind(tensor.name)}: it is in {stored}, and no matrix of a known kind")
     if "output" not in checkpoint.layers:  # the head is tied to the embedding
         matrices += [("output", qtype, shape) for name, qtype, shape in matrices if name == "token_embd"]
+    add_matrices(model, keys, matrices, stacks)
+
+
+def add_matrices(model: Model, keys: Keys, matrices: Iterable[Matrix], stacks: Mapping[str, int]) -> None:
+    """Nothing is fused, as in llama.cpp. Layers of one type and shape share a step, under the first one's name.
+
+    An expert is named as its stack is, with its number after it; `stacks` says how many each has.
+    """
+    if stacks:
+        add_router(model, keys)
     names: dict[tuple[Any, ...], str] = {}
     for name, qtype, (n, k) in matrices:
         values: dict[str, Any] = {"qtype": qtype, "n": n, "k": k}
-        if experts := stacks[name.rpartition(".")[0]]:
+        if experts := stacks.get(name.rpartition(".")[0]):
             values |= {"per_choice": "down" in name, "experts": experts, "topk": keys.count("num_experts_per_tok")}
         elif "embd" in name:
             del values["n"]

@@ -1,7 +1,9 @@
 """From a path or a Hub repo to what serving its model asks of a backend. No weight is read or fetched."""
 
 import contextlib
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from conformance.api import Unavailable
 from conformance.errors import InputError
@@ -14,6 +16,7 @@ from conformance.models.serving.decoder import Decoder
 from conformance.models.serving.keys import Keys
 from conformance.models.serving.naming import Schemes
 from conformance.models.serving.steps import Model, Options
+from conformance.references.checkpoint.configs import Config
 from conformance.references.checkpoint.reader import open_checkpoint
 from conformance.references.checkpoint.schemes import FP8_CACHE
 from conformance.references.checkpoint.settings import SIDE_FILES, read_settings
@@ -33,7 +36,7 @@ def read_model(path: str, options: Options) -> Model:
         return _from_gguf(path, place, options)
     if place.is_file() and place.name != "config.json":
         raise InputError(f"{path}: --shapes-only reads a file named config.json, its folder, or a GGUF file")
-    return _from_config(path, place.parent if place.is_file() else place, options)
+    return from_config(path, *read_settings(place.parent if place.is_file() else place), options)
 
 
 def _locate(path: str) -> Path:
@@ -49,8 +52,8 @@ def _locate(path: str) -> Path:
     return config.parent
 
 
-def _from_config(path: str, folder: Path, options: Options) -> Model:
-    settings, config = read_settings(folder)
+def from_config(path: str, settings: Mapping[str, Any], config: Config, options: Options) -> Model:
+    """`path` only names it."""
     check_quantization(path, config.method, options.quantization)
     keys, shards = Keys(path, settings), options.tensor_parallel
     method = f"quantized on load to {options.quantization}" if options.quantization else "not quantized"

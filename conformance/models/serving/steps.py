@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any
 
 from conformance.cases import Case, Method, make_case
@@ -46,21 +47,29 @@ class Call:
     batch: Mapping[str, Any]
     optional: bool = False
 
-    def cases(self, dtype: str, methods: Sequence[Method] = ()) -> list[Case]:
+    def cases(self, dtype: str, methods: Sequence[Method] = ()) -> Iterator[Case]:
         """One for each choice of the free parameters. Raises `Uncovered` if the op allows none."""
-        op, cases, objections = get_op(self.op), list[Case](), list[str]()
+        op, objections = get_op(self.op), list[str]()
         types = {name: Free((dtype, *FLOAT_DTYPES)) for name in op.parameters if name.endswith("dtype")}
         choices = {name: _choices(name, value, methods) for name, value in {**types, **self.values}.items()}
-        for chosen in itertools.product(*choices.values()):
-            values = {**dict(zip(choices, chosen, strict=True)), **self.batch}
-            try:
-                case = make_case(op.name, (*op.shape_patterns, *op.patterns)[0], **values, sampled=True)
-                cases.append(replace(case, optional=True, brief=True))
-            except InputError as error:
-                objections.append(str(error).partition(";")[0])  # without the advice to a suite's author
-        if not cases:
+        for chosen in (combinations := list(itertools.product(*choices.values()))):
+            if isinstance(case := _case(op.name, **dict(zip(choices, chosen, strict=True)) | {**self.batch}), Case):
+                yield case
+            else:
+                objections.append(case)
+        if len(objections) == len(combinations):
             raise Uncovered(f"the harness has no such case of {self.op}: {objections[0]}")
-        return cases
+
+
+@lru_cache(maxsize=1 << 15)
+def _case(op_name: str, /, **values: Any) -> Case | str:
+    """Or else the op's objection, without the advice to a suite's author."""
+    op = get_op(op_name)
+    try:
+        case = make_case(op_name, (*op.shape_patterns, *op.patterns)[0], **values, sampled=True)
+    except InputError as error:
+        return str(error).partition(";")[0]
+    return replace(case, optional=True, brief=True)
 
 
 def _choices(name: str, value: Any, methods: Sequence[Method]) -> list[Any]:
@@ -107,7 +116,7 @@ class Model:
         objections = []
         for way in ways:
             try:
-                way[-1].cases(self.dtype)
+                next(way[-1].cases(self.dtype))
                 return
             except Uncovered as objection:
                 objections.append(objection)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from conformance.models.serving.running import Result
+from conformance.models.serving.dispatch import Result
 from conformance.models.serving.steps import Free
 from conformance.ops import get_op
 
@@ -29,7 +29,9 @@ class Table:
         rows: dict[tuple[str, ...], dict[str, None]] = {}
         for tokens, each in results.items():
             for result in each:
-                rows.setdefault((result.call.op, *self._words(result), self._verdict(result)), {})[str(tokens)] = None
+                rows.setdefault((result.call.op, *call_words(result, self._dtype), self._verdict(result)), {})[
+                    str(tokens)
+                ] = None
         for (op, form, shape, verdict), counts in rows.items():
             yield _line(place, step, op, shape, " ".join(counts), verdict, form)
             place = step = ""
@@ -45,12 +47,13 @@ class Table:
         number = result.reason and self._reasons.setdefault(result.reason, len(self._reasons) + 1)
         return f"{result.state} [{number}]" if number else result.state
 
-    def _words(self, result: Result) -> tuple[str, str]:
-        """The format and the shape, as in a case's id."""
-        usual = {name: each.values[0] if isinstance(each, Free) else each for name, each in result.call.values.items()}
-        values, words = result.case.values if result.case else usual, (list[str](), list[str]())
-        for param in get_op(result.call.op).params:
-            value, is_type = values.get(param.name), param.name in ("dtype", "out_dtype")
-            if value and (value != self._dtype if is_type else param.name in usual and param.name not in _UNSHOWN):
-                words[(param.from_source and param.kind == "count") or param.name in _SIZES].append(param.word(value))
-        return " ".join(words[0]), " ".join(words[1])
+
+def call_words(result: Result, dtype: str) -> tuple[str, str]:
+    """The format and the shape, as in a case's id. The model's own `dtype` goes without saying."""
+    usual = {name: each.values[0] if isinstance(each, Free) else each for name, each in result.call.values.items()}
+    values, words = result.case.values if result.case else usual, (list[str](), list[str]())
+    for param in get_op(result.call.op).params:
+        value, is_type = values.get(param.name), param.name in ("dtype", "out_dtype")
+        if value and (value != dtype if is_type else param.name in usual and param.name not in _UNSHOWN):
+            words[(param.from_source and param.kind == "count") or param.name in _SIZES].append(param.word(value))
+    return " ".join(words[0]), " ".join(words[1])

@@ -1,4 +1,5 @@
-// The address holds the open cell and the filters, as #op/format/backend/hardware?search=…&state=…
+// The address holds the open cell and the filters, as #op/format/backend/hardware?by=…&search=…&state=…
+// A model and the form in which it is served stand in the places of the op and the format.
 // Controls only change the address, and the page follows it.
 
 // An op's own row has an empty format, so a format with no name is called "default".
@@ -15,8 +16,8 @@ const decoded = (part) => new URLSearchParams(`=${part.replace(/[+&]/g, encodeUR
 // The hardware may be left out where the backend has one column.
 function cellAt(path) {
   const [op, format, backend, hardware] = path.split("/").map(decoded);
-  const group = groups.find((one) => one.dataset.op === op);
-  const row = group && (format ? formatRows(group).find((one) => (one.dataset.format || "default") === format) : group.rows[0]);
+  const named = groups.filter((one) => one.dataset.op === op);
+  const row = format ? named.flatMap(formatRows).find((one) => (one.dataset.format || "default") === format) : named[0]?.rows[0];
   const own = columns.filter(({ dataset }) => dataset.backend === backend && (hardware ?? dataset.hardware) === dataset.hardware);
   return row && own.length === 1 ? row.cells[own[0].cellIndex] : null;
 }
@@ -58,7 +59,11 @@ function followAddress() {
   openCell = cell;
   dialog.close();
   focusCell(cell ?? before);
-  if (cell) openDetails(groups.indexOf(cell.closest("tbody")), cell.parentNode.sectionRowIndex - 1, cell.cellIndex - 1);
+  if (!cell) return;
+  const group = cell.closest("tbody");
+  const index = groupsOf(group.dataset.view).indexOf(group);
+  if (group.dataset.view === "model") openModel(group, index, cell.cellIndex - 1);
+  else openDetails(index, cell.parentNode.sectionRowIndex - 1, cell.cellIndex - 1);
 }
 
 dialog.addEventListener("cancel", (event) => {

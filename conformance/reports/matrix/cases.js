@@ -12,8 +12,8 @@ const CASE_TEXTS = ["id", "method", "status", "check", "message", "behaviour", "
 const spoken = (status) => status.replaceAll("_", " ");
 
 function casesOf(cells, strings) {
-  const cases = cells.flatMap((cell) => cell.cases).map(([share, seed, ...texts]) => {
-    const one = { share, seed };
+  const cases = cells.flatMap((cell) => cell.cases).map(([share, error, seed, ...texts]) => {
+    const one = { share, error, seed };
     CASE_TEXTS.forEach((name, index) => (one[name] = strings[texts[index]]));
     one.rank = WORST_FIRST.indexOf(one.status);
     return one;
@@ -33,6 +33,7 @@ function replay(command) {
 
 function caseBody(one) {
   const facts = [spoken(one.status), one.check && `check: ${one.check}`,
+    one.error !== null && `relative error ${scientific(one.error)}`,
     one.method && `seed ${one.seed}`, one.unobserved && `not observed: ${one.unobserved}`];
   return html("div", {},
     html("p", { class: "soft" }, facts.filter(Boolean).join(" · ")),

@@ -9,6 +9,7 @@ from conformance.files.results import BACKEND_FAULTS, CaseResult
 from conformance.reports.markup import counted, one_line
 from conformance.reports.matrix.arithmetic import Arithmetic
 from conformance.reports.matrix.declarations import Declared, declared_for
+from conformance.reports.matrix.errors import Errors, errors_by_type
 from conformance.reports.matrix.notes import lacking
 from conformance.reports.matrix.refusals import reason
 from conformance.reports.matrix.speeds import Speed
@@ -50,6 +51,10 @@ class Cell:
     def classes(self) -> list[str]:
         """The precision classes that its cases were judged in."""
         return sorted({arithmetic.precision for arithmetic, _ in self.arithmetic})
+
+    @property
+    def errors(self) -> dict[str, Errors]:
+        return errors_by_type(self.cases)
 
     @property
     def failed(self) -> int:

@@ -26,8 +26,27 @@ function precision(cell) {
   return [
     html("h3", {}, "Precision"),
     html("p", { class: "soft" }, "Each limit follows from what the method declares, so a looser class has wider limits. " +
-      "Compare backends by class: a smaller share of a wider limit is not a smaller error."),
+      "A smaller share of a wider limit is not a smaller error."),
     grid("precision", ["Class", "Declared arithmetic", "Cases", "Worst pass"], rows),
+  ];
+}
+
+// The row's errors in every column, so that they can be compared.
+function relativeErrors(cells, own) {
+  const { columns, outputs } = data();
+  if (!Object.keys(own.errors).length) return [];
+  const types = outputs.filter((type) => type in own.errors);
+  const figures = ([median, worst, count]) =>
+    html("span", { title: counted(count, "case") }, scientific(median), " ", html("span", { class: "soft" }, `(${scientific(worst)})`));
+  const rows = cells.flatMap((cell, index) => (types.some((type) => type in cell.errors) ? [[
+    html(cell === own ? "b" : "span", {}, columns[index].name),
+    ...types.map((type) => cell.errors[type] && figures(cell.errors[type])),
+  ]] : []));
+  return [
+    html("h3", {}, "Relative error"),
+    html("p", { class: "soft" }, "‖output − exact‖ / ‖exact‖ of the passed cases on normal data, by the output's type: " +
+      "the median (the worst). The scale is the same for all, but each backend runs the cases that it claims."),
+    grid("errors", ["Backend", ...types], rows),
   ];
 }
 
@@ -61,23 +80,27 @@ function aboutBackend(column, op) {
     html("details", { class: "about" }, html("summary", {}, "Claims and versions"), html("dl", { class: "facts" }, pairs));
 }
 
+function showPanel(title, column, ...parts) {
+  const heading = html("div", {},
+    html("h2", { id: "details-title" }, title),
+    html("p", { class: "soft" }, [column.backend, column.hardware].filter(Boolean).join(" on ")));
+  dialog.replaceChildren(html("div", {}, html("header", {}, heading, button("Close", dismiss)), ...parts));
+  if (!dialog.open) dialog.showModal();
+  dialog.scrollTop = 0;
+}
+
 // A formatIndex of -1 stands for all of the op's formats.
 function openDetails(opIndex, formatIndex, columnIndex) {
   const op = data().ops[opIndex];
   const column = data().columns[columnIndex];
   const rows = formatIndex < 0 ? op.formats : [op.formats[formatIndex]];
-  const cell = (formatIndex < 0 ? op : rows[0]).cells[columnIndex];
+  const { cells } = formatIndex < 0 ? op : rows[0];
+  const cell = cells[columnIndex];
   const cases = casesOf(rows.map((row) => row.cells[columnIndex]), data().strings);
   const format = rows.length > 1 ? "" : rows[0].format || (formatIndex < 0 ? "" : "default");
-  const title = html("div", {},
-    html("h2", { id: "details-title" }, `${op.op} ${format}`.trim()),
-    html("p", { class: "soft" }, [column.backend, column.hardware].filter(Boolean).join(" on ")));
-  dialog.replaceChildren(html("div", {},
-    html("header", {}, title, button("Close", dismiss)),
-    verdict(cell, cases), histogram(cases), precision(cell), timings(cell.speeds),
-    aboutBackend(column, op.op), caseList(cases)));
-  if (!dialog.open) dialog.showModal();
-  dialog.scrollTop = 0;
+  showPanel(`${op.op} ${format}`.trim(), column,
+    verdict(cell, cases), histogram(cases), precision(cell), relativeErrors(cells, cell), timings(cell.speeds),
+    aboutBackend(column, op.op), caseList(cases));
 }
 
 // A drag that selects text can end on the backdrop, and counts as a click there.

@@ -10,6 +10,8 @@ function percent(share) {
   return `${share < 1000 ? commas(Math.round(100 * share)) : (100 * share).toExponential(1)}%`;
 }
 
+const scientific = (number) => (number ? number.toExponential(1) : "0");
+
 function fill(node, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
   node.append(...children.flat(2).filter(Boolean));
@@ -34,5 +36,6 @@ function grid(kind, headings, rows) {
 
 // A web address, or in brackets the path of a Markdown file, as a known failure cites its finding.
 const CITATION = /(https?:\/\/[^\s<>"()]*[^\s<>"().,;:]|(?<=\()\w[\w./-]*\.md(?:#[\w-]+)?(?=\)))/;
+const cited = (target) => (target.includes("://") ? "" : document.body.dataset.base) + target;
 const linked = (text) => text.split(CITATION).map((part, index) =>
-  (index % 2 ? html("a", { href: part, target: "_blank", rel: "noreferrer" }, part) : part));
+  (index % 2 ? html("a", { href: cited(part), target: "_blank", rel: "noreferrer" }, part) : part));

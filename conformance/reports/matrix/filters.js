@@ -3,17 +3,29 @@
 const CHOICES = ["backend", "hardware"];
 const chips = [...document.querySelectorAll(".chip")];
 const columns = headers.slice(1);
+const views = [...byId("views").children];
+const firstView = document.body.dataset.view;
 const isPressed = (chip) => chip.getAttribute("aria-pressed") === "true";
 
 function readControls() {
   const states = chips.filter(isPressed).map((chip) => chip.dataset.state);
-  return { search: byId("search").value, backend: byId("backend").value, hardware: byId("hardware").value, state: states.join(",") };
+  const { view } = document.body.dataset;
+  const typed = Object.fromEntries(["search", ...CHOICES].map((key) => [key, byId(key).value]));
+  return { by: view === firstView ? "" : view, ...typed, state: states.join(",") };
+}
+
+function setView(view) {
+  document.body.dataset.view = view;
+  for (const node of views) node.setAttribute("aria-pressed", node.value === view);
 }
 
 // Gives the filters that these results have no choice for.
 function setControls(filters) {
   const states = (filters.state ?? "").split(",").filter(Boolean);
   const lacking = states.filter((state) => !chips.some((chip) => chip.dataset.state === state)).map((state) => `state ${state}`);
+  const view = groupsOf(filters.by).length ? filters.by : firstView;
+  if (filters.by && filters.by !== view) lacking.push(`view by ${filters.by}`);
+  setView(view);
   for (const chip of chips) chip.setAttribute("aria-pressed", states.includes(chip.dataset.state));
   if (byId("search").value !== (filters.search ?? "")) byId("search").value = filters.search ?? "";
   for (const key of CHOICES) {
@@ -35,10 +47,10 @@ function rowText(row) {
 const rowTexts = new Map(groups.flatMap(formatRows).map((row) => [row, rowText(row)]));
 
 // A word is for the rows if any has it. The others choose columns: any backend named, on the hardware named.
-function searchFor(text) {
+function searchFor(text, rows) {
   const words = text.toLowerCase().split(/[\s/,]+/).filter(Boolean);
   const has = (column, key) => (word) => column.dataset[key].toLowerCase().includes(word);
-  const ofRows = words.filter((word) => [...rowTexts.values()].some((name) => name.includes(word)));
+  const ofRows = words.filter((word) => rows.some((row) => rowTexts.get(row).includes(word)));
   const ofBackends = words.filter((word) => !ofRows.includes(word) && columns.some((column) => has(column, "backend")(word)));
   const ofHardware = words.filter((word) => !ofRows.includes(word) && !ofBackends.includes(word));
   return {
@@ -62,7 +74,7 @@ function narrow(group) {
 }
 
 // A chip counts among the rows that the search finds, so that pressing one leaves the others their counts.
-function recount(found, shown) {
+function recount(rows, found, shown) {
   const [foundCells, cells] = [found.flatMap(shownCells), shown.flatMap(shownCells)];
   for (const chip of chips) chip.querySelector("b").textContent = commas(inState(foundCells, chip.dataset.state));
   const ops = groups.filter((group) => !group.hidden).length;
@@ -78,25 +90,26 @@ function recount(found, shown) {
       part.hidden = !inState(own, part.className);
     }
   }
-  byId("shown").value = shown.length < rowTexts.size ? `${shown.length} of ${rowTexts.size} rows` : "";
+  byId("shown").value = shown.length < rows.length ? `${shown.length} of ${rows.length} rows` : "";
   byId("empty").hidden = shown.length > 0;
 }
 
-let applied = JSON.stringify(readControls());
+let applied = null;
 function applyFilters() {
   const filters = readControls();
   if (applied === JSON.stringify(filters)) return;
   applied = JSON.stringify(filters);
-  const search = searchFor(filters.search);
+  const rows = groupsOf(document.body.dataset.view).flatMap(formatRows);
+  const search = searchFor(filters.search, rows);
   const chosen = (column) => search.column(column) && CHOICES.every((key) => !filters[key] || filters[key] === column.dataset[key]);
   const hidden = [false, ...columns.map((column) => !chosen(column))];
   for (const row of table.rows) [...row.cells].forEach((cell, index) => (cell.hidden = hidden[index]));
   const wanted = (cell) => !filters.state || filters.state.split(",").includes(cell.dataset.state);
-  const found = [...rowTexts.keys()].filter(search.row);
+  const found = rows.filter(search.row);
   const shown = found.filter((row) => shownCells(row).some(wanted));
   for (const row of rowTexts.keys()) row.hidden = !shown.includes(row);
   groups.forEach(narrow);
-  recount(found, shown);
+  recount(rows, found, shown);
   if (filters.search.trim() || filters.state) fold(foldable, false);
   keepStopShown();
 }
@@ -104,6 +117,13 @@ function applyFilters() {
 for (const chip of chips) {
   chip.addEventListener("click", () => {
     chip.setAttribute("aria-pressed", !isPressed(chip));
+    visit();
+  });
+}
+for (const node of views) {
+  node.addEventListener("click", () => {
+    if (isPressed(node)) return;
+    setView(node.value);
     visit();
   });
 }

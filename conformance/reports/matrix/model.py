@@ -35,6 +35,7 @@ class Column:
     """A backend on one kind of hardware. Where files disagree on a case, the worst result stands.
 
     Attributes:
+        recorded: Its methods, as its runs gave them.
         unfinished: The ops that some run did not get to the end of.
         filtered: All its runs were filtered, so cases may be missing.
     """
@@ -47,6 +48,7 @@ class Column:
     tiers: Sequence[str] | None = None
     facts: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     methods: list[Declaration] = field(default_factory=list)
+    recorded: list[Mapping[str, Any]] = field(default_factory=list)
     declared: dict[tuple[str, str], Sequence[Declaration]] = field(default_factory=dict)
     results: dict[tuple[str, str], CaseResult] = field(default_factory=dict)
     speeds: list[Speed] = field(default_factory=list)
@@ -148,6 +150,7 @@ def _enter(columns: dict[tuple[str, str], Column], run: Results, tiers: Sequence
         column.complete &= whole
         column.unfinished |= set() if whole else short
         column.tiers = column.tiers if tiers is None else tiers
+        column.recorded += [each for each in methods(described) if each not in column.recorded]
         by_op: dict[str, list[Declaration]] = defaultdict(list)
         for declaration in map(Declaration.read, methods(described)):
             by_op[declaration.op].append(declaration)
@@ -231,7 +234,7 @@ def _row(op: str, variant: str | None, columns: Sequence[Column], cases: Sequenc
     for column, own in zip(columns, cases, strict=True):
         speeds = [speed for speed in column.speeds if speed.op == op and variant in (None, _variant(speed))]
         cells.append(make_cell(own, speeds, complete=op not in column.unfinished, declared=column.declared))
-    return Row(op, _label(op, variant or ""), cells)
+    return Row(op, format_label(op, variant or ""), cells)
 
 
 def _unstated_variant(result: CaseResult) -> str:
@@ -245,7 +248,7 @@ def _variant(speed: Speed) -> str:
     return str(speed.params.get(param.name, param.default) or "")
 
 
-def _label(op: str, variant: str) -> str:
+def format_label(op: str, variant: str) -> str:
     """A bare number gets its parameter's name."""
     known = all_ops().get(op)
     return f"{known.variant} {variant}" if known and variant.lstrip("-").isdigit() else variant

@@ -5,6 +5,7 @@ import hashlib
 import json
 import math
 from collections import Counter
+from collections.abc import Sequence
 from importlib import resources
 from typing import Any
 
@@ -16,14 +17,20 @@ from conformance.reports.markup import printable
 from conformance.reports.matrix.arithmetic import class_titles
 from conformance.reports.matrix.cells import LABELS, Cell, worst_share
 from conformance.reports.matrix.declarations import declared_for
-from conformance.reports.matrix.model import Column, Matrix, Row
+from conformance.reports.matrix.errors import OUTPUT_TYPES
+from conformance.reports.matrix.model import Column, Matrix, Row, format_label
 from conformance.reports.matrix.refusals import reason
+from conformance.reports.matrix.served import Kernel, ModelRow
 from conformance.reports.matrix.speeds import typical_speedup
 
-_SCRIPTS = ("elements.js", "charts.js", "cases.js", "details.js", "table.js", "filters.js", "address.js", "theme.js")
+_SCRIPTS = (
+    "elements.js", "charts.js", "cases.js", "details.js", "served.js", "table.js", "filters.js", "address.js",
+    "theme.js",
+)  # fmt: skip
 
 
-def to_html(matrix: Matrix) -> str:
+def to_html(matrix: Matrix, models: Sequence[ModelRow] = (), *, by_model: bool = False, base_url: str = "") -> str:
+    """`by_model` starts it on `models`. A Markdown file that a message cites is looked for under `base_url`."""
     files = resources.files(__package__)
     template, style, *scripts = (
         (files / name).read_text(encoding="utf-8") for name in ("page.html", "page.css", *_SCRIPTS)
@@ -34,11 +41,15 @@ def to_html(matrix: Matrix) -> str:
     )
     environment.filters |= {"speedup": typical_speedup, "commas": "{:,}".format}
     counts, rows = matrix.counts, [row for op in matrix.ops for row in op.formats]
+    every_row: list[Row | ModelRow] = [*rows, *models]
     page = environment.from_string(template).render(
         matrix=matrix,
+        models=models,
+        view="model" if by_model else "op",
+        base_url=base_url,
         labels=LABELS,
-        states=Counter(cell.state for row in rows for cell in row.cells),
-        column_states=[Counter(row.cells[index].state for row in rows) for index in range(len(matrix.columns))],
+        states=Counter(cell.state for row in every_row for cell in row.cells),
+        column_states=[{row.cells[index].state for row in every_row} for index in range(len(matrix.columns))],
         tested=[column.tested for column in matrix.columns],
         classes=class_titles(),
         classes_used={name for row in rows for cell in row.cells for name in cell.classes},
@@ -49,12 +60,12 @@ def to_html(matrix: Matrix) -> str:
         style=style,
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        data=json.dumps(_data(matrix), separators=(",", ":")).replace("<", "\\u003c"),
+        data=json.dumps(_data(matrix, models), separators=(",", ":")).replace("<", "\\u003c"),
     )
     return page.encode(errors="replace").decode()
 
 
-def _data(matrix: Matrix) -> dict[str, Any]:
+def _data(matrix: Matrix, models: Sequence[ModelRow]) -> dict[str, Any]:
     """Cases are rows of numbers that point into one list of strings, which keeps 100,000 of them to a few MB."""
     strings: dict[str, int] = {"": 0}
 
@@ -65,12 +76,14 @@ def _data(matrix: Matrix) -> dict[str, Any]:
         message = reason(result, declared_for(result, column.declared))
         texts = (result.id, result.method, result.status, result.check, message, result.behaviour)
         more = (result.replay, result.known_reason, ", ".join(result.not_observed))
-        return [_finite(result.share), result.seed, *map(string, (*texts, *more, _error_map(result)))]
+        figures = (_finite(result.share), _finite(result.relative_error), result.seed)
+        return [*figures, *map(string, (*texts, *more, _error_map(result)))]
 
     def cell(own: Cell, column: Column, *, with_cases: bool) -> dict[str, Any]:
         return {
             "state": own.state,
             "note": own.note,
+            "errors": own.errors,
             "speeds": [speed.model_dump() for speed in own.speeds],
             "arithmetic": [
                 [string(method), each.precision, string(each.words), len(cases), _finite(worst_share(cases))]
@@ -83,6 +96,26 @@ def _data(matrix: Matrix) -> dict[str, Any]:
         pairs = zip(row.cells, matrix.columns, strict=True)
         return [cell(own, column, with_cases=not row.formats) for own, column in pairs]
 
+    def kernel(own: Kernel) -> list[Any]:
+        evidence, instead = own.evidence, " and ".join(own.replaces)
+        methods = ", ".join(dict.fromkeys(case.method for case in evidence.cases))
+        counts = " · ".join(f"{count:,} {status.replace('_', ' ')}" for status, count in evidence.counts.items())
+        texts = (own.op, own.format, evidence.state, evidence.note, "; ".join(own.uses), instead, methods, counts)
+        example = next((case.id for case in evidence.cases if case.status in (*BACKEND_FAULTS, "known_failure")), "")
+        return [int(own.counts), *map(string, (*texts, example, format_label(own.op, own.variant)))]
+
+    served = [
+        {
+            "title": row.model.title,
+            "notes": row.model.notes,
+            "uncovered": row.model.uncovered,
+            "cells": [
+                {"state": own.state, "note": own.note, "kernels": [kernel(each) for each in own.kernels]}
+                for own in row.cells
+            ],
+        }
+        for row in models
+    ]
     ops = [
         {
             "op": op.op,
@@ -93,7 +126,8 @@ def _data(matrix: Matrix) -> dict[str, Any]:
     ]
     columns = [_column(column) for column in matrix.columns]
     texts = [printable(text) for text in strings]
-    return {"labels": LABELS, "classes": class_titles(), "columns": columns, "ops": ops, "strings": texts}
+    named = {"labels": LABELS, "classes": class_titles(), "outputs": OUTPUT_TYPES}
+    return {**named, "columns": columns, "ops": ops, "models": served, "strings": texts}
 
 
 def _finite(share: float | None) -> float | None:
@@ -107,4 +141,5 @@ def _error_map(result: CaseResult) -> str:
 def _column(column: Column) -> dict[str, Any]:
     methods = [{"op": each.op, "name": each.method, "claims": str(each)} for each in column.methods]
     facts = {**column.facts, **({} if column.tiers is None else {"certified tiers": list(column.tiers) or ["none"]})}
-    return {"backend": column.backend, "hardware": column.hardware, "facts": facts, "methods": methods}
+    name = f"{column.backend} ({column.short_hardware})"
+    return {"backend": column.backend, "hardware": column.hardware, "name": name, "facts": facts, "methods": methods}

@@ -3,6 +3,7 @@
 const table = byId("matrix");
 const headers = [...table.tHead.rows[0].cells];
 const groups = [...table.tBodies];
+const groupsOf = (view) => groups.filter((group) => group.dataset.view === view);
 const foldable = groups.filter((group) => group.rows.length > 1);
 const formatRows = (group) => [...group.rows].slice(group.rows.length > 1 ? 1 : 0);
 

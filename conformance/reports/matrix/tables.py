@@ -3,14 +3,16 @@
 import csv
 import io
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from conformance.files.results import STATUSES
 from conformance.reports.markup import markdown, markdown_table, spreadsheet
 from conformance.reports.matrix.arithmetic import class_titles
 from conformance.reports.matrix.cells import LABELS, Cell, State
+from conformance.reports.matrix.errors import OUTPUT_TYPES
 from conformance.reports.matrix.model import Column, Matrix
+from conformance.reports.matrix.served import GAPS, ModelCell, ModelRow
 from conformance.reports.matrix.speeds import typical_speedup
 
 FORMAT = 1
@@ -18,10 +20,6 @@ _SIGNS: dict[State, str] = {
     "passed": "✓", "partial": "◐", "failed": "✗", "known_failure": "⚠", "gated": "⊘", "not_run": "○",
     "unsupported": "·",
 }  # fmt: skip
-_COLUMNS = (
-    "op", "format", "backend", "hardware", "state", "note", "worst_share", "speedup", *STATUSES,
-    "precision_class", "arithmetic", "filters",
-)  # fmt: skip
 
 
 def to_markdown(matrix: Matrix) -> str:
@@ -33,7 +31,25 @@ def to_markdown(matrix: Matrix) -> str:
         for row in matrix.rows
     ]
     grid = markdown_table(first + [_heading(column) for column in matrix.columns], rows)
-    return "\n\n".join([grid, *_legend(matrix), *_classes_by_op(matrix)]) + "\n"
+    legend = _legend([cell for row in matrix.rows for cell in row.cells], matrix.columns)
+    return "\n\n".join([grid, *legend, *_classes_by_op(matrix), *_errors(matrix)]) + "\n"
+
+
+def models_to_markdown(matrix: Matrix, rows: Sequence[ModelRow]) -> str:
+    """A grid of signs, and then the note of each cell whose backend claims some of the model."""
+    headings, signs, notes = [_heading(column) for column in matrix.columns], [], []
+    for row in rows:
+        names = [markdown(row.name), markdown(row.form)]
+        signs.append(names + [_SIGNS[cell.state] + _class_of(cell) for cell in row.cells])
+        notes += [
+            [*names, heading, markdown(cell.note)]
+            for heading, cell in zip(headings, row.cells, strict=True)
+            if cell.note and cell.state != "unsupported"
+        ]
+    parts = [markdown_table(["model", "served as", *headings], signs)]
+    parts += _legend([cell for row in rows for cell in row.cells], matrix.columns)
+    parts += [markdown_table(["model", "served as", "backend", "note"], notes)] * bool(notes)
+    return "\n\n".join(parts) + "\n"
 
 
 def _classes_by_op(matrix: Matrix) -> Iterator[str]:
@@ -42,14 +58,25 @@ def _classes_by_op(matrix: Matrix) -> Iterator[str]:
         yield markdown_table(["precision class", *map(_heading, matrix.columns)], classed)
 
 
-def _legend(matrix: Matrix) -> Iterator[str]:
-    cells = [cell for row in matrix.rows for cell in row.cells]
+def _errors(matrix: Matrix) -> Iterator[str]:
+    rows = []
+    for row in matrix.rows:
+        name, errors = markdown(f"{row.op} {row.format}"), [cell.errors for cell in row.cells]
+        for output in (output for output in OUTPUT_TYPES if any(output in each for each in errors)):
+            own = (each.get(output) for each in errors)
+            rows.append([name, output, *(f"{each.median:.1e} ({each.worst:.1e})" if each else "" for each in own)])
+    if rows:
+        yield "Relative error, ‖output − exact‖ / ‖exact‖, of the passed cases on normal data: the median (the worst)."
+        yield markdown_table(["relative error", "output", *map(_heading, matrix.columns)], rows)
+
+
+def _legend(cells: Sequence[Cell | ModelCell], columns: Sequence[Column]) -> Iterator[str]:
     present = {cell.state for cell in cells}
     yield ", ".join(f"{sign} {LABELS[state]}" for state, sign in _SIGNS.items() if state in present)
     if classes := {name for cell in cells for name in cell.classes}:
         titles = "; ".join(f"{name}, {title}" for name, title in class_titles().items() if name in classes)
         yield f"Precision classes, which set the limits: {titles}."
-    for column in matrix.columns:
+    for column in columns:
         if column.filters:
             runs = "only filtered runs" if column.filtered else "a filtered run among others"
             yield f"{_heading(column)} has {runs}: {markdown(column.filters)}."
@@ -60,9 +87,12 @@ def _heading(column: Column) -> str:
     return f"{markdown(column.backend)} ({place}{', filtered' if column.filtered else ''})"
 
 
+def _class_of(cell: Cell | ModelCell) -> str:
+    return f" (class {'/'.join(cell.classes)})" * bool(cell.classes)
+
+
 def _markdown_cell(cell: Cell, *, brief: bool) -> str:
-    sign, speedup, classes = _SIGNS[cell.state], typical_speedup(cell.speeds), "/".join(cell.classes)
-    precision = f" (class {classes})" * bool(classes and not brief)
+    sign, speedup, precision = _SIGNS[cell.state], typical_speedup(cell.speeds), "" if brief else _class_of(cell)
     if cell.state in ("failed", "known_failure"):
         return f"{sign} {cell.text}{precision}"
     if brief or cell.state == "unsupported":
@@ -74,7 +104,7 @@ def _markdown_cell(cell: Cell, *, brief: bool) -> str:
 def _records(matrix: Matrix) -> Iterator[dict[str, Any]]:
     for row in matrix.rows:
         for column, cell in zip(matrix.columns, row.cells, strict=True):
-            speedup = typical_speedup(cell.speeds)
+            speedup, errors = typical_speedup(cell.speeds), cell.errors
             yield {
                 "op": row.op,
                 "format": row.format,
@@ -88,23 +118,64 @@ def _records(matrix: Matrix) -> Iterator[dict[str, Any]]:
                 "precision_class": "/".join(cell.classes),
                 "arithmetic": "; ".join(f"{method} {each.words}" for each, method in cell.arithmetic),
                 "filters": column.filters,
+                **{
+                    f"{which}_error_{output}": getattr(errors.get(output), which, None)
+                    for output in OUTPUT_TYPES
+                    for which in ("median", "worst")
+                },
+            }
+
+
+def _model_records(matrix: Matrix, rows: Sequence[ModelRow]) -> Iterator[dict[str, Any]]:
+    for row in rows:
+        for column, cell in zip(matrix.columns, row.cells, strict=True):
+            yield {
+                "model": row.name,
+                "served_as": row.form,
+                "backend": column.backend,
+                "hardware": column.hardware,
+                "state": cell.state,
+                "note": cell.note,
+                **{gap.field: "; ".join(cell.gaps.get(name, ())) for name, gap in GAPS.items()},
+                "precision_class": "/".join(cell.classes),
+                "filters": column.filters,
             }
 
 
 def to_csv(matrix: Matrix) -> str:
-    """A line for each cell."""
-    text = io.StringIO()
-    writer = csv.DictWriter(text, _COLUMNS)
-    writer.writeheader()
-    for record in _records(matrix):
-        writer.writerow({key: spreadsheet(value) if isinstance(value, str) else value for key, value in record.items()})
-    return text.getvalue()
+    return _csv(_records(matrix))
+
+
+def models_to_csv(matrix: Matrix, rows: Sequence[ModelRow]) -> str:
+    return _csv(_model_records(matrix, rows))
 
 
 def to_json(matrix: Matrix) -> str:
+    return _json(matrix, _records(matrix))
+
+
+def models_to_json(matrix: Matrix, rows: Sequence[ModelRow]) -> str:
+    return _json(matrix, _model_records(matrix, rows))
+
+
+def _csv(records: Iterable[dict[str, Any]]) -> str:
+    """A line for each cell."""
+    text, cells = io.StringIO(), list(records)
+    writer = csv.writer(text)
+    writer.writerows(cell.keys() for cell in cells[:1])
+    writer.writerows([spreadsheet(each) if isinstance(each, str) else each for each in cell.values()] for cell in cells)
+    return text.getvalue()
+
+
+def _json(matrix: Matrix, records: Iterable[dict[str, Any]]) -> str:
     columns = [
         {"backend": c.backend, "hardware": c.hardware, "tested": c.tested, "complete": c.complete, "tiers": c.tiers}
         for c in matrix.columns
     ]
-    document = {"format": FORMAT, "title": matrix.title, "columns": columns, "cells": list(_records(matrix))}
+    document = {"format": FORMAT, "title": matrix.title, "columns": columns, "cells": list(records)}
     return json.dumps(document, indent=1) + "\n"
+
+
+# The writers, by a file's ending.
+BY_OP = {".md": to_markdown, ".csv": to_csv, ".json": to_json}
+BY_MODEL = {".md": models_to_markdown, ".csv": models_to_csv, ".json": models_to_json}
