@@ -115,6 +115,7 @@ def _model(name: str, quantization: str, options: Options) -> Model:
     matrices = list(_q4_k_m(name))
     stacks = {each.removesuffix(".0"): experts for each, _, _ in matrices if each.endswith("_exps.0")}
     gguf.add_matrices(model, Keys(name, _CONFIGS[name]), matrices, stacks)
+    model.notes.append("The KV cache is in 16 bits, so attention is not run.")
     return model
 
 
