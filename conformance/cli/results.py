@@ -1,11 +1,12 @@
 """The commands on results files: `diff`, `merge` and `known-failures`."""
 
+import gc
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from conformance.cli.inputs import read_runs, refuse_overwrite
+from conformance.cli.inputs import intact_bundle, is_bundle, refuse_overwrite
 from conformance.errors import InputError
 from conformance.reports.markup import counted, one_line
 
@@ -20,11 +21,16 @@ def diff(
 ) -> None:
     """Show regressions, fixes, dropped claims and creeping errors as Markdown. Exits 1 on a regression."""
     from conformance.files.results import write_atomically
+    from conformance.files.results.slim import read_slim
     from conformance.reports.changes import compare, to_markdown
 
     if out:
         refuse_overwrite(out, [old, new])
-    changes = compare(read_runs(old), read_runs(new))
+    gc.disable()  # nothing that is read forms a cycle, and walking it takes as long as reading it
+    try:
+        changes = compare(*(intact_bundle(path)[1] if is_bundle(path) else [read_slim(path)] for path in (old, new)))
+    finally:
+        gc.enable()
     text = to_markdown(changes)
     typer.echo(text, nl=False)
     if out:

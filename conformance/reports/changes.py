@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from conformance.files.results import BACKEND_FAULTS, FAILING, CaseResult, Results
+from conformance.files.results import BACKEND_FAULTS, FAILING, Results
+from conformance.files.results.slim import SlimCase, SlimRun
 from conformance.files.results.symptoms import is_alike
 from conformance.reports.markup import code, counted, markdown, markdown_table, one_line, percent
 from conformance.reports.records import methods, pairs
@@ -32,11 +33,11 @@ _MOST_ROWS, _MOST_CHARACTERS = 20, 160
 class Change:
     """One case on one backend. A side is None where the run does not have it."""
 
-    old: CaseResult | None
-    new: CaseResult | None
+    old: SlimCase | None
+    new: SlimCase | None
 
     @property
-    def case(self) -> CaseResult:
+    def case(self) -> SlimCase:
         found = self.new or self.old
         assert found is not None
         return found
@@ -55,44 +56,46 @@ class Changes:
         return self.cut_short or any(self.cases.get(kind) for kind in _FAILS[: 2 if allow_dropped else None])
 
 
-def compare(old: Sequence[Results], new: Sequence[Results]) -> Changes:
+def compare(earlier: Sequence[Results | SlimRun], later: Sequence[Results | SlimRun]) -> Changes:
     """Each side is the runs of one file. Methods are matched by name, so that one cannot hide behind another."""
-    changes = Changes(cut_short=not all(run.complete for run in new))
+    old, new = ([SlimRun.of(run) if isinstance(run, Results) else run for run in side] for side in (earlier, later))
+    changes = Changes(cut_short=not all(run.head.complete for run in new))
     before, after = _by_case(old), _by_case(new)
     for key in sorted(before.keys() | after.keys()):
-        for change in _matched(before.get(key, {}), after.get(key, {})):
+        for change in _matched(before.pop(key, {}), after.pop(key, {})):
             if kind := _kind(change):
                 changes.cases[kind].append(change)
-    changes.declarations = list(_declarations(old[0], new[0]))
+    changes.declarations = list(_declarations(old[0].head, new[0].head))
     changes.warnings = ["The new run is incomplete."] * changes.cut_short
     for option in ("profile", "seed", "edition", "filters", "shard"):
-        was, now = old[0].environment.get(option), new[0].environment.get(option)
+        was, now = old[0].head.environment.get(option), new[0].head.environment.get(option)
         if was != now:
             changes.warnings.append(f"The runs differ in {option}: {was} and {now}.")
     return changes
 
 
-def _worst(results: Iterable[CaseResult]) -> CaseResult | None:
+def _worst(results: Iterable[SlimCase]) -> SlimCase | None:
     return min(results, key=lambda result: _WORST_FIRST.index(result.status), default=None)
 
 
-def _by_case(runs: Sequence[Results]) -> dict[tuple[str, str], dict[str, CaseResult]]:
-    cases: dict[tuple[str, str], dict[str, CaseResult]] = defaultdict(dict)
+def _by_case(runs: Sequence[SlimRun]) -> dict[tuple[str, str], dict[str, SlimCase]]:
+    cases: dict[tuple[str, str], dict[str, SlimCase]] = defaultdict(dict)
     for result in (result for run in runs for result in run.cases):
         methods = cases[result.backend, result.id]
-        methods[result.method] = _worst([methods.get(result.method, result), result]) or result
+        other = methods.get(result.method)
+        methods[result.method] = (other and _worst([other, result])) or result
     return cases
 
 
-def _matched(before: dict[str, CaseResult], after: dict[str, CaseResult]) -> Iterator[Change]:
+def _matched(before: dict[str, SlimCase], after: dict[str, SlimCase]) -> Iterator[Change]:
     """A method that only one side has is taken to have been renamed, if the other side has one of its own."""
     yield from (Change(before[name], after[name]) for name in before if name in after)
     gone = [result for name, result in before.items() if name not in after]
     come = [result for name, result in after.items() if name not in before]
     yield from (Change(_worst(gone), result) for result in come)
     for result in () if come else gone:
-        dropped = {"status": "unsupported", "cause": "", "message": "this method no longer claims it"}
-        yield Change(result, result.model_copy(update=dropped) if after else None)
+        dropped = result._replace(status="unsupported", cause="", message="this method no longer claims it")
+        yield Change(result, dropped if after else None)
 
 
 def _kind(change: Change) -> str | None:

@@ -1,7 +1,12 @@
+import json
+
 import pytest
 from markdown_it import MarkdownIt
 from reports.samples import HOSTILE, case, cli, run, saved
 
+from conformance.errors import InputError
+from conformance.files.results import read_results, write_results
+from conformance.files.results.slim import SlimRun, read_slim
 from conformance.reports.changes import compare, to_markdown
 
 
@@ -78,3 +83,27 @@ def test_it_fits_in_a_comment_and_a_backends_text_stays_text():
     spans = [span for token in MarkdownIt().enable("table").parse(text) for span in token.children or ()]
     assert len(text) < 65536 and "2,000 regressions" in text
     assert {span.type for span in spans} == {"text"}
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda data: data["cases"][1].update(status="fine"),
+        lambda data: data["cases"][1].update(seconds="long"),
+        lambda data: data["cases"][1].pop("status"),
+        lambda data: data["cases"].append(data["cases"][0]),
+        lambda data: data.update(cases={}),
+        lambda data: data.update(format=2),
+    ],
+)
+def test_the_slim_reader_refuses_what_the_whole_one_does(tmp_path, spoil):
+    whole, path = run(case("a", share=0.5), case("b", "failed", cause="x")), tmp_path / "r.json"
+    write_results(path, whole)
+    assert read_slim(path).cases == SlimRun.of(whole).cases
+    spoil(data := json.loads(path.read_bytes()))
+    path.write_text(json.dumps(data))
+    with pytest.raises(InputError) as first:
+        read_results(path)
+    with pytest.raises(InputError) as second:
+        read_slim(path)
+    assert str(first.value) == str(second.value)

@@ -15,7 +15,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from conformance.errors import InputError
-from conformance.files.results.model import FORMAT, CaseResult, Results
+from conformance.files.results.model import FORMAT, CaseResult, Key, Results
 
 MOST_BYTES = 1 << 30
 TAIL = b"\n]}\n"
@@ -88,13 +88,25 @@ def write_results(path: Path, results: Results) -> None:
 
 
 def parse_results(content: bytes, name: str) -> Results:
+    with as_input_errors(name):
+        results = validated(json.loads(unpacked(content, name)), name)
+    check_distinct((case.key for case in results.cases), name)
+    return results
+
+
+def validated(data: object, name: str) -> Results:
+    if not (isinstance(data, dict) and "format" in data):
+        raise InputError(f"{name}: not a results file: it states no format")
+    if data["format"] != FORMAT:
+        raise InputError(f"{name}: results format {data['format']!r:.40} is not known; this release reads {FORMAT}")
+    return Results.model_validate(data)
+
+
+@contextlib.contextmanager
+def as_input_errors(name: str) -> Iterator[None]:
+    """Around the parsing of a file."""
     try:
-        data = json.loads(_unpacked(content, name))
-        if not (isinstance(data, dict) and "format" in data):
-            raise InputError(f"{name}: not a results file: it states no format")
-        if data["format"] != FORMAT:
-            raise InputError(f"{name}: results format {data['format']!r:.40} is not known; this release reads {FORMAT}")
-        results = Results.model_validate(data)
+        yield
     except ValidationError as error:
         first = error.errors()[0]
         raise InputError(f"{name}: not a results file: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
@@ -102,13 +114,15 @@ def parse_results(content: bytes, name: str) -> Results:
         raise
     except (ValueError, RecursionError, EOFError, OSError, zlib.error) as error:
         raise InputError(f"{name}: damaged or truncated: {error}") from None
-    for (case_id, backend, _), count in Counter(case.key for case in results.cases).most_common(1):
+
+
+def check_distinct(keys: Iterable[Key], name: str) -> None:
+    for (case_id, backend, _), count in Counter(keys).most_common(1):
         if count > 1:
             raise InputError(f"{name}: inconsistent: it holds {count} results of {case_id} on {backend}")
-    return results
 
 
-def _unpacked(content: bytes, name: str) -> bytes:
+def unpacked(content: bytes, name: str) -> bytes:
     if not content.startswith(_GZIP):
         return content
     size = 0
