@@ -169,6 +169,8 @@ def _summarize(word: str, assessment: Assessment) -> None:
             reasons = (f"{result.status}: {result.message}" for result in record.skipped + record.left_out)
             outcome = f"not certified, {next(reasons, 'no case falls to it')}"
         lines.append(f"{method.op} ({method.name}): {outcome}")
-    awarded = [f"tier: {award.title}, class {award.precision}" for award in assessment.awards if not award.lacking]
-    for line in [*lines, *(awarded or ["tiers: none"])]:
+    awards = assessment.awards
+    awarded = [f"tier: {award.title}, class {award.precision}" for award in awards if not award.lacking]
+    missed = [f"short of {award.title}: {award.lacking}" for award in awards if award.lacking and award.claimed]
+    for line in [*lines, *(awarded or ["tiers: none"]), *missed]:
         typer.echo(f"  {one_line(line)}")
