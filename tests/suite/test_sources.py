@@ -242,3 +242,22 @@ def test_own_arguments_are_rounded_to_the_cases_dtype(folder):
 def test_own_arguments_that_do_not_fit(folder, op, grid, arguments, message):
     with pytest.raises(InputError, match=rf"s\.yaml:2: .*{message}"):
         problem(folder, f"{{op: {op}, grid: {{{grid}}}, source: {{file: t.npz, arguments: {{{arguments}}}}}}}")
+
+
+def test_every_shipped_case_on_real_tensors_has_a_cost():
+    from conformance.cases.fitting.costs import cost
+    from conformance.cases.shipped import load_cases
+
+    real = [case for case in load_cases() if case.source]
+    assert len({case.op_name for case in real}) > 10
+    assert all(cost(case) > 0 for case in real)
+
+
+def test_a_product_runs_on_a_tensor_that_decides_its_axes(folder):
+    from conformance.cases.tasks import tasks_of
+    from conformance.engine.runner import Runner
+    from conformance.executors.in_process import InProcess
+
+    (case,) = cases(folder, "{op: gguf_matmul, source: {file: t.gguf, tensors: blocks}, grid: {m: 3}}")
+    with InProcess() as here:
+        assert [Runner(here).run(task).status for task in tasks_of(case, here.inspect(["torch"]))] == ["passed"]

@@ -8,6 +8,8 @@ SMALL, LARGE, LARGEST = 1 << 20, 1 << 23, 1 << 26
 
 def cost(case: Case) -> float:
     """About the judge's work and, unless the case is optional, that of a CPU kernel which pads to whole blocks."""
+    if case.source:  # it decides some axes, which count as 1 until it is read
+        case = case.changed(**{name: 1 for name in case.params.units() if case.values.get(name, 1) is None})
     p = case.params.costed()
     judged, units = case.judged.costed() if p.sampled else p, p.units()
     sizes = {axis: judged.size_of(axis) for axis in units}
