@@ -2,17 +2,18 @@
 
 import math
 from collections.abc import Iterator
+from functools import cache
 from itertools import pairwise
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from conformance.api import Backend, Numerics, implements
+from conformance.backends.torch.layout import widened
 
-_MOST_LOGITS, _QUERY_ROWS = 1 << 22, 256
+_MOST_LOGITS, _QUERY_ROWS = 1 << 20, 128
 
 
 def _sequences(cu_seqlens: Tensor, cu_seqlens_k: Tensor | None) -> Iterator[tuple[slice, slice]]:
@@ -33,18 +34,24 @@ def _descale(scale: float | None) -> float:
     return 1.0 if scale is None else scale
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float, out: Tensor, lse: Tensor | None, causal: bool) -> None:
-    """One sequence, as `[1,H,S,D]`, in bands of queries that leave out the keys which none of them sees."""
-    n, earlier = q.shape[2], k.shape[2] - q.shape[2] * causal
+@cache
+def _causal_mask(device: torch.device) -> Tensor:
+    return (torch.ones(_QUERY_ROWS, _QUERY_ROWS, device=device) * -math.inf).triu(1)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor | None, causal: bool) -> None:
+    """One sequence, as `[H,S,D]`, in bands of queries that leave out the keys which none of them sees."""
+    n, keys, mask = q.shape[1], k.shape[1], _causal_mask(q.device)
     for start in range(0, n, _QUERY_ROWS):
-        rows = slice(start, min(start + _QUERY_ROWS, n))
-        band, keys, values = q[:, :, rows], k[:, :, : earlier + rows.stop], v[:, :, : earlier + rows.stop]
-        mask = q.new_full((band.shape[2], keys.shape[2]), -math.inf).triu(earlier + start + 1)
-        # SDPA would round q and k, each by the root of the scale; scaling one of them rounds half as much.
-        with sdpa_kernel(SDPBackend.MATH):  # CUDA's fused float32 kernel multiplies in pieces of TF32
-            out[:, :, rows] = F.scaled_dot_product_attention(band * scale, keys, values, mask, scale=1.0)
+        stop = min(start + _QUERY_ROWS, n)
+        seen, rows = keys - n + stop if causal else keys, stop - start
+        logits = q[:, start:stop] @ k[:, :seen].mT
+        if causal:
+            logits[:, :, -rows:].add_(mask[:rows, :rows])
+        weights = logits.softmax(-1)
+        out[:, start:stop] = weights @ v[:, :seen]
         if lse is not None:
-            lse[:, :, rows] = (band @ keys.mT * scale + mask).logsumexp(-1)
+            lse[:, start:stop] = logits.amax(-1) - weights.amax(-1).log()
 
 
 def all_in(dtype: str) -> dict[str, Any]:
@@ -76,15 +83,14 @@ class AttentionOps(Backend):
             step = max(_MOST_LOGITS // (_QUERY_ROWS * (keys.stop - keys.start)), 1)
             for heads in (slice(first, first + step) for first in range(0, q.shape[1], step)):
                 _attend(
-                    _heads_first(q[queries, heads].float()),
-                    _heads_first(k[keys, heads].float()),
-                    _heads_first(v[keys, heads].float()),
-                    scale,
-                    _heads_first(out[queries, heads]),
-                    _heads_first(lse[queries, heads]) if return_lse else None,
+                    widened(q[queries, heads]).transpose(0, 1) * scale,
+                    widened(k[keys, heads]).transpose(0, 1),
+                    widened(v[keys, heads]).transpose(0, 1),
+                    out[queries, heads].transpose(0, 1),
+                    lse[queries, heads].T if return_lse else None,
                     not later.get("non_causal"),
                 )
-        out = out.mul_(_descale(v_scale)).to(out_dtype)
+        out = (out if v_scale is None else out.mul_(v_scale)).to(out_dtype)
         return (out, lse) if return_lse else out
 
     @implements("attention_merge")

@@ -1,6 +1,7 @@
 """AWQ layers, mixtures of them, and routing."""
 
 from collections.abc import Iterator
+from functools import cache
 
 import torch
 import torch.nn.functional as F
@@ -15,10 +16,44 @@ def awq_columns(words: Tensor) -> Tensor:
     return fields(words, 4).unflatten(-1, (words.shape[-1], 2, 4)).transpose(-1, -2).flatten(-3)
 
 
-def _weights(weight: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
-    """float32 `[in,out]`, which holds every weight exactly."""
-    steps = awq_columns(weight).unflatten(0, (len(scales), -1)) - awq_columns(zeros)[:, None]
-    return (steps * scales.float()[:, None]).flatten(0, 1)
+def _nibbles(words: Tensor) -> Tensor:
+    """In each row the low nibbles of all bytes, and then the high ones. No other order is as quick to unpack."""
+    pairs = (words if words.stride(-1) == 1 else words.clone(memory_format=torch.contiguous_format)).view(torch.uint8)
+    return torch.cat([pairs & 15, pairs >> 4], dim=-1).view(torch.int8)
+
+
+@cache
+def _orders(n: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The column that each place of `_nibbles` holds, and the place of each column."""
+    columns = torch.arange(n, device=device).view(-1, 2, 2, 2).permute(2, 0, 3, 1).flatten()
+    return columns, columns.argsort()
+
+
+class _Layers:
+    """One layer, or one for each expert."""
+
+    def __init__(self, weight: Tensor, scales: Tensor, zeros: Tensor) -> None:
+        self._groups, self._n = scales.shape[-2:]
+        self._columns, self._places = _orders(self._n, scales.device)
+        if weight.ndim == 2:
+            weight, scales, zeros = weight[None], scales[None], zeros[None]
+        self._weight, self._scales, self._zeros = weight, scales[:, :, None], zeros[:, :, None]
+        self._columns = self._columns.expand(self._groups, 1, self._n)
+
+    def _unordered(self, expert: int) -> Tensor:
+        """float32 `[in,out]`, which holds every weight exactly."""
+        steps = _nibbles(self._weight[expert]).view(self._groups, -1, self._n)
+        scales = self._scales[expert].float().gather(2, self._columns)
+        return steps.sub_(_nibbles(self._zeros[expert])).float().mul_(scales).flatten(0, 1)
+
+    def _ordered(self, matrix: Tensor) -> Tensor:
+        return matrix.gather(1, self._places.expand(matrix.shape))
+
+    def weights(self) -> Tensor:
+        return self._ordered(self._unordered(0))
+
+    def product(self, x: Tensor, expert: int = 0) -> Tensor:
+        return self._ordered(x @ self._unordered(expert))
 
 
 def routes(ids: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
@@ -32,17 +67,17 @@ def routes(ids: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
 class AwqOps(Backend):
     @implements("awq_dequant")
     def awq_dequant(self, weight: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
-        return _weights(weight, scales, zeros).to(scales.dtype)
+        return _Layers(weight, scales, zeros).weights().to(scales.dtype)
 
     @implements("awq_matmul")
     def awq_matmul(self, x: Tensor, weight: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
-        return (x.float() @ _weights(weight, scales, zeros)).to(x.dtype)
+        return _Layers(weight, scales, zeros).product(x.float()).to(x.dtype)
 
     @implements("awq_expert_matmul")
     def awq_expert_matmul(self, x: Tensor, weight: Tensor, scales: Tensor, zeros: Tensor, topk_ids: Tensor) -> Tensor:
-        y = x.new_zeros((*topk_ids.shape, scales.shape[-1]))
+        y, layers = x.new_zeros((*topk_ids.shape, scales.shape[-1])), _Layers(weight, scales, zeros)
         for e, tokens, places in routes(topk_ids):
-            y[tokens, places] = (x[tokens].float() @ _weights(weight[e], scales[e], zeros[e])).to(x.dtype)
+            y[tokens, places] = layers.product(x.index_select(0, tokens).float(), e).to(x.dtype)
         return y
 
     @implements("awq_moe")
@@ -61,10 +96,10 @@ class AwqOps(Backend):
     ) -> Tensor:
         ids = topk_ids if expert_map is None else torch.where(topk_ids < 0, -1, expert_map[topk_ids])
         y = x.new_zeros((*ids.shape, x.shape[1]), dtype=torch.float32)
+        wide, first, second = x.float(), _Layers(w13, w13_scales, w13_zeros), _Layers(w2, w2_scales, w2_zeros)
         for e, tokens, places in routes(ids):
-            gate, up = (x[tokens].float() @ _weights(w13[e], w13_scales[e], w13_zeros[e])).chunk(2, dim=1)
-            down = (F.silu(gate) * up) @ _weights(w2[e], w2_scales[e], w2_zeros[e])
-            y[tokens, places] = topk_weights[tokens, places, None] * down
+            gate, up = first.product(wide.index_select(0, tokens), e).chunk(2, dim=1)
+            y[tokens, places] = topk_weights[tokens, places, None] * second.product(F.silu(gate) * up, e)
         return y.sum(1).to(x.dtype)
 
     @implements("moe_topk")

@@ -35,8 +35,12 @@ def _codebook(qtype: str, device: torch.device) -> Tensor:
     return torch.tensor(kind.grid, device=device).reshape(kind.grid_shape)
 
 
+def _rows_of(table: Tensor, index: Tensor) -> Tensor:
+    return table.index_select(0, index.flatten().int()).view(index.shape[0], -1)
+
+
 def _lookup(qtype: str, index: Tensor) -> Tensor:
-    return _codebook(qtype, index.device)[index.int()].flatten(1)
+    return _rows_of(_codebook(qtype, index.device), index)
 
 
 @cache
@@ -50,16 +54,20 @@ def _parity_table(device: torch.device) -> Tensor:
 
 
 def _signs(bytes_: Tensor) -> Tensor:
-    return _sign_table(bytes_.device)[bytes_.int()].flatten(1)
+    return _rows_of(_sign_table(bytes_.device), bytes_)
 
 
 def _even_signs(sevens: Tensor) -> Tensor:
     """Eight signs from seven bits: the last makes the number of negative ones even."""
-    return _parity_table(sevens.device)[sevens].flatten(1)
+    return _rows_of(_parity_table(sevens.device), sevens)
 
 
 def _read(b: Tensor, start: int, stop: int, dtype: torch.dtype = torch.int32) -> Tensor:
-    return b[:, start:stop].flatten().clone().view(dtype).view(len(b), -1)
+    return b[:, start:stop].clone(memory_format=torch.contiguous_format).view(dtype)
+
+
+def _words(b: Tensor, start: int, stop: int) -> Tensor:
+    return _read(b, start, stop, torch.uint16).int()
 
 
 def _half(b: Tensor, start: int = 0) -> Tensor:
@@ -86,8 +94,8 @@ def _q3_k(b: Tensor) -> Fields:
 
 def _with_six_bit_scales(b: Tensor, codes: Tensor) -> Fields:
     """Q4_K and Q5_K: eight bytes hold the first four scales and minima, and the top bits of the other four."""
-    first = b[:, 4:12].unflatten(1, (2, 4))
-    both = torch.cat([first & 63, _nibbles(b[:, 12:16], 4).unflatten(1, (2, 4)) | (first >> 6) << 4], dim=2)
+    first = b[:, 4:12].view(-1, 2, 4)
+    both = torch.cat([first & 63, _nibbles(b[:, 12:16], 4).view(-1, 2, 4) | (first >> 6) << 4], dim=2)
     return Fields(_half(b), codes, both[:, 0], dmin=_half(b, 2), low=both[:, 1])
 
 
@@ -97,16 +105,16 @@ def _q6_k(b: Tensor) -> Fields:
 
 
 def _iq1_s(b: Tensor) -> Fields:
-    words = joined(b[:, 34:], 8, 2)
-    points = _lookup("IQ1_S", b[:, 2:34] | fields(words, 3, 4) << 8).unflatten(1, (8, 32))
+    words = _words(b, 34, 50)
+    points = _lookup("IQ1_S", b[:, 2:34] | fields(words, 3, 4) << 8).view(-1, 8, 32)
     shifted = points + (0.125 - 0.25 * (words >> 15))[..., None]
     return Fields(_half(b), shifted.flatten(1), 2 * (words >> 12 & 7) + 1)
 
 
 def _iq1_m(b: Tensor) -> Fields:
-    high, words = fields(b[:, 32:48], 4).int(), joined(b[:, 48:], 8, 2)
+    high, words = fields(b[:, 32:48], 4).int(), _words(b, 48, 56)
     scale = joined(words >> 12, 4, 4).short().view(torch.float16).float()
-    points = _lookup("IQ1_S", b[:, :32] | (high & 7) << 8).unflatten(1, (32, 8))
+    points = _lookup("IQ1_S", b[:, :32] | (high & 7) << 8).view(-1, 32, 8)
     shifted = points + (0.125 - 0.25 * (high >> 3))[..., None]
     return Fields(scale, shifted.flatten(1), 2 * fields(words, 3, 4) + 1)
 
@@ -122,7 +130,7 @@ def _iq2_xxs(b: Tensor) -> Fields:
 
 
 def _iq2_xs(b: Tensor) -> Fields:
-    words = joined(b[:, 2:66], 8, 2)
+    words = _words(b, 2, 66)
     return Fields(_half(b) / 4, _lookup("IQ2_XS", words & 511) * _even_signs(words >> 9), fields(b[:, 66:], 4) + 0.5)
 
 
@@ -190,10 +198,14 @@ LAYOUTS: dict[str, tuple[int, Callable[[Tensor], Fields]]] = {
 
 def decode(rows: Tensor, qtype: str) -> Tensor:
     """uint8 `[N, row bytes]` as float32 `[N,K]`."""
-    if not len(rows):
-        return decode(rows.new_zeros((1, rows.shape[1])), qtype)[:0]
+    n, row_bytes = rows.shape
+    if not n:
+        return decode(rows.new_zeros((1, row_bytes)), qtype)[:0]
     size, read = LAYOUTS[qtype]
     f = read(rows.reshape(-1, size))
-    scales, codes = f.d * f.sub, f.codes - float(f.zero) if f.zero else f.codes
-    weights = codes.unflatten(1, (scales.shape[1], -1)) * scales[..., None]
-    return (weights if f.dmin is _ZERO else weights - (f.dmin * f.low)[..., None]).reshape(len(rows), -1)
+    scales = (f.d if f.sub is _ONE else f.d * f.sub).unsqueeze(2)
+    weights = f.codes.to(torch.float32, copy=True).view(*scales.shape[:2], -1)
+    (weights.sub_(f.zero) if f.zero else weights).mul_(scales)
+    if f.dmin is not _ZERO:
+        weights.sub_((f.dmin if f.low is _ONE else f.dmin * f.low).unsqueeze(2))
+    return weights.reshape(n, -1)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from conformance.api import Backend, implements
-from conformance.backends.torch.layout import pack, unpack
+from conformance.backends.torch.layout import looked_up, pack, unpack
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class _Element:
         return codes.byte() | (x.signbit().byte() << (self.bits - 1))
 
     def decode(self, codes: Tensor) -> Tensor:
-        return _values(self, codes.device)[codes.int()]
+        return looked_up(_values(self, codes.device), codes)
 
 
 @cache
@@ -57,7 +57,8 @@ _E2M1 = _ELEMENTS["mxfp4"]
 
 
 def _blocks(x: Tensor, length: int) -> Tensor:
-    return x.unflatten(1, (x.shape[1] // length, length))
+    m, k = x.shape
+    return x.view(m, k // length, length)
 
 
 def _powers(scale: Tensor) -> Tensor:

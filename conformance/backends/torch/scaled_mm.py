@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from conformance.api import Backend, Numerics, implements
-from conformance.backends.torch.layout import dequantized
+from conformance.backends.torch.layout import dequantized, widened
 
 FP8 = ["e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz"]
 _HAS_E4M3FN = "sm>=89 or gfx950"
@@ -42,7 +42,7 @@ class ScaledMmOps(Backend):
         if granularity == "block":
             y = dequantized(a, a_scale, "group", 128) @ dequantized(b, b_scale, "block", 128).T
         else:
-            y = (a.float() @ b.float().T) * a_scale * b_scale.T
+            y = (widened(a) @ widened(b).T).mul_(a_scale).mul_(b_scale.T)
         return _finished(y, bias, out_dtype)
 
     @implements("scaled_mm", format=["int8"], granularity=["tensor", "token"])
