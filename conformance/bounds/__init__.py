@@ -2,4 +2,5 @@
 
 from .estimate import RECIPROCAL_ERROR, Arithmetic, Error, Estimate
 from .limits import ALPHA, MATRIX, Expected, Measure, check_elements, error_shares
-from .sums import Weights, dot
+from .sums import dot
+from .weights import Weights

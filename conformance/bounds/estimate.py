@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from conformance.api import Numerics
 from conformance.formats import FLOAT32, Array, FloatFormat, float_format
+from conformance.formats.lazy import lazy
 from conformance.formats.numbers import Rounding, ties_away
 
 Error = Array | float
@@ -17,6 +18,18 @@ Error = Array | float
 RECIPROCAL_ERROR = 3 * FLOAT32.unit
 # No independent error is taken to go beyond this many of its greatest deviations.
 _DEVIATIONS = 6
+
+
+def is_zero(error: Error) -> bool:
+    return not (error.any() if isinstance(error, np.ndarray) else error)
+
+
+def _is_absent(error: Error) -> bool:
+    return not (isinstance(error, np.ndarray) or error)
+
+
+def _plus(one: Error, other: Error) -> Error:
+    return other if _is_absent(one) else one if _is_absent(other) else one + other
 
 
 @dataclass(frozen=True)
@@ -32,11 +45,19 @@ class Estimate:
         return Estimate(self.value[index], bound, variance)
 
     def __add__(self, other: Estimate) -> Estimate:
-        return Estimate(self.value + other.value, self.bound + other.bound, self.variance + other.variance)
+        return Estimate(self.value + other.value, _plus(self.bound, other.bound), _plus(self.variance, other.variance))
 
     def __mul__(self, other: Estimate) -> Estimate:
-        bound = np.abs(self.value) * other.bound + (np.abs(other.value) + other.bound) * self.bound
-        variance = self.value**2 * other.variance + (other.value**2 + other.variance) * self.variance
+        bound = _plus(np.abs(other.value), other.bound) * self.bound
+        variance = _plus(other.value**2, other.variance) * self.variance
+        if not _is_absent(other.bound):
+            bound = bound + np.abs(self.value) * other.bound
+        if not _is_absent(other.variance):
+            variance = variance + self.value**2 * other.variance
+        shape = np.broadcast(self.value, other.value).shape
+        bound, variance = (
+            part if np.shape(part) == shape else np.broadcast_to(part, shape) for part in (bound, variance)
+        )
         return Estimate(self.value * other.value, bound, variance)
 
     @property
@@ -48,9 +69,9 @@ class Estimate:
         """The most that it may be off."""
         return self.bound + _DEVIATIONS * np.sqrt(self.variance)
 
-    def widened(self, bound: Error) -> Estimate:
-        """With a further systematic error of at most `bound`."""
-        return replace(self, bound=self.bound + bound)
+    def widened(self, bound: Error, variance: Error = 0.0) -> Estimate:
+        """With a further systematic error of at most `bound`, and an independent one of that `variance`."""
+        return Estimate(self.value, _plus(self.bound, bound), _plus(self.variance, variance))
 
     def through(self, value: Array, slope: Array) -> Estimate:
         """After a function that gives `value`, and whose derivative nearby is at most `slope`."""
@@ -68,11 +89,11 @@ class Arithmetic:
     numerics: Numerics
     dense: bool
 
-    @property
+    @lazy
     def intermediate(self) -> FloatFormat:
         return float_format(self.numerics.intermediates)
 
-    @property
+    @lazy
     def narrow(self) -> bool:
         """Whether intermediates are narrower than float32."""
         return self.intermediate is not FLOAT32
@@ -85,7 +106,7 @@ class Arithmetic:
     def perturbed(self, estimate: Estimate, most: Error) -> Estimate:
         """With one more rounding error, of at most `most`."""
         if self.dense:
-            return replace(estimate, variance=estimate.variance + most**2 / 3)
+            return estimate.widened(0.0, most**2 / 3)
         return estimate.widened(most)
 
     def rounded(self, estimate: Estimate, fmt: FloatFormat | None = None) -> Estimate:
@@ -95,17 +116,18 @@ class Arithmetic:
         """
         fmt = fmt or self.intermediate
         value = estimate.value
-        if self.dense and np.any(estimate.variance):
+        if self.dense and not is_zero(estimate.variance):
             result = self.perturbed(estimate, fmt.ulp(np.abs(value) + np.sqrt(estimate.variance)) / 2)
         elif self.dense:
             step = fmt.ulp(value)
-            result = self.perturbed(estimate, np.where(value / step == np.rint(value / step), 0.0, step / 2))
+            steps = value / step
+            result = self.perturbed(estimate, (steps != np.rint(steps)) * step / 2)
         else:
             bound = estimate.bound
-            for end in (value - estimate.bound, value + estimate.bound):
+            for end in (value,) if _is_absent(bound) else (value - bound, value + bound):
                 step = fmt.ulp(end)
                 bound = np.fmax(bound, np.abs(np.rint(end / step) * step - value))
-            result = replace(estimate, bound=bound)
+            result = Estimate(value, bound, estimate.variance)
         return self.flushed(result, fmt)
 
     def flushed(self, estimate: Estimate, fmt: FloatFormat) -> Estimate:

@@ -1,23 +1,26 @@
 """The error of sums of products, in any legal order. docs/verdicts.md has the derivations."""
 
-from dataclasses import dataclass, replace
-from functools import cached_property
-
 import numpy as np
 
 from conformance.api import Numerics
-from conformance.bounds.estimate import Arithmetic, Error, Estimate
+from conformance.bounds.estimate import Arithmetic, Error, Estimate, is_zero
+from conformance.bounds.spread import DenseTokens, Spread
+from conformance.bounds.threads import in_threads
+from conformance.bounds.weights import RUN, Weights, quantum
 from conformance.formats import Array, Groups, float_format
+from conformance.formats.lazy import lazy
 from conformance.formats.numbers import FLOAT32, INT8, FloatFormat, IntFormat, is_power_of_two
 
 # A kernel with 16-bit intermediates may round this many partial sums without declaring `split_k`.
 DEFAULT_PARTS = 8
 # Tensor cores truncate in float32 too, but keep guard bits: they lose under this share of a unit per product.
 _GUARDED_LOSS = 0.3
-# Scales and zero points are shared by runs of at least this many terms, whose errors go together.
-_RUN = 32
 # Kernels multiply scales in 16 bits for the types with a minimum and no sub-scales, whose codes have up to 5 bits.
 _GREATEST_CODE = 31
+# The weights are taken a slab at a time, which stays in the cache; for many tokens, one that keeps BLAS busy.
+_SLAB, _MOST_SLAB_ROWS = 1 << 18, 256
+# In products of two numbers.
+_LEAST_LARGE, _LEAST_FOR_THREADS = 1 << 21, 1 << 32
 
 
 def accumulator_window(numerics: Numerics, terms: Error) -> Error:
@@ -45,80 +48,36 @@ def accumulated(arithmetic: Arithmetic, terms: Error, total: Array, size: Array)
         return ((1 if rounds else 2) * unit * window + FLOAT32.unit * windows) * size, 0.0
     loss: Error = unit * (_GUARDED_LOSS if unit == FLOAT32.unit else 1.0)
     if rounds:  # it has no bias until its step is as large as a term, which a sum of one sign then loses
-        loss = unit * (2 * unit * total > np.sqrt(size / np.maximum(terms, 1) / _RUN))
+        loss = unit * (2 * unit * total > np.sqrt(size / np.maximum(terms, 1) / RUN))
     drift = loss * window * (total + np.sqrt(windows * size))
     return drift, (unit**2 * window + FLOAT32.unit**2 * windows) / 3 * (size + total**2)
 
 
-def quantum(rows: Array) -> Array:
-    """For each row, the greatest power of two that divides all its elements; Inf for a row of zeros."""
-    size = np.abs(rows)
-    bits = size.view(np.int64)
-    # Clearing the lowest set bit of a fraction takes that much off; a power of two has no such bit.
-    lowest = np.where(bits << 12 == 0, size, size - (bits & (bits - 1)).view(np.float64))
-    return np.asarray(np.fmin.reduce(np.where(size == 0, np.inf, lowest), axis=-1, initial=np.inf))
-
-
-@dataclass(frozen=True)
-class Weights:
-    """A decoded matrix `[N,K]`.
-
-    Where the format has a zero point, `offset` is its share: a kernel may compute with
-    `value + offset` and take the offset away again, after the sum.
-    """
-
-    value: Array
-    offset: Array | None = None
-
-    @cached_property
-    def magnitude(self) -> Array:
-        """The greatest number that a kernel may hold on the way to each weight."""
-        size = np.abs(self.value)
-        if self.offset is None:
-            return size
-        return np.asarray(np.maximum(np.maximum(size, np.abs(self.offset)), np.abs(self.value + self.offset)))
-
-    @cached_property
-    def grain(self) -> Array:
-        """For each row, a power of two that divides all its weights and offsets."""
-        return quantum(self.value) if self.offset is None else np.minimum(quantum(self.value), quantum(self.offset))
-
-    @cached_property
-    def oddly_scaled(self) -> Array:
-        """Where the scale may be no power of two. It is one if it makes a power of two of some code in its run."""
-        groups = Groups(self.value.shape, 1, _RUN // 2)
-        return ~groups.spread(groups.reduce(is_power_of_two(self.value) & (self.value != 0)))
-
-    def decoding_error(self, arithmetic: Arithmetic) -> Array:
-        """The most that decoding in 16 bits changes each weight, before the weight's own rounding.
-
-        A scale, its product with the code and the offset are each rounded, unless all are exact.
-        """
-        fmt = arithmetic.intermediate
-        parts = [self.value] if self.offset is None else [self.value + self.offset, self.offset]
-        inexact = np.zeros(self.value.shape, bool)
-        for part in (*parts, self.value):
-            inexact |= fmt.round(part, saturate=True) != part
-        error = (
-            fmt.unit * (np.maximum(np.abs(parts[0]), np.abs(self.value)) + sum(np.abs(part) for part in parts))
-            + fmt.min_subnormal
-        )
-        return np.where(inexact, error, 0.0)
-
-
 def dot(arithmetic: Arithmetic, x: Estimate, weights: Weights) -> Estimate:
     """`x @ weights.T`, before the result is rounded."""
-    product = _Product(arithmetic, x.value, weights)
-    result = Estimate(product.value)
-    if block := arithmetic.numerics.activation_block:
-        x = in_blocks(arithmetic, x, block)
-        result = result.widened(product.tie_bias(block)) if arithmetic.dense else result
-    if np.any(x.bound):
-        result = result.widened(np.broadcast_to(x.bound, x.value.shape) @ product.reach.T)
-    if np.any(x.variance):
-        result = replace(result, variance=np.broadcast_to(x.variance, x.value.shape) @ (product.reach**2).T)
-    result = product.with_accumulation(result)
-    return product.with_narrow_stages(result) if arithmetic.narrow else result
+    (m, k), n = x.value.shape, weights.shape[0]
+    tokens = _Tokens(arithmetic, x, is_large=m > 0 and (m + 8) * n * k >= _LEAST_LARGE)
+    step = max(_SLAB // max(k, 1), min(m, _MOST_SLAB_ROWS), 1)
+    # Which limit a probe's promoted accumulator gets hangs on all outputs.
+    if n <= step or (arithmetic.numerics.promote_every and not arithmetic.dense):
+        return _Product(arithmetic, tokens, weights).estimate()
+    value, bound = np.empty((m, n)), np.empty((m, n))
+    variance = np.empty((m, n)) if arithmetic.dense or not is_zero(x.variance) else 0.0
+
+    def fill(start: int) -> None:
+        slab = slice(start, start + step)
+        part = _Product(arithmetic, tokens, weights.rows(slab)).estimate()
+        value[:, slab], bound[:, slab] = part.value, part.bound
+        if isinstance(variance, np.ndarray):
+            variance[:, slab] = part.variance
+
+    if m * n * k >= _LEAST_FOR_THREADS:
+        tokens.prepare()
+        in_threads(fill, range(0, n, step))
+    else:
+        for start in range(0, n, step):
+            fill(start)
+    return Estimate(value, bound, variance)
 
 
 def activation_format(name: str) -> FloatFormat | IntFormat:
@@ -144,77 +103,121 @@ def in_blocks(arithmetic: Arithmetic, x: Estimate, block: int) -> Estimate:
     return arithmetic.perturbed(x, error).widened((np.abs(codes) + gap / 2 * (distance > 0)) * slip * uncounted)
 
 
-@dataclass(frozen=True)
+class _Tokens:
+    """What a product's errors need to know of the activations. `x` has the errors of their quantization too."""
+
+    def __init__(self, arithmetic: Arithmetic, x: Estimate, *, is_large: bool) -> None:
+        self.arithmetic, self.value, self._is_large = arithmetic, x.value, is_large
+        block = arithmetic.numerics.activation_block
+        self.x = in_blocks(arithmetic, x, block) if block else x
+
+    def prepare(self) -> None:
+        """Work out now what each of several threads would."""
+        _ = self.grain, (self.dense, self.counts) if self.arithmetic.dense else (self.magnitude, self.used)
+
+    @lazy
+    def dense(self) -> DenseTokens:
+        return DenseTokens(self.x, single=self._is_large)
+
+    @lazy
+    def magnitude(self) -> Array:
+        return np.abs(self.value)
+
+    @lazy
+    def used(self) -> Array:
+        """1 where it is not zero. float32 counts exactly up to 2^24."""
+        return (self.value != 0).astype(np.float32 if self.value.shape[1] <= 1 << 24 else np.float64)
+
+    @lazy
+    def counts(self) -> Array:
+        used = self.value != 0
+        return np.full((len(used), 1), float(used.shape[1])) if used.all() else used.sum(1, np.int64)[:, None] + 0.0
+
+    @lazy
+    def grain(self) -> Array | None:
+        """For each row, a power of two that divides it; None where that is too fine to prove anything."""
+        if not self.arithmetic.dense:
+            return quantum(self.value)[:, None]
+        for rows in (self.value[:1], self.value)[len(self.value) < 2 :]:  # the first row mostly settles it
+            grain = quantum(rows)[:, None]
+            if np.any(np.abs(rows) > 1024 * grain):
+                return None
+        return grain
+
+    @lazy
+    def ties(self) -> Array | None:
+        """Half a step, where an activation ties between two int8 codes."""
+        numerics = self.arithmetic.numerics
+        groups = Groups(self.value.shape, 1, numerics.activation_block)
+        step = groups.spread(groups.amax(self.value) / INT8.max)
+        codes = self.magnitude / np.where(step > 0, step, 1.0)
+        ties = (np.abs(codes - np.floor(codes) - 0.5) < 1e-4) * step / 2
+        return np.asarray(ties) if numerics.activation_format == "int8" and ties.any() else None
+
+
 class _Product:
     """The measures of one matrix product that its rounding errors scale with."""
 
-    arithmetic: Arithmetic
-    x: Array
-    weights: Weights
+    def __init__(self, arithmetic: Arithmetic, tokens: _Tokens, weights: Weights) -> None:
+        self.arithmetic, self.tokens, self.x, self.weights = arithmetic, tokens, tokens.value, weights
+        self.value: Array = self.x @ weights.value.T
 
-    @cached_property
-    def value(self) -> Array:
-        return np.asarray(self.x @ self.weights.value.T)
+    def estimate(self) -> Estimate:
+        result = self.with_accumulation(self.with_activation_errors())
+        return self.with_narrow_stages(result) if self.arithmetic.narrow else result
 
-    @cached_property
-    def reach(self) -> Array:
-        """What an error in an activation is multiplied by.
+    def with_activation_errors(self) -> Estimate:
+        """With int8 activations, the offset may meet the block's sum from before quantizing."""
+        result, x, block = Estimate(self.value), self.tokens.x, self.arithmetic.numerics.activation_block
+        if self.arithmetic.dense:
+            return result.widened(self.tie_bias() if block else 0.0).widened(self.spread.bound, self.spread.variance)
+        for power, error in enumerate(x.errors, 1):
+            if not is_zero(error):
+                reach = self.weights.magnitude if block else np.abs(self.weights.value)
+                summed = np.broadcast_to(error, self.x.shape) @ (reach if power == 1 else reach**2).T
+                result = result.widened(summed) if power == 1 else result.widened(0.0, summed)
+        return result
 
-        With int8 activations, the offset may meet the block's sum from before quantizing.
-        """
-        return self.weights.magnitude if self.arithmetic.numerics.activation_block else np.abs(self.weights.value)
+    @lazy
+    def spread(self) -> Spread:
+        is_quantized = bool(self.arithmetic.numerics.activation_block)
+        return self.tokens.dense.spread(self.weights, errors_meet_offsets=is_quantized)
 
-    @cached_property
+    @lazy
     def terms(self) -> Error:
         """How many products are not zero."""
         if self.arithmetic.dense:
-            return np.count_nonzero(self.x, axis=1)[:, None].astype(np.float64)
-        return np.asarray((self.x != 0).astype(np.float64) @ (self.weights.magnitude != 0).astype(np.float64).T)
+            return self.tokens.counts
+        used = self.tokens.used
+        return np.asarray(used @ (self.weights.magnitude != 0).astype(used.dtype).T, np.float64)
 
-    @cached_property
+    @lazy
     def absolute(self) -> Array:
-        return np.asarray(np.abs(self.x) @ self.weights.magnitude.T)
+        return np.asarray(self.tokens.magnitude @ self.weights.magnitude.T)
 
-    @cached_property
+    @lazy
     def total(self) -> Array:
-        """The magnitude that a running sum ends at, with the offsets summed apart."""
-        offset = self.weights.offset
-        return np.asarray(np.abs(self.value) + (0.0 if offset is None else np.abs(self.x @ offset.T)))
+        """On dense data, the magnitude that a running sum ends at, with the offsets summed apart."""
+        size = np.abs(self.value)
+        return size + self.spread.offsets if self.arithmetic.dense and self.weights.has_offset else size
 
-    @cached_property
+    @property
     def size(self) -> Array:
         """On a probe the sum of magnitudes; on dense data the squares of the terms and of their runs."""
-        if not self.arithmetic.dense:
-            return self.absolute
-        energy = self.x**2 @ (self.weights.magnitude**2).T
-        matrices = [matrix for matrix in (self.weights.value, self.weights.offset) if matrix is not None]
-        for matrix in matrices:
-            for start in range(0, self.x.shape[1], _RUN):
-                run = self.x[:, start : start + _RUN] @ matrix[:, start : start + _RUN].T
-                energy += np.square(run, out=run)
-        return np.asarray(energy)
-
-    @cached_property
-    def grain(self) -> Array | None:
-        """A power of two that divides every product, or None where it is too fine to prove anything."""
-        of_x = quantum(self.x)[:, None]
-        if self.arithmetic.dense and np.any(np.abs(self.x) > 1024 * of_x):
-            return None
-        return np.asarray(of_x * self.weights.grain)
+        return self.spread.squares if self.arithmetic.dense else self.absolute
 
     def inexact(self, precision: int) -> Error:
         """1 where some partial sum may need more than `precision` bits, and 0 where none can."""
-        return 1.0 if self.grain is None else (self.absolute >= 2.0**precision * self.grain).astype(np.float64)
+        if self.tokens.grain is None:
+            return 1.0
+        return (self.absolute >= 2.0**precision * (self.tokens.grain * self.weights.grain)).astype(np.float64)
 
-    def tie_bias(self, block: int) -> Error:
+    def tie_bias(self) -> Error:
         """Activations that tie between two int8 codes may all go the same way: up, or away from zero.
 
         Under some maxima half of all 16-bit values tie, so that they are not independent as other roundings are.
         """
-        groups = Groups(self.x.shape, 1, block)
-        step = groups.spread(groups.amax(self.x) / INT8.max)
-        ties = (np.abs(np.abs(self.x) / np.where(step > 0, step, 1.0) % 1 - 0.5) < 1e-4) * step / 2
-        if self.arithmetic.numerics.activation_format != "int8" or not ties.any():
+        if (ties := self.tokens.ties) is None:
             return 0.0
         value, offset = self.weights.value, self.weights.offset
         matrices = [value] if offset is None else [value, value + offset]
@@ -235,13 +238,19 @@ class _Product:
     def with_accumulation(self, result: Estimate) -> Estimate:
         arithmetic = self.arithmetic
         bound, variance = accumulated(arithmetic, self.terms, self.total, self.size)
-        if not arithmetic.dense and np.any(accumulator_window(arithmetic.numerics, self.terms) < self.terms):
+        is_windowed = not arithmetic.dense and arithmetic.numerics.promote_every
+        if is_windowed and np.any(accumulator_window(arithmetic.numerics, self.terms) < self.terms):
             bound = np.minimum(bound, self.windowed_loss())
-        inexact = self.inexact(min(arithmetic.numerics.accumulator_bits, FLOAT32.precision) - 1)
-        result += Estimate(np.zeros(()), inexact * bound, inexact * variance)
+        if self.tokens.grain is not None:
+            inexact = self.inexact(min(arithmetic.numerics.accumulator_bits, FLOAT32.precision) - 1)
+            bound, variance = inexact * bound, inexact * variance if arithmetic.dense else 0.0
+        result = result.widened(bound, variance)
         # Decoding a weight, scaling an activation and multiplying the two each round in float32.
-        scale = np.sqrt(self.size + self.total**2) if arithmetic.dense else self.size
-        return arithmetic.perturbed(result, 6 * FLOAT32.unit * scale).widened(self.terms * FLOAT32.min_subnormal)
+        if arithmetic.dense:
+            result = result.widened(0.0, (6 * FLOAT32.unit) ** 2 / 3 * (self.size + self.total**2))
+        else:
+            result = result.widened(6 * FLOAT32.unit * self.size)
+        return result.widened(self.terms * FLOAT32.min_subnormal)
 
     def with_scale_products(self, result: Estimate, block: int) -> Estimate:
         """The product of a block's two scales may be rounded to 16 bits before it meets the integer sum."""
@@ -265,7 +274,7 @@ class _Product:
         if arithmetic.dense:
             squares = 2 * self.size + parts / 4 * (self.size + self.value**2)
             underflow = (fmt.min_subnormal / 2) ** 2 * (2 * (self.x**2).sum(axis=1, keepdims=True) + self.terms + parts)
-            result += Estimate(np.zeros(()), 0.0, (fmt.unit**2 * squares + underflow) / 3)
+            result = result.widened(0.0, (fmt.unit**2 * squares + underflow) / 3)
         else:
             decoded = arithmetic.rounded(Estimate(weights.value, weights.decoding_error(arithmetic)))
             result = result.widened(np.abs(self.x) @ np.asarray(decoded.bound).T)

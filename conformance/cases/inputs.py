@@ -37,10 +37,13 @@ def build_problems(case: Case, seed: int) -> list[Problem]:
         built = pattern.build(params, rng)
     calls = [built] if isinstance(built, Mapping) else built[: 1 if params.call_sequence else None]
     titles = [f"call {index + 1} of {len(calls)}" if len(calls) > 1 else "" for index in range(len(calls))]
-    return [
+    problems = [
         Problem(op, params, _complete(op, params, tensors), pattern.dense, title, pattern.examiner)
         for tensors, title in zip(calls, titles, strict=True)
     ]
+    for problem in problems[1:]:
+        problem.like = problems[0]
+    return problems
 
 
 def _sampled(case: Case, rng: Rng) -> Problem:

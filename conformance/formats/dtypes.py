@@ -3,6 +3,7 @@
 Arrays carry ml_dtypes' types as labels only: every conversion goes through our own formats.
 """
 
+from functools import cache
 from typing import Any
 
 import ml_dtypes
@@ -32,18 +33,30 @@ def spelling_key(name: object) -> str:
 
 def float_format(dtype: object) -> FloatFormat:
     """The format of a floating-point dtype, given as a name or as numpy's or torch's object."""
-    return FLOAT_FORMATS[spelling_key(dtype)]
+    return FLOAT_FORMATS[dtype if isinstance(dtype, str) and dtype in FLOAT_FORMATS else spelling_key(dtype)]
 
 
+@cache
+def dtype_name(dtype: np.dtype[Any]) -> str:
+    """numpy works `dtype.name` out anew each time."""
+    return dtype.name
+
+
+@cache
 def numpy_dtype(name: str) -> np.dtype[Any]:
     """The numpy dtype that holds `name`, which may also be an FP8 format's name."""
     name = f"float8_{name}" if name in FP8_FORMATS else name
     return np.dtype(getattr(ml_dtypes, name, name))
 
 
+@cache
+def _format_of(dtype: np.dtype[Any]) -> FloatFormat | None:
+    return FLOAT_FORMATS.get(spelling_key(dtype.name))
+
+
 def load(array: Array) -> Array:
     """A stored array's exact values, as float64."""
-    fmt = FLOAT_FORMATS.get(spelling_key(array.dtype.name))
+    fmt = _format_of(array.dtype)
     if fmt is None or fmt.bits > 16:
         with np.errstate(invalid="ignore"):
             return array.astype(np.float64)

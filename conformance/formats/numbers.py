@@ -4,16 +4,34 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 Array: TypeAlias = NDArray[Any]
 Rounding: TypeAlias = Callable[[Array], Array]
 
 _EXPONENT_FIELD = np.uint64(0x7FF << 52)
+# So many float64 values, and a few temporaries of their size, stay in a core's cache.
+PIECE = 1 << 15
+
+
+def in_pieces(function: Callable[[Array], Array], x: Array, dtype: DTypeLike) -> Array:
+    """For a function of each element alone. The result lies in memory as `x` does."""
+    if x.size <= 2 * PIECE or not x.flags.forc:
+        return function(x)
+    result = np.empty_like(x, dtype)
+    source, target = x.ravel("K"), result.ravel("K")
+    for start in range(0, x.size, PIECE):
+        target[start : start + PIECE] = function(source[start : start + PIECE])
+    return result
+
+
+def clamp(x: Array, least: float, most: float) -> Array:
+    """In place, and without the layers of Python around `np.clip`."""
+    return x.clip(least, most, out=x)
 
 
 def binade(x: ArrayLike) -> Array:
@@ -25,6 +43,11 @@ def ties_away(x: Array) -> Array:
     """To the nearest integer, and a tie away from zero."""
     whole = np.trunc(x)
     return np.asarray(whole + np.copysign(np.abs(x - whole) >= 0.5, x))
+
+
+def is_elementwise(rounding: Rounding) -> bool:
+    """Another may hold an array of the whole tensor's shape."""
+    return rounding is np.rint or rounding is ties_away
 
 
 def is_power_of_two(x: ArrayLike) -> Array:
@@ -46,60 +69,88 @@ class FloatFormat:
     bias: int
     specials: Literal["ieee", "fn", "fnuz", "none"]
 
-    @property
+    @cached_property
     def bits(self) -> int:
         return 1 + self.exponent_bits + self.mantissa_bits
 
-    @property
+    @cached_property
     def precision(self) -> int:
         """Significant bits, the implicit one included."""
         return self.mantissa_bits + 1
 
-    @property
+    @cached_property
     def unit(self) -> float:
         """The greatest relative error of rounding a normal number to nearest."""
         return 2.0**-self.precision
 
-    @property
+    @cached_property
     def max_exponent(self) -> int:
         return (1 << self.exponent_bits) - (2 if self.specials == "ieee" else 1) - self.bias
 
-    @property
+    @cached_property
     def max(self) -> float:
         return (2 - (4 if self.specials == "fn" else 2) * self.unit) * 2.0**self.max_exponent
 
-    @property
+    @cached_property
     def min(self) -> float:
         return -self.max
 
-    @property
+    @cached_property
     def min_normal(self) -> float:
         return 2.0 ** (1 - self.bias)
 
-    @property
+    @cached_property
     def min_subnormal(self) -> float:
         return self.min_normal * 2.0**-self.mantissa_bits
 
-    @property
+    @cached_property
     def code_type(self) -> np.dtype[Any]:
         return np.dtype(np.min_scalar_type((1 << self.bits) - 1))
 
     def ulp(self, x: ArrayLike) -> Array:
         """The spacing of this format's values at x; past the maximum, as if it went on."""
-        return np.asarray(np.clip(binade(x), self.min_normal, 2.0**1000) * 2.0**-self.mantissa_bits)
+        step = clamp(binade(x), self.min_normal, 2.0**1000)
+        return np.multiply(step, 2.0**-self.mantissa_bits, out=step)
 
     def round(self, x: ArrayLike, *, saturate: bool = False, rounding: Rounding = np.rint) -> Array:
         """The nearest value, ties to even. Overflow gives the maximum if `saturate`, else Inf."""
+        each = partial(self._round, saturate, rounding)
+        with np.errstate(invalid="ignore", over="ignore"):
+            return in_pieces(each, np.asarray(x), np.float64) if is_elementwise(rounding) else each(np.asarray(x))
+
+    def _round(self, saturate: bool, rounding: Rounding, x: Array) -> Array:
         values = np.asarray(x, np.float64)
         step = self.ulp(values)
-        with np.errstate(invalid="ignore", over="ignore"):
-            rounded = np.asarray(rounding(values / step) * step)
+        rounded = np.multiply(rounding(values / step), step, out=step)
+        if not rounded.size or np.abs(rounded).max() <= self.max:
+            return rounded
         if saturate or self.specials == "none":
-            return np.clip(rounded, -self.max, self.max, out=rounded)
+            return clamp(rounded, -self.max, self.max)
         return np.copysign(np.inf, rounded, out=rounded, where=np.abs(rounded) > self.max)
 
     def encode(self, x: ArrayLike, *, saturate: bool = False) -> Array:
         """The code of the nearest value. Where the format has no Inf, overflow gives NaN."""
+        return in_pieces(partial(self._encode, saturate), np.asarray(x), self.code_type)
+
+    def _encode(self, saturate: bool, x: Array) -> Array:
+        values = np.asarray(x, np.float64)
+        if not (values.ndim and values.size):
+            return self._encode_any(saturate, values)
+        size = np.abs(values)
+        if not (greatest := size.max()) <= self.max:
+            if not saturate or np.isnan(greatest):
+                return self._encode_any(saturate, values)
+            np.minimum(size, self.max, out=size)
+        # Beside a number whose last bit is one step, the sum is rounded, and has the count of steps in its low bits.
+        shift, anchor = 52 - self.mantissa_bits, binade(size)
+        np.multiply(np.maximum(anchor, self.min_normal, out=anchor), 2.0**shift, out=anchor)
+        steps, binades = np.add(size, anchor, out=size).view(np.uint64), anchor.view(np.uint64)
+        codes = np.add(steps, np.right_shift(binades, shift, out=binades), out=steps).astype(self.code_type)
+        codes -= ((1024 - self.bias + shift) << self.mantissa_bits) % (1 << 8 * codes.itemsize)
+        negative = np.signbit(values) & (codes != 0) if self.specials == "fnuz" else np.signbit(values)
+        return np.bitwise_or(codes, negative * self.code_type.type(1 << (self.bits - 1)), out=codes)
+
+    def _encode_any(self, saturate: bool, x: Array) -> Array:
         rounded = self.round(x, saturate=saturate)
         finite = np.isfinite(rounded)
         size = np.where(finite, np.abs(rounded), 0.0)
@@ -120,8 +171,11 @@ class FloatFormat:
     def decode(self, codes: ArrayLike) -> Array:
         """The value of each code."""
         if self.bits <= 16:
-            return np.asarray(self.values[np.asarray(codes)])
+            return np.asarray(in_pieces(self._look_up, np.asarray(codes), np.float64))
         return self._compute_values(np.asarray(codes, np.int64))
+
+    def _look_up(self, codes: Array) -> Array:
+        return self.values.take(codes) if codes.flags.c_contiguous else self.values[codes]
 
     @cached_property
     def values(self) -> Array:
@@ -166,13 +220,20 @@ class IntFormat:
 
     def round(self, x: ArrayLike, *, saturate: bool = True, rounding: Rounding = np.rint) -> Array:
         """The nearest integer, ties to even. Integers always saturate."""
-        return np.asarray(np.clip(rounding(np.asarray(x, np.float64)), self.min, self.max))
+
+        def each(values: Array) -> Array:
+            return np.asarray(rounding(np.asarray(values, np.float64)).clip(self.min, self.max))
+
+        return in_pieces(each, np.asarray(x), np.float64) if is_elementwise(rounding) else each(np.asarray(x))
 
     def encode(self, x: ArrayLike, *, saturate: bool = True) -> Array:
         """The nearest integer's code. For formats of up to 8 bits."""
-        whole = np.rint(x) if np.asarray(x).dtype.kind == "f" else x
-        codes = np.clip(whole, self.min, self.max).astype(np.int16) - self.min * self.biased
-        return codes.astype(np.uint8) & np.uint8(2**self.bits - 1)
+        return in_pieces(self._encode, np.asarray(x), np.uint8)
+
+    def _encode(self, x: Array) -> Array:
+        whole = clamp(np.asarray(np.rint(x)), self.min, self.max) if x.dtype.kind == "f" else x.clip(self.min, self.max)
+        codes = whole.astype(np.int16).astype(np.uint8)
+        return (codes - np.uint8(self.min % 256) if self.biased else codes) & np.uint8(2**self.bits - 1)
 
     def decode(self, codes: Array) -> Array:
         if self.biased:

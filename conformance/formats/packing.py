@@ -6,9 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from conformance.formats.numbers import Array
+from conformance.formats.numbers import Array, in_pieces
 
 AWQ_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)
+# That order, as two exchanges of a word's bits: those under the mask, with those so many places above them.
+_AWQ_EXCHANGES = ((0x00F000F0, 4), (0x0000FF00, 8))
 
 
 @dataclass(frozen=True)
@@ -32,12 +34,19 @@ class Packing:
 
     def pack(self, codes: Array, bits: int) -> Array:
         along = codes if self.axis else codes.T
-        words = pack_bits(_reorder(along, self.order) if self.order else along, bits).view(np.dtype(self.word))
+        if bits == 4 and self.order == AWQ_ORDER:
+            words = _exchange_nibbles(pack_bits(along, 4), _AWQ_EXCHANGES).view(np.dtype(self.word))
+        else:
+            words = pack_bits(_reorder(along, self.order) if self.order else along, bits).view(np.dtype(self.word))
         return words if self.axis else words.T
 
     def unpack(self, words: Array, bits: int) -> Array:
-        along = unpack_bits(np.ascontiguousarray(words if self.axis else words.T).view(np.uint8), bits)
-        along = _reorder(along, np.argsort(self.order).tolist()) if self.order else along
+        stream = np.ascontiguousarray(words if self.axis else words.T).view(np.uint8)
+        if bits == 4 and self.order == AWQ_ORDER:
+            along = unpack_bits(_exchange_nibbles(stream, _AWQ_EXCHANGES[::-1]), 4)
+        else:
+            along = unpack_bits(stream, bits)
+            along = _reorder(along, np.argsort(self.order).tolist()) if self.order else along
         return along if self.axis else along.T
 
 
@@ -46,12 +55,19 @@ UNPACKED, BYTES = Packing(), Packing("uint8")
 
 def pack_bits(codes: Array, bits: int) -> Array:
     """Pack the last axis into uint8 as one little-endian stream: the first code takes the lowest bits."""
+    if bits == 4 and codes.dtype == np.uint8:
+        pairs = np.ascontiguousarray(codes).view("<u2")
+        return (pairs | (pairs >> 4)).astype(np.uint8)
     count, size = 8 // math.gcd(bits, 8), bits // math.gcd(bits, 8)
     return _regroup(codes, count, bits, size, 8)
 
 
 def unpack_bits(packed: Array, bits: int) -> Array:
     """The inverse of `pack_bits`."""
+    if bits == 4 and packed.dtype == np.uint8:
+        pairs = packed.astype("<u2", order="C")
+        pairs |= pairs << 4
+        return np.bitwise_and(pairs, 0x0F0F, out=pairs).view(np.uint8)
     count, size = 8 // math.gcd(bits, 8), bits // math.gcd(bits, 8)
     return _regroup(packed, size, 8, count, bits)
 
@@ -76,6 +92,15 @@ def pack_int32(codes: Array, order: Sequence[int] = AWQ_ORDER) -> Array:
 def unpack_int32(packed: Array, order: Sequence[int] = AWQ_ORDER) -> Array:
     """The inverse of `pack_int32`."""
     return Packing("int32", order=tuple(order)).unpack(packed, 4)
+
+
+def _exchange_nibbles(stream: Array, exchanges: Sequence[tuple[int, int]]) -> Array:
+    def exchanged(words: Array) -> Array:
+        for mask, distance in exchanges:
+            words = words ^ (((words >> distance) ^ words) & mask) * (1 + (1 << distance))
+        return words
+
+    return in_pieces(exchanged, stream.view("<u4"), "<u4").view(np.uint8)
 
 
 def _reorder(codes: Array, order: Sequence[int]) -> Array:

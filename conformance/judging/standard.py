@@ -8,7 +8,7 @@ import numpy as np
 
 from conformance.api import Numerics
 from conformance.bounds import Measure, check_elements
-from conformance.formats import load
+from conformance.formats import dtype_name, load
 from conformance.judging.agreement import centred_on, check_tolerances
 from conformance.judging.statistics import check_statistics
 from conformance.op import Comparison, Outputs, Problem, Refuted, Reply
@@ -70,6 +70,11 @@ class Standard:
                 failed.append(judgement)
         return failed[0]
 
+    def anticipate(self, problem: Problem) -> None:
+        """Work out what `judge` will need first, as far as it does not hang on the outputs."""
+        if problem.op.has_fixed_limits:
+            problem.op.anticipate(problem.op.readings(problem, self.numerics)[0], self.numerics)
+
     def _arithmetics(self, problem: Problem) -> Iterator[Numerics]:
         """bfloat16 is the narrowest type of a kernel that computes in its data's type, but float16 has less range."""
         yield self.numerics
@@ -101,7 +106,7 @@ def checked_outputs(problem: Problem, reply: Reply) -> Outputs:
         names = ", ".join(output.name for output in wanted)
         raise Refuted("contract", "returns the wrong number of tensors", f"got {len(reply.outputs)}, expected {names}")
     for output, got in zip(wanted, reply.outputs, strict=True):
-        if got.dtype.name != output.dtype:
+        if dtype_name(got.dtype) != output.dtype:
             raise Refuted("contract", f"{output.name} has the wrong dtype", f"got {got.dtype}, expected {output.dtype}")
         if got.shape != output.shape:
             detail = f"got {list(got.shape)}, expected {list(output.shape)}"

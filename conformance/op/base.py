@@ -78,6 +78,10 @@ class Op(Generic[S]):
         each = [expected] if isinstance(expected, Expected) else expected
         return list(zip(each, map(load, outputs), strict=True))
 
+    def anticipate(self, problem: Problem[S], numerics: Numerics) -> None:
+        """Work out, while the kernel runs, what `compare` will need. For an op with fixed limits."""
+        problem.once(numerics, lambda: self.expect(problem, numerics))
+
     def judged(self, problem: Problem[S], outputs: Outputs) -> Outputs:
         """What all checks see of the outputs: no padding, and a plain order."""
         return outputs

@@ -14,6 +14,7 @@ from conformance.bounds import Arithmetic, Expected, Weights
 from conformance.formats import Array, load
 from conformance.op.calls import Arguments, Call, Caller, Copies, Outputs, Sequel
 from conformance.op.signature import Objections, Operand, Signature
+from conformance.op.signature.operand import DECODING
 from conformance.op.verdict import Verdict
 
 if TYPE_CHECKING:
@@ -74,6 +75,7 @@ class Problem(Generic[S]):
     With a `focus`, only that row of the outputs need be judged: a costly model may leave the others free.
     With a `driver`, its call is made at a greater size, or after another.
     A `brief` one is called once, under that poison. `layouts` take the place of the case's.
+    Weights that it has in common with the problem that it is `like` are decoded once.
     """
 
     op: Op[S]
@@ -87,6 +89,7 @@ class Problem(Generic[S]):
     driver: Copies | Sequel | None = None
     brief: str = ""
     layouts: Mapping[str, str] | None = None
+    like: Problem[S] | None = field(default=None, repr=False)
 
     @property
     def call(self) -> Call:
@@ -115,6 +118,10 @@ class Problem(Generic[S]):
 
     def weights(self, operand: Operand) -> Weights:
         """An operand's exact values, as float64."""
+        if self.like is not None and all(
+            self.arguments.get(name) is self.like.arguments.get(name) for name in (*operand.names.values(), DECODING)
+        ):
+            return self.like.weights(operand)
         return self.once(operand, lambda: operand.weights(self.arguments))
 
     def size_of(self, axis: str) -> int | None:
@@ -129,7 +136,7 @@ class Problem(Generic[S]):
         fields = self.params.fields
         stated = {name: value for name, value in arguments.items() if name in fields and fields[name].argument}
         params = self.params.changed(**stated) if stated else self.params
-        return replace(self, params=params, arguments={**self.arguments, **arguments}, _known={})
+        return replace(self, params=params, arguments={**self.arguments, **arguments}, _known={}, like=None)
 
 
 @dataclass(frozen=True)

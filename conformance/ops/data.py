@@ -20,7 +20,7 @@ _GROUP_SIZES = (2.3, 0.03, 7.3, 0.1, 0.004, 17.3, 1e4, 1e-4)
 
 
 def signs(rng: Rng, shape: Shape | int) -> Array:
-    return np.asarray(rng.integers(0, 2, shape) * 2.0 - 1.0)
+    return np.asarray(rng.integers(0, 2, shape, np.int32) * 2.0 - 1.0)
 
 
 def powers_of_two(rng: Rng, shape: Shape | int, least: int, most: int) -> Array:
@@ -35,7 +35,7 @@ def negated(scales: Array) -> Array:
 
 def small_integers(rng: Rng, shape: Shape, most: int) -> Array:
     """Integers from -`most` to `most`, none of them zero, so that every term counts."""
-    return np.asarray(rng.integers(1, most + 1, shape) * signs(rng, shape))
+    return np.asarray(rng.integers(1, most + 1, shape, np.int32) * signs(rng, shape))
 
 
 def heavy_tailed(rng: Rng, shape: Shape) -> Array:

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from conformance.bounds import Arithmetic, Estimate
-from conformance.formats import FLOAT32
+from conformance.bounds import Arithmetic, Error, Estimate
+from conformance.formats import FLOAT32, Array
 from conformance.op.signature import Objections, Signature, choice, number
 from conformance.references.numpy.gating import OAI_ALPHA, Gating, gelu_share, sigmoid
 
@@ -34,12 +34,17 @@ class Gated(Signature):
             yield "limit", "swiglu_oai needs a limit, which is 7 in gpt-oss"
 
 
+def _rough_exp(x: Error) -> Array:
+    """For a factor of an error. numpy's exponential is several times as fast in float32, which holds e^±80."""
+    return np.exp(np.asarray(x, np.float32) if np.min(x, initial=0) > -80 else x)
+
+
 def silu(arithmetic: Arithmetic, gate: Estimate) -> Estimate:
     g = gate.value
     share = np.where(g >= LINEAR_GATE, 1.0, sigmoid(g))
     spread = gate.bound + np.sqrt(gate.variance)
-    slope = np.abs(share * (1 + g * (1 - share))) * np.exp(np.minimum(spread, 50))
-    slope = np.minimum(slope + spread / 2 * np.exp(np.minimum(spread - np.abs(g) / 2, 0)), _SILU_SLOPE)
+    slope = np.abs(share * (1 + g * (1 - share))) * _rough_exp(np.minimum(spread, 50))
+    slope = np.minimum(slope + spread / 2 * _rough_exp(np.minimum(spread - np.abs(g) / 2, 0)), _SILU_SLOPE)
     # A fast exponential errs by a few units and with its argument; a sigmoid from tanh errs absolutely.
     # In 16 bits the exponential, the sum and the sigmoid are rounded as well.
     rounding = 3 * arithmetic.intermediate.unit * share + arithmetic.intermediate.min_subnormal

@@ -123,6 +123,9 @@ class _ScaleLayouts(Op):
     def compare(self, problem: Problem, outputs: Outputs, numerics: Numerics) -> Sequence[Comparison]:
         return super().compare(_plain(problem), outputs, numerics)
 
+    def anticipate(self, problem: Problem, numerics: Numerics) -> None:
+        super().anticipate(_plain(problem), numerics)
+
     def readings(self, problem: Problem, numerics: Numerics) -> Sequence[Problem]:
         return [_like(problem, each) for each in super().readings(_plain(problem), numerics)]
 

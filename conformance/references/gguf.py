@@ -6,14 +6,20 @@ import numpy as np
 from conformance.formats import Array, BlockType
 from conformance.references.ggml import quantize
 
+_PIECE = 1 << 17
+
 
 def decode(blocks: Array, qtype: str) -> Array:
     """The weights in uint8 `blocks[..., row bytes]`: float32 values, as float64."""
     kind = gguf.GGMLQuantizationType[qtype]
-    if blocks.size == 0:
-        return np.zeros(gguf.quant_shape_from_byte_shape(blocks.shape, kind))
+    weights = np.empty(gguf.quant_shape_from_byte_shape(blocks.shape, kind))
+    (count, size), stream, flat = gguf.GGML_QUANT_SIZES[kind], np.ravel(blocks), weights.reshape(-1)
+    step = _PIECE // count
     with np.errstate(all="ignore"):
-        return np.asarray(gguf.dequantize(np.ascontiguousarray(blocks), kind), np.float64)
+        for first in range(0, stream.size // size, step):  # the package takes 16 rows at a time, however short
+            piece = stream[None, first * size : (first + step) * size]
+            flat[first * count : (first + step) * count] = gguf.dequantize(piece, kind)[0]
+    return weights
 
 
 def zero_point_share(blocks: Array, kind: BlockType) -> Array | None:

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from conformance.bounds import Weights
+from conformance.bounds.weights import ScaledCodes
 from conformance.formats import E8M0_BIAS, Array, BlockFormat, BlockType, Format, Packing, Quantized, numpy_dtype
 from conformance.op.calls import Arguments
 from conformance.op.signature.tensor import Length, Tensor, split
-from conformance.references.numpy.blocks import decode, decode_with_offsets, element_scales
+from conformance.references.numpy.blocks import block_factors, code_values, decode, decode_with_offsets, element_scales
 
 DECODING = "decoding"
 
@@ -71,7 +72,13 @@ class Operand:
                 return Weights(*decode_with_offsets(fmt, parts, numerics.offsets))
             if numerics.e8m0_zero and fmt.scale == "e8m0":
                 return Weights(decode(fmt, parts)[0] * (element_scales(fmt, parts) != 2.0**-E8M0_BIAS))
-        return Weights(*decode(fmt, parts))
+        if isinstance(fmt, BlockType) or parts.scale is None:
+            return Weights(*decode(fmt, parts))
+        codes = code_values(fmt, parts.codes)
+        groups = fmt.groups(codes.shape)
+        scale, *others = block_factors(fmt, parts)
+        share, offsets = (each if each is None else groups.by_row(each) for each in others)
+        return ScaledCodes(codes, groups.columns, groups.by_row(scale), share, offsets)
 
 
 def stored_parts(fmt: Format, rows: Length, columns: Length, *stack: Length) -> Mapping[str, Tensor]:

@@ -71,7 +71,7 @@ class Attention(Op[S]):
         sinks = None if arguments.get("sinks") is None else problem.values("sinks")
         for tile in attend(q, views, self.logit_scale(problem), sinks, arguments.get("soft_cap")):
             # A key that is seen twice has the same error twice.
-            model = TileModel(tile, arithmetic if tile.counts is None else replace(arithmetic, dense=False))
+            model = TileModel.of(tile, arithmetic if tile.counts is None else replace(arithmetic, dense=False))
             # Logits that the declared type cannot hold bind nothing.
             excess = np.inf if arithmetic.narrow and model.reach > arithmetic.intermediate.max else 0.0
             estimates = [(output, model.estimate()), *([(lse, model.lse())] if arguments.get("return_lse") else [])]

@@ -1,13 +1,15 @@
 """The error model of attention, for one tile. docs/verdicts.md has the derivation."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from conformance.bounds import Arithmetic, Estimate
+from conformance.bounds.estimate import is_zero
 from conformance.bounds.sums import DEFAULT_PARTS, accumulated, in_blocks
 from conformance.formats import FLOAT32, Array, FloatFormat, float_format
+from conformance.formats.lazy import lazy
 from conformance.references.numpy.attention import Tile
 
 # A fast exponential or logarithm is good to a few float32 units.
@@ -18,6 +20,8 @@ _ROUGH_EXPONENTIAL = 2.0**-12
 _OVER_A_BINADE = 0.8
 # Exponentials flush, clamp or coarsen their least results, so a weight under this may be anything under it.
 _NEGLIGIBLE = 2.0**-60
+# Within these, errors are worked out in float32: none overflows, and what underflows is far under the negligible.
+_LEAST_LOGITS, _GREATEST_OPERAND, _LEAST_CHANNEL, _GREATEST_ERROR = 1 << 12, 2.0**16, 2.0**-4, 2.0**10
 
 
 def probability_format(arithmetic: Arithmetic) -> FloatFormat:
@@ -27,43 +31,77 @@ def probability_format(arithmetic: Arithmetic) -> FloatFormat:
 
 @dataclass(frozen=True)
 class TileModel:
-    """Errors are first found for each softmax weight, then carried into the output and the log-sum-exp."""
+    """Errors are first found for each softmax weight, then carried into the output and the log-sum-exp.
+
+    Attributes:
+        kind: The type that the errors of single weights are held in. The right answer is always float64.
+    """
 
     tile: Tile
     arithmetic: Arithmetic
+    kind: type[np.floating[Any]] = np.float64
 
-    @cached_property
+    @classmethod
+    def of(cls, tile: Tile, arithmetic: Arithmetic) -> "TileModel":
+        """In float32, if the tile is large and that has the range."""
+        single = cls(tile, arithmetic, np.float32)
+        return single if tile.logits.size >= _LEAST_LOGITS and single._has_range() else cls(tile, arithmetic)
+
+    def _has_range(self) -> bool:
+        channels = self._channel_sums
+        return bool(
+            all(part.max(initial=0) <= _GREATEST_OPERAND for part in self._magnitudes)
+            and np.all((channels == 0) | (channels >= _LEAST_CHANNEL))
+            and self.logit_error.max() <= _GREATEST_ERROR
+        )
+
+    @lazy
+    def _magnitudes(self) -> tuple[Array, ...]:
+        """Of q, k and v."""
+        copies = (part.astype(self.kind, order="C") for part in (self.tile.q, self.tile.k, self.tile.v))
+        return tuple(np.abs(copy, out=copy) for copy in copies)
+
+    @lazy
+    def _channel_sums(self) -> Array:
+        return np.asarray(np.ones((1, self.tile.v.shape[1])) @ np.abs(self.tile.v))
+
+    @lazy
+    def _is_seen(self) -> Array:
+        return np.isfinite(self.tile.logits)
+
+    @lazy
     def _total(self) -> Array:
         """Of a query that sees nothing, all weights and errors are zero."""
         return np.where(self.tile.total == 0, 1.0, self.tile.total)
 
-    @cached_property
+    @lazy
     def weights(self) -> Array:
-        return np.asarray(self.tile.p / self._total)
+        return np.asarray(self.tile.p.astype(self.kind) / self._total.astype(self.kind))
 
-    @cached_property
+    @lazy
     def output(self) -> Array:
         return self.tile.output
 
-    @cached_property
+    @lazy
     def keys(self) -> Array:
-        return self.tile.summed(np.isfinite(self.tile.logits)).astype(np.float64)
+        return self.tile.summed(self._is_seen).astype(np.float64)
 
     @property
     def reach(self) -> float:
         """The greatest magnitude of a logit that is not masked."""
         products = self.tile.logits if self.tile.products is None else self.tile.products
-        return float(np.abs(products).max(initial=0, where=np.isfinite(self.tile.logits)))
+        return float(np.abs(products).max(initial=0, where=self._is_seen))
 
-    @cached_property
+    @lazy
     def logit_error(self) -> Array:
         """The most that each weight is off, relatively, before it is rounded."""
         tile, arithmetic = self.tile, self.arithmetic
-        logits = np.abs(np.where(np.isfinite(tile.logits), tile.logits, 0.0))
-        power = np.square if arithmetic.dense else np.abs
-        size = power(tile.q) @ power(tile.k).swapaxes(1, 2)
-        terms = np.count_nonzero(tile.q, axis=2)[..., None].astype(np.float64)
-        products = logits if tile.products is None else np.abs(tile.products)
+        logits, peak = np.abs(tile.logits.astype(self.kind)), np.abs(tile.peak).astype(self.kind)
+        np.copyto(logits, 0.0, where=~self._is_seen)
+        left, right = (np.square(part) if arithmetic.dense else part for part in self._magnitudes[:2])
+        size = left @ right.swapaxes(1, 2)
+        terms = np.count_nonzero(tile.q, axis=2)[..., None].astype(self.kind)
+        products = logits if tile.products is None else np.abs(tile.products.astype(self.kind))
         bound, variance = accumulated(arithmetic, terms, products, size)
         if block := arithmetic.numerics.activation_block:
             q = in_blocks(arithmetic, Estimate(tile.q.reshape(-1, tile.q.shape[2])), block)
@@ -74,48 +112,50 @@ class TileModel:
             bound, variance = bound + next(each) @ np.abs(k), variance + next(each) @ k**2
         spread = np.sqrt(size) if arithmetic.dense else size
         # The scales, the operands under them, the logit and its distance from the peak may each be rounded.
-        roundings = (2 * arithmetic.intermediate.unit + 2 * FLOAT32.unit) * (
-            spread + 1.5 * logits + np.abs(tile.peak) / 2
-        )
+        roundings = (2 * arithmetic.intermediate.unit + 2 * FLOAT32.unit) * (spread + 1.5 * logits + peak / 2)
         exponential = FUNCTION_ERROR if probability_format(arithmetic) is FLOAT32 else _ROUGH_EXPONENTIAL
-        error = bound + np.sqrt(3 * variance) + roundings + exponential
+        error = bound + roundings + (exponential if is_zero(variance) else np.sqrt(3 * variance) + exponential)
         if tile.cap:  # tanh flattens the errors before it; it is approximate, and may come from two exponentials
             slope = np.cosh(np.clip((products - error) / tile.cap, 0, 300)) ** -2
             stages = 4 * arithmetic.intermediate.unit + 4 * exponential
-            error = slope * error + stages * (logits + np.abs(tile.peak)) + FUNCTION_ERROR * tile.cap + exponential
-        return np.asarray(error * np.exp(np.minimum(2 * error, 60)))
+            error = slope * error + stages * (logits + peak) + FUNCTION_ERROR * tile.cap + exponential
+        return np.asarray(error * np.exp((2 * error).clip(0, 60)))
 
-    @cached_property
-    def lost(self) -> Array:
-        """The weights that may underflow to zero."""
-        return np.where(self.weights <= self._least_weight, self.weights, 0.0)
+    @lazy
+    def lost(self) -> Array | None:
+        """The weights that may underflow to zero, if any that is not zero may."""
+        lost = self.weights * (self.weights <= self._least_weight)
+        return np.asarray(lost) if lost.max(initial=0) > 0 else None
 
-    @cached_property
+    @lazy
     def _normalized(self) -> bool:
         """In 16 bits normalizing first costs no range, so it needs no declaration."""
         return self.arithmetic.numerics.normalized_probabilities or probability_format(self.arithmetic).bits > 8
 
-    @cached_property
+    @lazy
     def _least_weight(self) -> Array | float:
         numerics = self.arithmetic.numerics
         formats = (float_format(numerics.probabilities), self.arithmetic.intermediate)
         least = max(fmt.min_normal if numerics.flush_subnormals else fmt.min_subnormal / 2 for fmt in formats)
         least *= 1.001  # a weight on the tie may lie just under it in the kernel
-        return least if self._normalized else least / self._total
+        return least if self._normalized else (least / self._total).astype(self.kind)
 
-    @cached_property
+    @lazy
     def rounding_error(self) -> Array:
         """The most that rounding changes each weight. Rows of powers of two stay as they are."""
         weights = self.weights
         error = np.minimum(np.maximum(probability_format(self.arithmetic).unit * weights, self._least_weight), weights)
         if self.arithmetic.dense:
             return np.asarray(error)
-        exponents = np.log2(weights if self._normalized else self.tile.p)
-        whole = (np.abs(exponents - np.rint(exponents)) < 1e-6) | (weights < 1e-12)
-        exact = whole.all(axis=2, keepdims=True) & (self.lost == 0)
+        # Its base-2 logarithm is within 1e-6 of a whole number.
+        bits = np.asarray(weights if self._normalized else self.tile.p, np.float32).view(np.uint32)
+        whole = ((bits + 11) & 0x7FFFFF <= 16) | (weights < 1e-12)
+        if not (exact := whole.all(axis=2, keepdims=True)).any():
+            return np.asarray(error)
+        exact = exact if self.lost is None else exact & (self.lost == 0)
         return np.where(exact, np.minimum(error, self.logit_error * weights), error)
 
-    @cached_property
+    @lazy
     def _typical_rounding(self) -> Array:
         """On dense data a weight lies anywhere in its binade, and half a step is `unit` only at the bottom."""
         relative = _OVER_A_BINADE * probability_format(self.arithmetic).unit
@@ -124,19 +164,20 @@ class TileModel:
     def estimate(self) -> Estimate:
         """The output, before it is rounded."""
         estimate = self._dense() if self.arithmetic.dense else self._probe()
-        return estimate.widened(_NEGLIGIBLE * np.abs(self.tile.v).sum(axis=1, keepdims=True) + FLOAT32.min_normal)
+        return estimate.widened(_NEGLIGIBLE * self._channel_sums + FLOAT32.min_normal)
 
     def _dense(self) -> Estimate:
-        v, r, weights, arithmetic = self.tile.v, self.output, self.weights, self.arithmetic
+        v, r, weights, arithmetic = np.asarray(self.tile.v, self.kind), self.output, self.weights, self.arithmetic
         squares = v**2
-        spread = (self._typical_rounding**2 + (self.logit_error * weights) ** 2) / 3 + self.lost**2
+        spread = (self._typical_rounding**2 + (self.logit_error * weights) ** 2) / 3
+        spread = spread if self.lost is None else spread + self.lost**2
         # The sum of the weights may be taken before or after they are rounded.
         direct = spread @ squares
         variance = np.maximum(direct, direct - 2 * r * (spread @ v) + r**2 * spread.sum(axis=2, keepdims=True))
         size = weights**2 @ squares
         bound, summing = accumulated(arithmetic, self.keys, np.abs(r), size)
         variance += summing + self._stage_roundings() * arithmetic.intermediate.unit**2 / 3 * (size + r**2)
-        if self.lost.any():
+        if self.lost is not None:
             bound = bound + np.abs(self.lost @ v) + self.lost.sum(axis=2, keepdims=True) * np.abs(r)
         unit = probability_format(arithmetic).unit
         flat = self.tile.total > (1 - 4 * unit) * self.keys  # near-equal weights all round the same way
@@ -144,16 +185,17 @@ class TileModel:
 
     def _probe(self) -> Estimate:
         v, r, weights, arithmetic = self.tile.v, self.output, self.weights, self.arithmetic
-        summed = self.tile.summed
-        size = summed(weights, np.abs(v))
+        summed, magnitude = self.tile.summed, self._magnitudes[2]
+        size = summed(weights, magnitude).astype(np.float64)
         # An error in a logit moves the output toward that key's value: by Cauchy-Schwarz, or term by term.
         slip = self.logit_error * weights
-        scatter = np.maximum(summed(weights, v**2) - r**2, 0.0)
+        scatter = np.maximum(summed(self.tile.p, v**2) / self._total - r**2, 0.0)
         moved = np.minimum(
-            np.sqrt(summed(slip * self.logit_error) * scatter), summed(slip, np.abs(v)) + summed(slip) * np.abs(r)
+            np.sqrt(summed(slip * self.logit_error) * scatter), summed(slip, magnitude) + summed(slip) * np.abs(r)
         )
-        kept = np.maximum(1 - summed(self.lost), weights.max(axis=2, keepdims=True, initial=0))
-        rounded = (summed(self.rounding_error, np.abs(v)) + summed(self.rounding_error) * np.abs(r)) / kept
+        lost = 0.0 if self.lost is None else summed(self.lost)
+        kept = np.maximum(1 - lost, weights.max(axis=2, keepdims=True, initial=0))
+        rounded = (summed(self.rounding_error, magnitude) + summed(self.rounding_error) * np.abs(r)) / kept
         bound = moved + rounded + accumulated(arithmetic, self.keys, np.abs(r), size)[0] + FUNCTION_ERROR * size
         if arithmetic.narrow:
             # With one or two keys of equal weight and values that the type holds, only the result is rounded.
@@ -168,7 +210,7 @@ class TileModel:
     def lse(self) -> Estimate:
         tile, arithmetic = self.tile, self.arithmetic
         lost = np.minimum(tile.summed(self.rounding_error), 1 - self.weights.max(axis=2, keepdims=True, initial=0) / 2)
-        bound = tile.summed(self.logit_error * self.weights) - np.log1p(-lost)
+        bound = (tile.summed(self.logit_error * self.weights) - np.log1p(-lost)).astype(np.float64)
         bound += 2 * FLOAT32.unit * self.keys + FUNCTION_ERROR
         bound += (2 * arithmetic.intermediate.unit + FUNCTION_ERROR) * (np.abs(tile.lse) + np.abs(tile.peak))
         return Estimate(tile.lse, np.where(tile.total == 0, 0.0, bound))

@@ -32,10 +32,15 @@ def _bounds(p: PrefillSignature) -> dict[str, Array | None]:
     return {"cu_seqlens": batch.cu_q, "cu_seqlens_k": batch.cu_k if p.key_lengths else None}
 
 
+def _is_within(x: Array, limit: float) -> bool:
+    return bool(-limit <= x.min(initial=0) and x.max(initial=0) <= limit)
+
+
 def _assemble(p: PrefillSignature, rng: Rng, tensors: Sequence[Array], factor: float | None) -> Arguments:
     greatest = _batch(p).greatest
     stored = {
-        name: store(np.clip(part, -greatest, greatest), p.dtype) for name, part in zip("qkv", tensors, strict=True)
+        name: store(part if _is_within(part, greatest) else part.clip(-greatest, greatest), p.dtype)
+        for name, part in zip("qkv", tensors, strict=True)
     }
     ranges = {"q_scale": (0.55, 0.8), "k_scale": (1.3, 1.9), "v_scale": (0.3, 0.45)}
     scales = {name: float(np.float32(rng.uniform(*ends))) for name, ends in ranges.items()} if p.descale else {}

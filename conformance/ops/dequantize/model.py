@@ -49,7 +49,11 @@ def _too_large(weights: Weights, arithmetic: Arithmetic, run: int) -> np.ndarray
 def _float32_error(weights: Weights) -> np.ndarray:
     """Two roundings, for weights that need nearly all of float32's bits. Shorter ones stay exact, ties too."""
     step = 4 * FLOAT32.ulp(weights.magnitude)
-    short = np.fmod(weights.value, step) == 0
+    short = _is_whole(weights.value / step)
     if weights.offset is not None:  # the difference of two rounded terms may be short by chance
-        short &= np.fmod(weights.offset, step) == 0
-    return np.where(short, 0.0, step / 2)
+        short &= _is_whole(weights.offset / step)
+    return np.asarray(~short * step / 2)
+
+
+def _is_whole(x: np.ndarray) -> np.ndarray:
+    return np.asarray(x - np.rint(x) == 0)

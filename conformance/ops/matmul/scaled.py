@@ -11,7 +11,7 @@ from conformance.api import Numerics
 from conformance.bounds import Arithmetic, Estimate, Expected, Weights, dot
 from conformance.files.tensors import Stored
 from conformance.formats import Array, NumberFormat, float_format, store
-from conformance.formats.numbers import FLOAT32, binade
+from conformance.formats.numbers import FLOAT32, Codebook, binade, in_pieces
 from conformance.op import Arguments, Pattern, Problem, Rng
 from conformance.op.signature import Operand, Tensor, Tensors
 from conformance.ops import data
@@ -116,6 +116,12 @@ def real_operands(p: ScaledSignature, rng: Rng, tensor: Stored) -> Operands:
     return Operands(data.heavy_tailed(rng, (p.m, p.k)) / 4, b / (b.std() or 1))
 
 
+def _codes(element: NumberFormat, values: Array, one: float) -> Array:
+    """float32 holds them, in half the memory."""
+    kind = np.float64 if isinstance(element, Codebook) else np.float32
+    return in_pieces(lambda piece: element.round(piece * one, saturate=True), values, kind)
+
+
 def encoded(p: ScaledSignature, rng: Rng, operands: Operands) -> Arguments:
     sides = []
     for operand, values, size in ((p.a, operands.a, operands.size), (p.b, operands.b, 1.0)):
@@ -125,7 +131,7 @@ def encoded(p: ScaledSignature, rng: Rng, operands: Operands) -> Arguments:
         else:
             scale = operands.factors(rng, fmt.groups(values.shape).scale_shape) * size / one
             scale = binade(scale) if p.is_set("ue8m0") else scale
-            sides.append((operand, fmt.element.round(values * one, saturate=True), scale))
+            sides.append((operand, _codes(fmt.element, values, one), scale))
     arguments = dict[str, Array]()
     for operand, codes, scale in sides:
         fmt, zero_point = operand.block_format, np.zeros(scale.shape)
@@ -148,14 +154,14 @@ def _pattern(operands: Callable[[ScaledSignature, Rng], Operands], *, dense: boo
 
 def scaled_product(arithmetic: Arithmetic, a: Weights, b: Weights) -> Estimate:
     """`a @ b.T`, for two decoded operands."""
-    left, right = (a, b) if a.offset is None else (b, a)  # the side with zero points takes the weights' place
+    left, right = (b, a) if a.has_offset else (a, b)  # the side with zero points takes the weights' place
     x = Estimate(left.value)
     if arithmetic.narrow:
         x = arithmetic.rounded(arithmetic.perturbed(x, left.decoding_error(arithmetic)))
     estimate = dot(arithmetic, x, right)
     if left is not a:
         estimate = Estimate(*(np.transpose(part) for part in (estimate.value, *estimate.errors)))
-    if max(np.abs(side.value).max(initial=0) for side in (a, b)) > arithmetic.intermediate.max:
+    if any(side.exceeds(arithmetic.intermediate.max) for side in (a, b)):
         return estimate.widened(np.inf)  # the declared type cannot hold the operands
     return estimate
 

@@ -21,7 +21,8 @@ def stacked(count: int, make: Callable[[int], Quantized]) -> Quantized:
 
 
 def normal(fmt: BlockFormat, rng: Rng, shape: tuple[int, int], deviation: float) -> Quantized:
-    return quantize(fmt, (rng.standard_normal(shape, np.float32) * np.float32(deviation)).T)
+    values = rng.standard_normal(shape, np.float32)
+    return quantize(fmt, np.multiply(values, np.float32(deviation), out=values).T)
 
 
 def random(fmt: BlockFormat, rng: Rng, shape: tuple[int, int], size: float, *, exact: bool = False) -> Quantized:

@@ -104,7 +104,8 @@ def _tile(q: Array, view: View, heads: slice, sinks: Array | None, cap: float | 
     k, v, group = view.k.swapaxes(0, 1), view.v.swapaxes(0, 1), q.shape[1] // queries
     counts, products = view.counts.repeat(group, axis=0), q @ k.swapaxes(1, 2)
     logits = cap * np.tanh(products / cap) if cap else products
-    logits = np.where(counts, logits if view.added is None else logits + view.added.repeat(group, axis=0), -np.inf)
+    logits = logits if view.added is None else logits + view.added.repeat(group, axis=0)
+    np.copyto(logits, -np.inf, where=counts == 0)  # `products` is kept only if it is another array
     if sinks is not None:
         logits = np.concatenate([logits, np.tile(sinks.reshape(kv_heads, group), queries)[..., None]], axis=2)
         k, v = (np.pad(each, ((0, 0), (0, 1), (0, 0))) for each in (k, v))
@@ -113,7 +114,8 @@ def _tile(q: Array, view: View, heads: slice, sinks: Array | None, cap: float | 
     peak = logits.max(axis=2, keepdims=True, initial=-np.inf)
     peak[peak == -np.inf] = 0
     is_changed, repeats = cap or view.added is not None, counts.max(initial=0) > 1
-    parts = (logits, peak, np.exp(logits - peak), counts if repeats else None, cap)
+    p = logits - peak
+    parts = (logits, peak, np.exp(p, out=p), counts if repeats else None, cap)
     return Tile((view.rows, heads), q, k, v, products if is_changed else None, *parts)
 
 

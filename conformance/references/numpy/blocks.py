@@ -5,6 +5,7 @@ import numpy as np
 from conformance.formats import Array, BlockFormat, FloatFormat, Format, IntFormat, NumberFormat, Quantized, load, store
 from conformance.formats.gguf import BlockType
 from conformance.formats.mx import decode_e8m0
+from conformance.formats.numbers import in_pieces
 from conformance.formats.packing import Packing
 from conformance.references import gguf
 from conformance.references.numpy import fp8, integer, mx, nvfp4
@@ -20,16 +21,19 @@ def decode(fmt: Format, parts: Quantized) -> tuple[Array, Array | None]:
     codes = code_values(fmt, parts.codes)
     if parts.scale is None:
         return np.asarray(codes, np.float64), None
-    groups, scale = fmt.groups(codes.shape), block_scales(fmt, parts)
-    value = codes * groups.spread(scale)
+    groups, (scale, share, offset) = fmt.groups(codes.shape), block_factors(fmt, parts)
+    return groups.decoded(codes, scale, share), None if offset is None else groups.spread(offset)
+
+
+def block_factors(fmt: BlockFormat, parts: Quantized) -> tuple[Array, Array | None, Array | None]:
+    """For each block: its scale, what is taken off `code * scale`, and that or else the bias of its codes."""
+    scale = block_scales(fmt, parts)
     if parts.zero_point is None and parts.offset is None:
-        biased = getattr(fmt.element, "biased", False)
-        return value, groups.spread(-fmt.element.min * scale) if biased else None
+        return scale, None, -fmt.element.min * scale if getattr(fmt.element, "biased", False) else None
     share = np.zeros(scale.shape) if parts.offset is None else -load(fmt.oriented(parts.offset))
     if parts.zero_point is not None and fmt.zero_point is not None:
         share = share + _unpacked(fmt, fmt.zero_point, parts.zero_point) * scale
-    taken = groups.spread(share)
-    return np.subtract(value, taken, out=value), taken
+    return scale, share, share
 
 
 def decode_with_offsets(fmt: BlockFormat, parts: Quantized, stored_as: str) -> tuple[Array, Array]:
@@ -57,7 +61,7 @@ def element_scales(fmt: BlockFormat, parts: Quantized) -> Array:
 
 def _unpacked(fmt: BlockFormat, packing: Packing, stored: Array) -> Array:
     if packing.word is None:
-        return load(fmt.oriented(stored))
+        return fmt.oriented(stored) if stored.dtype == np.int8 else load(fmt.oriented(stored))
     return fmt.element.decode(packing.unpack(fmt.oriented(stored), fmt.element.bits))
 
 
@@ -100,7 +104,7 @@ def _packed(fmt: BlockFormat, packing: Packing, values: Array, unpacked_dtype: s
     elif isinstance(fmt.element, FloatFormat):
         stored = store(values, unpacked_dtype, saturate=fmt.scale is not None)
     else:
-        stored = fmt.element.round(values).astype(unpacked_dtype)
+        stored = in_pieces(lambda piece: fmt.element.round(piece).astype(unpacked_dtype), values, unpacked_dtype)
     return np.ascontiguousarray(fmt.oriented(stored))
 
 

@@ -12,7 +12,8 @@ OAI_ALPHA = 1.702
 
 
 def sigmoid(x: Array) -> Array:
-    return np.asarray(np.exp(-np.logaddexp(0.0, -x)))
+    small = np.exp(-np.abs(x))
+    return np.asarray(np.maximum(small, x >= 0) / (1 + small))
 
 
 def gelu_share(g: Array, *, tanh: bool) -> Array:
