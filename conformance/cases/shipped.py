@@ -1,6 +1,6 @@
 """The suites and known failures that come with the package. In a checkout, the checkout's files win."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import cache
 from importlib import resources
 from pathlib import Path
@@ -8,7 +8,7 @@ from pathlib import Path
 from conformance.backends import BUILT_IN
 from conformance.cases.case import Case
 from conformance.cases.claims import BackendInfo
-from conformance.cases.suites import Suite, add_case, read_suite
+from conformance.cases.suites import EXTENSIONS, Suite, add_case, read_suite
 from conformance.errors import InputError
 from conformance.files.document import Document
 from conformance.files.known_failures.files import Entry, matches_any, read_known_failures
@@ -38,6 +38,12 @@ def shipped_files() -> list[Path]:
 
 def is_shipped(path: Path) -> bool:
     return path.resolve().is_relative_to(data_root() / "suites")
+
+
+def read_shipped(path: Path, ops: Collection[str]) -> Suite:
+    """At least what a shipped file has of some ops. It holds no mistakes, so the rest need not be read."""
+    content = path.read_bytes()
+    return read_suite(path, ops) if any(name.encode() in content for name in (*ops, EXTENSIONS)) else Suite([], [])
 
 
 def suite_files(paths: Iterable[Path]) -> Iterator[Path]:

@@ -41,11 +41,12 @@ def load_suite(path: Path) -> list[Case]:
     return read_suite(path).cases
 
 
-def read_suite(path: Path) -> Suite:
-    """A case that is declared twice keeps its smallest profile."""
+def read_suite(path: Path, ops: Collection[str] = ()) -> Suite:
+    """A case that is declared twice keeps its smallest profile. With `ops`, others' entries are not even checked."""
     document = Document.read(path)
     suite = document.validate(SuiteModel, document.data)
     entries = [_Entry(document, *each, suite.suite if suite else "") for each in document.entries("cases", EntryModel)]
+    entries = [each for each in entries if not ops or {*ops, EXTENSIONS}.intersection(map(str.lower, each.entry.op))]
     blocks = [block for entry in entries if entry.entry.fit is None for block in entry.blocks()]
     total = 0
     for block in blocks:

@@ -1,6 +1,7 @@
 """`conformance run`."""
 
 import argparse
+import contextlib
 import os
 
 import typer
@@ -8,18 +9,27 @@ import typer
 
 def run(context: typer.Context) -> None:
     """Run the shipped suites, or the suite files given. Takes all of pytest's flags."""
-    import pytest
-
-    from conformance.plugin.options import own_flags, prefixed
+    from conformance.executors.launching import early_launch
 
     if {"-h", "--help"} & set(context.args):
         typer.echo(_help())
         return
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")  # idle threads are to sleep, and leave their cores to others
+    is_distributed = any(word.startswith(("-n", "--numprocesses", "--tx")) for word in context.args)
+    with contextlib.nullcontext() if is_distributed else early_launch():
+        raise typer.Exit(_run_pytest(context.args))
+
+
+def _run_pytest(arguments: list[str]) -> int:
+    import pytest
+
+    from conformance.plugin.options import own_flags, prefixed
+
     # No conftest or configuration of the folder that the user stands in may change a verdict.
     own = ["-pconformance.plugin", "--shipped-suites", "--noconftest", f"--config-file={os.devnull}", "--rootdir=."]
     own += ["--confcutdir=.", "-opython_files=", "--no-header"]
     own += ["--assert=plain", "-pno:anyio", "-pno:hypothesispytest"]  # these serve test functions, and are slow to load
-    raise typer.Exit(int(pytest.main(prefixed([*own, *context.args], own_flags()))))
+    return int(pytest.main(prefixed([*own, *arguments], own_flags())))
 
 
 def _help() -> str:

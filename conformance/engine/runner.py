@@ -19,6 +19,7 @@ from conformance.cases.fitting.costs import cost
 from conformance.cases.precision import precision_class
 from conformance.diagnosis.examine import examine
 from conformance.engine.advice import Adviser
+from conformance.engine.ahead import Ahead
 from conformance.engine.outcome import Outcome
 from conformance.engine.patience import Patience
 from conformance.engine.sanitizing import Sanitizing
@@ -80,7 +81,7 @@ class Runner:
         self.gate = Gate(pool, case_timeout)
         self.descriptions: dict[str, dict[str, Any]] = {}
         self.backend_facts: dict[str, dict[str, Any]] = {}
-        self._patience = Patience()
+        self._patience, self._ahead = Patience(), Ahead()
         self._launched: defaultdict[object, set[str]] = defaultdict(set)
         self._adviser, self._unexplained = Adviser(self._measure_briefly), Counter[object]()
         self._strays: dict[object, Strays] = {}
@@ -124,6 +125,7 @@ class Runner:
         outcome = self.attempt(task, lambda: self._examine(task, problems, depth))
         for sanitizer in self.sanitizers:
             outcome = self.attempt(task, partial(sanitizer.check, outcome)) if outcome.passed else outcome
+        self._ahead.note(outcome)
         is_explained = any(each.cause and each.keyed for each in outcome.verdict.findings)
         self._unexplained[method] += bool(depth == "deep" and outcome.verdict.call and not is_explained)
         return outcome
@@ -241,9 +243,13 @@ class Runner:
         self, task: Task, problems: Sequence[Problem], standards: Sequence[Standard], depth: _Depth
     ) -> Outcome:
         session, outcomes = self.session(task), list[Outcome]()
+        strays = self._strays_of(task)
+        session.restart = restart = partial(self._restart, task, session)
         session.hook("before_case")
         for problem, standard in zip(problems, standards, strict=True):
-            check = partial(_verdict, task, problem, session, standard, not outcomes, depth)
+            then = partial(strays.planned_calls, task, problems[0]) if problem is problems[-1] else list
+            ahead = partial(self._ahead.start, task, problem, session, standard, not outcomes, then)
+            check = partial(_verdict, task, problem, session, standard, not outcomes, depth, ahead)
             if isinstance(verdict := self.attempt(task, check), Outcome):
                 return replace(verdict, problem=problem)
             outcomes.append(Outcome.of(task, verdict, problem))
@@ -252,23 +258,25 @@ class Runner:
         else:
             if not task.case.params.call_sequence:
                 self.gate.pace.note(task, session.spent / len(outcomes))
-            if stray := self.attempt(task, partial(self._check_strays, task, problems[0], session)):
+            if stray := self.attempt(task, partial(strays.check, task, problems[0], session, restart)):
                 if stray.status != "failed":
                     return replace(stray, problem=problems[0])
                 outcomes.append(replace(stray, problem=problems[0]))
+        session.settle()
         session.hook("after_case")
         if session.overran:
             self.pool.stop(task.backend.spec, gently=False)
         outcome = replace(_decisive(outcomes), kernels=session.kernels or ())
         return self._adviser.advised(outcome) if depth and self.advises and outcome.status == "failed" else outcome
 
-    def _check_strays(self, task: Task, problem: Problem, session: Session) -> None:
-        def restart() -> None:
-            self.pool.stop(task.backend.spec, gently=False)
-            session.move_to(self._start(task.backend))
+    def _restart(self, task: Task, session: Session) -> None:
+        self.pool.stop(task.backend.spec, gently=False)
+        session.move_to(self._start(task.backend))
 
-        strays = self._strays.setdefault(task.key[1:], Strays.of(task, is_isolated=self.pool.is_isolated))
-        strays.check(task, problem, session, restart)
+    def _strays_of(self, task: Task) -> Strays:
+        if task.key[1:] not in self._strays:
+            self._strays[task.key[1:]] = Strays.of(task, is_isolated=self.pool.is_isolated)
+        return self._strays[task.key[1:]]
 
     def problems(self, case: Case) -> list[Problem]:
         if case.id not in self._recent:
@@ -314,8 +322,17 @@ def _share(outcome: Outcome) -> float:
     return outcome.verdict.measure.share
 
 
-def _verdict(task: Task, problem: Problem, session: Session, standard: Standard, first: bool, depth: _Depth) -> Verdict:
+def _verdict(
+    task: Task,
+    problem: Problem,
+    session: Session,
+    standard: Standard,
+    first: bool,
+    depth: _Depth,
+    call_ahead: Callable[[], None],
+) -> Verdict:
     """Relations and batch invariance are checked on a case's `first` problem."""
+    call_ahead()
     verdict = examine(
         problem,
         session.call,

@@ -1,5 +1,7 @@
 """Messages between the harness and a worker. No part of sending or receiving can wait for ever."""
 
+import copyreg
+import io
 import os
 import pickle
 import select
@@ -7,7 +9,12 @@ import socket
 import struct
 import time
 from collections.abc import Callable
+from functools import cache
 from typing import Any
+
+import numpy as np
+
+from conformance.formats import Array, dtype_name, numpy_dtype
 
 _HEADER = struct.Struct("QQ")  # the size of the pickle, and the number of arrays that follow it
 # Larger arrays go straight from their own memory to the socket, and from it into their new memory.
@@ -27,6 +34,23 @@ def linger(connection: socket.socket) -> None:
         os.sched_yield()
 
 
+def _reduce_array(array: Array) -> Any:
+    """numpy's own way takes longer than a tiny case's kernel, and copies the types of ml_dtypes."""
+    dtype = array.dtype
+    if not (array.flags.c_contiguous and array.flags.writeable and array.size and _is_known_by_name(dtype)):
+        return array.__reduce_ex__(5)
+    return _array, (pickle.PickleBuffer(array.reshape(-1).view(np.uint8).data), dtype_name(dtype), array.shape)
+
+
+@cache
+def _is_known_by_name(dtype: np.dtype[Any]) -> bool:
+    return (dtype.kind in "iuf" or dtype.type.__module__ == "ml_dtypes") and numpy_dtype(dtype.name) == dtype
+
+
+def _array(content: bytearray, dtype: str, shape: tuple[int, ...]) -> Array:
+    return np.ndarray(shape, numpy_dtype(dtype), content)
+
+
 def send(connection: socket.socket, message: Any, wait: Wait | None = None) -> None:
     """On a socket that does not block, `wait(True)` returns once it can be written to, or raises."""
     buffers: list[memoryview] = []
@@ -36,7 +60,10 @@ def send(connection: socket.socket, message: Any, wait: Wait | None = None) -> N
             buffers.append(buffer.raw())
         return buffer.raw().nbytes <= _MOST_BYTES_INLINE
 
-    body = pickle.dumps(message, 5, buffer_callback=is_inline)
+    pickler = pickle.Pickler(file := io.BytesIO(), 5, buffer_callback=is_inline)
+    pickler.dispatch_table = copyreg.dispatch_table | {np.ndarray: _reduce_array}
+    pickler.dump(message)
+    body = file.getvalue()
     head = _HEADER.pack(len(body), len(buffers)) + struct.pack(f"{len(buffers)}Q", *map(len, buffers))
     opening = [head + body] if len(body) <= _MOST_BYTES_INLINE else [head, body]
     for view in [*(memoryview(part) for part in opening), *buffers]:

@@ -6,6 +6,7 @@ import math
 import mmap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from conformance.executors.custom_ops import InnerAllocations, is_custom_op
-from conformance.executors.tensors import as_integers, to_torch
+from conformance.executors.tensors import as_integers, to_torch, torch_dtype
 from conformance.formats import Array
 from conformance.op import POISONS, TooLarge
 
@@ -23,9 +24,15 @@ _LEAST_BAND, _MOST_BAND, _ALIGNMENT = 1 << 12, 1 << 20, 512
 _MOST_HELD_BYTES, _MOST_HELD = 1 << 28, 256
 _UNINITIALIZED = {torch.empty, torch.empty_like, torch.empty_strided, torch.Tensor.new_empty}
 _FILLED = {torch.zeros, torch.zeros_like, torch.Tensor.new_zeros, torch.full, torch.full_like, torch.Tensor.new_full}
+_FACTORIES = _UNINITIALIZED | _FILLED
+# The types of torch's own functions, methods and attributes.
+_NO_OPS = {type(torch.add), type(torch.Tensor.add), type(torch.Tensor.shape.__get__)}  # type: ignore[attr-defined]
 _FAR = 1 << 32
 _M_PERTURB, _MAP_NORESERVE = -6, 0x4000
 _mallopt = getattr(ctypes.CDLL(None), "mallopt", lambda *_: 0)
+_memcmp = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
+    ("memcmp", ctypes.CDLL(None))
+)
 
 
 @dataclass
@@ -59,17 +66,19 @@ class Arena(TorchFunctionMode):
         self.poison, self.device, self.in_place, self.padding, self.overran = poison, device, in_place, padding, False
         self._inputs: list[_Guarded] = []
         self._buffers: list[_Guarded] = []
-        self._held = 0
+        self._held, self._is_on_host = 0, device.type == "cpu"
 
     def place(self, name: str, array: Array | torch.Tensor, layout: str | None = None) -> torch.Tensor:
         """An input on the device, laid out as asked, with poison around it and in its gaps."""
-        source = to_torch(array) if isinstance(array, np.ndarray) else array
-        if layout == "far" and source.ndim > 1 and source.numel() and name not in self.in_place:
-            tensor, guarded = self._far_apart(source.shape, source.dtype, self.padding.get(name, 0))
+        shape, dtype = tuple(array.shape), torch_dtype(array.dtype)
+        if layout == "far" and len(shape) > 1 and all(shape) and name not in self.in_place:
+            tensor, guarded = self._far_apart(shape, dtype, self.padding.get(name, 0))
         else:
-            strides, offset = _layout(source.shape, source.itemsize, layout)
-            tensor, guarded = self._allocate(source.shape, strides, offset, source.dtype, self.device, name)
-        as_integers(tensor).copy_(as_integers(source))
+            tensor, guarded = self._allocate(shape, *_layout(shape, dtype.itemsize, layout), dtype, self.device, name)
+        if isinstance(array, np.ndarray) and array.size and layout is None and self._is_on_host:
+            ctypes.memmove(tensor.data_ptr(), (dense := np.ascontiguousarray(array)).ctypes.data, dense.nbytes)
+        else:
+            as_integers(tensor).copy_(as_integers(to_torch(array) if isinstance(array, np.ndarray) else array))
         if self.watches_writes:
             guarded.name, guarded.before = name, guarded.raw.clone()
             guarded.written = as_integers(tensor) if name in self.in_place else None
@@ -83,7 +92,7 @@ class Arena(TorchFunctionMode):
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype, like: torch.Tensor | None = None) -> torch.Tensor:
         """A poisoned buffer, with the strides and the device of `like` if that is given."""
-        strides = _layout(shape, dtype.itemsize, None)[0] if like is None else like.stride()
+        strides = _layout(tuple(shape), dtype.itemsize, None)[0] if like is None else like.stride()
         tensor, guarded = self._allocate(shape, strides, 0, dtype, self.device if like is None else like.device)
         self._buffers.append(guarded)
         self._held += len(guarded.raw)
@@ -107,7 +116,10 @@ class Arena(TorchFunctionMode):
         with torch._C.DisableTorchFunction():
             raw, start = self._memory(name, span * size + padding, offset * size, band, size, device)
             stop = start + span * size
-            raw.fill_(byte)
+            if device.type == "cpu":  # torch takes longer to start than to fill a small one
+                ctypes.memset(raw.data_ptr(), byte, raw.numel())
+            else:
+                raw.fill_(byte)
             if padding:
                 raw[stop : stop + padding] = 0
             tensor = raw.view(dtype).as_strided(tuple(shape), tuple(strides), start // size)
@@ -121,7 +133,7 @@ class Arena(TorchFunctionMode):
 
     def _far_apart(self, shape: Sequence[int], dtype: torch.dtype, padding: int) -> tuple[torch.Tensor, _Guarded]:
         """Rows whose offsets reach 2^31 and 2^32. Only they and their bands are touched, and stand for its memory."""
-        size, strides = dtype.itemsize, _layout(shape, dtype.itemsize, None)[0]
+        size, strides = dtype.itemsize, list(_layout(tuple(shape), dtype.itemsize, None)[0])
         stop = _LEAST_BAND + strides[0] * size
         width = -(-(stop + padding + _LEAST_BAND) // _ALIGNMENT) * _ALIGNMENT
         stride = -(-_FAR // max(shape[0] - 1, 2) // _ALIGNMENT) * _ALIGNMENT
@@ -140,11 +152,11 @@ class Arena(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if is_custom_op(func) and not torch.compiler.is_compiling():
+        if func in _FACTORIES:
+            return self._in_place_of(func(*args, **kwargs), kwargs, func in _FILLED)
+        if type(func) not in _NO_OPS and is_custom_op(func) and not torch.compiler.is_compiling():
             return InnerAllocations(self._in_place_of).call(func, args, kwargs)
-        result = func(*args, **kwargs)
-        is_new = func in _UNINITIALIZED or func in _FILLED
-        return self._in_place_of(result, kwargs, func in _FILLED) if is_new else result
+        return func(*args, **kwargs)
 
     def _in_place_of(self, new: torch.Tensor, kwargs: dict[str, Any], is_filled: bool) -> torch.Tensor:
         if not self._can_guard(new, kwargs):
@@ -203,8 +215,8 @@ def _untouched(size: int, device: torch.device) -> torch.Tensor:
 
 
 def _same(first: torch.Tensor, second: torch.Tensor) -> bool:
-    if first.is_cpu and first.numel() <= _MOST_BAND:
-        return first.numpy().tobytes() == second.numpy().tobytes()
+    if first.is_cpu and first.is_contiguous():
+        return not _memcmp(first.data_ptr(), second.data_ptr(), first.numel())
     return torch.equal(first.view(torch.int64), second.view(torch.int64))
 
 
@@ -213,7 +225,8 @@ def _bands_hold(guarded: _Guarded) -> bool:
     return all(band.tobytes() == byte * len(band) for band in (raw[: guarded.start], raw[guarded.stop :]))
 
 
-def _layout(shape: Sequence[int], itemsize: int, layout: str | None) -> tuple[list[int], int]:
+@lru_cache(256)
+def _layout(shape: tuple[int, ...], itemsize: int, layout: str | None) -> tuple[tuple[int, ...], int]:
     """The strides and the offset, in elements. Bytes move by four, so that they can still be read as words."""
     lengths, step = [max(length, 1) for length in shape], 1
     order = list(range(len(shape)))[::-1]
@@ -227,7 +240,7 @@ def _layout(shape: Sequence[int], itemsize: int, layout: str | None) -> tuple[li
         step *= lengths[axis]
         if layout == "sliced":
             step += 64 // itemsize if axis == order[0] else step // lengths[axis]
-    return strides, {"unaligned": 4 if itemsize == 1 else 1, "sliced": 32 // itemsize}.get(layout or "", 0)
+    return tuple(strides), {"unaligned": 4 if itemsize == 1 else 1, "sliced": 32 // itemsize}.get(layout or "", 0)
 
 
 @contextlib.contextmanager

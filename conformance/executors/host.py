@@ -17,7 +17,7 @@ from torch.utils.dlpack import from_dlpack
 from conformance.api import Backend, Unavailable
 from conformance.cases import BackendInfo
 from conformance.errors import InputError
-from conformance.executors import drivers, fences, sanitized, sequences
+from conformance.executors import drivers, fences, libc, sanitized, sequences
 from conformance.executors.contention import contend
 from conformance.executors.copies import cut_back
 from conformance.executors.devices import is_out_of_memory
@@ -54,6 +54,9 @@ class Host:
         except Exception as error:
             return summary(error)
         return None
+
+    def keep_freed_memory(self) -> None:
+        libc.keep_freed_memory()
 
     def extend(self, *places: str) -> None:
         registry.load(*places)

@@ -23,7 +23,13 @@ class Unsendable(Exception):
 
 
 class Pool(Executor):
-    """A crash, a hang or a global setting stays in the worker."""
+    """A crash, a hang or a global setting stays in the worker.
+
+    Attributes:
+        keeps_freed_memory: Workers use it again. That spares them page faults, which a benchmark is to count.
+    """
+
+    keeps_freed_memory = False
 
     def __init__(
         self,
@@ -44,6 +50,8 @@ class Pool(Executor):
         worker.lingers = bool(spec) and (self.threads or 1) > 1
         with contextlib.ExitStack() as unless_ready:
             unless_ready.callback(worker.close)
+            if spec and self.keeps_freed_memory:
+                worker.request("keep_freed_memory", timeout=self.start_seconds)
             if extensions := registry.loaded():
                 worker.request("extend", *extensions, timeout=self.start_seconds)
             if self._adopted and (reason := worker.request("adopt", self._pickled(), timeout=self.start_seconds)):

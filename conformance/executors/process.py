@@ -1,7 +1,6 @@
 """The harness's end of the fork server and of one worker."""
 
 import contextlib
-import fcntl
 import os
 import re
 import select
@@ -9,20 +8,18 @@ import signal
 import socket
 import struct
 import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from typing import IO, Any, Literal
 
 from conformance.errors import InputError
 from conformance.executors import channel
+from conformance.executors.launching import launch, log_file, server_environment
+from conformance.op import Reply
 
 _LOG_READ_BYTES, _LOG_SHOWN = 1 << 15, 2000
 _EXIT_SECONDS, _IMPORT_SECONDS = 5.0, 600.0
 _SOCKET_BYTES = 1 << 22
-# torch imports sooner without the garbage collector.
-_SERVER = "import gc; gc.disable(); from conformance.executors.server import main; main()"
 # The lines of a fatal error's dump that are about the harness.
 _NOISE = re.compile(
     r'^(  File "(<frozen .*|<string>|.*/conformance/executors/\w+\.py)".*|Extension modules: .*|)(\n|\Z)', re.MULTILINE
@@ -37,30 +34,20 @@ class WorkerLost(Exception):
         self.status, self.cause, self.output = status, cause, output
 
 
+def ends_series(succeeded: bool, value: Any) -> bool:
+    """Whether a worker drops the rest of the requests that were posted with this one."""
+    return not succeeded or (isinstance(value, Reply) and bool(value.faults))
+
+
 class ForkServer:
     """Starts importing torch at once, in the background, with `env` added to its environment, under a `launcher`."""
 
     def __init__(self, env: Mapping[str, str] | None = None, launcher: Sequence[str] = ()) -> None:
-        self._launcher = launcher
-        # An idle worker's threads must sleep, not spin: the harness needs their cores between calls.
-        self._environment = {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_THREAD_TIMEOUT": "4", **os.environ, **(env or {})}
-        folders = [(env or {}).get("PYTHONPATH"), *sys.path]
-        self._environment |= {"PYTHONPATH": os.pathsep.join(filter(None, folders)), "PYTHONUNBUFFERED": "1"}
+        self._environment, self._launcher = server_environment(env or {}), launcher
         self._launch()
 
     def _launch(self) -> None:
-        self._control, theirs = socket.socketpair()
-        self._log, self._has_workers = _log_file(), False
-        with theirs:
-            self._process = subprocess.Popen(
-                [*self._launcher, sys.executable, "-P", "-c", _SERVER, str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=self._log,
-                stderr=self._log,
-                env=self._environment,
-                start_new_session=True,
-            )
+        self._server, self._has_workers = launch(self._environment, self._launcher), False
 
     def fork(self) -> "Worker":
         """A new worker. A server that was killed is replaced; one that cannot start raises `InputError`."""
@@ -70,18 +57,18 @@ class ForkServer:
             self._launch()
             worker = self._try_fork()
         if worker is None:
-            raise InputError(f"no worker can be started; its process printed:\n{_tail(self._log) or 'nothing'}")
+            raise InputError(f"no worker can be started; its process printed:\n{_tail(self._server.log) or 'nothing'}")
         self._has_workers = True
         return worker
 
     def _try_fork(self) -> "Worker | None":
         ours, theirs = socket.socketpair()
         status, status_end = os.pipe()
-        log = _log_file()
+        log = log_file()
         with theirs, contextlib.suppress(OSError):
             for end in (ours, theirs):
                 end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BYTES)
-            socket.send_fds(self._control, [b"w"], [theirs.fileno(), status_end, log.fileno()])
+            socket.send_fds(self._server.control, [b"w"], [theirs.fileno(), status_end, log.fileno()])
         os.close(status_end)
         worker = Worker(ours, status, log)
         if worker.pid is None:
@@ -90,31 +77,58 @@ class ForkServer:
         return worker
 
     def close(self) -> None:
-        self._control.close()
+        self._server.control.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(_EXIT_SECONDS if self._has_workers else 0)
-        if self._process.poll() is None:
-            os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.wait()
-        self._log.close()
+            self._server.process.wait(_EXIT_SECONDS if self._has_workers else 0)
+        self._server.kill()
 
 
 class Worker:
     """A process that answers the requests of `Host`.
 
     Attributes:
-        busy: A request was left without an answer, so no other can be made.
+        unanswered: How many of the posted requests are yet to be collected.
         lingers: It has a core to spare, so both ends stay awake between messages.
     """
 
     def __init__(self, connection: socket.socket, status: int, log: IO[bytes]) -> None:
         connection.setblocking(False)
         self._connection, self._status, self._log = connection, status, log
-        self.busy = self.lingers = False
+        self.unanswered, self.lingers = 0, False
         self.pid = self._read_number(_IMPORT_SECONDS)
+
+    @property
+    def busy(self) -> bool:
+        """A request was left without an answer, so no other can be made."""
+        return self.unanswered > 0
 
     def request(self, name: str, *arguments: Any, timeout: float | None = None) -> Any:
         """What the host's method returns or raises; `WorkerLost` if it does neither within `timeout`."""
+        self.post(name, [arguments], timeout)
+        return self.collect(timeout)[0]
+
+    def post(self, name: str, series: Sequence[tuple[Any, ...]], timeout: float | None = None) -> None:
+        """Have it call one method on each of these arguments in turn, while this process does something else."""
+        self.unanswered = len(series)
+        try:
+            channel.send(self._connection, (name, series, self.lingers), self._waiter(timeout))
+        except (EOFError, OSError):
+            raise self._crash() from None
+
+    def collect(self, timeout: float | None = None) -> tuple[Any, float]:
+        """The next answer, and the seconds that the worker took for it."""
+        try:
+            if self.lingers:
+                channel.linger(self._connection)
+            succeeded, value, seconds = channel.receive(self._connection, self._waiter(timeout))
+        except (EOFError, OSError):
+            raise self._crash() from None
+        self.unanswered = 0 if ends_series(succeeded, value) else self.unanswered - 1
+        if not succeeded:
+            raise value
+        return value, seconds
+
+    def _waiter(self, timeout: float | None) -> channel.Wait:
         deadline = None if timeout is None else time.monotonic() + timeout
 
         def wait(to_write: bool) -> None:
@@ -127,19 +141,10 @@ class Worker:
             if self._connection.fileno() not in ready:
                 raise EOFError
 
-        self.busy = True
-        try:
-            channel.send(self._connection, (name, arguments, self.lingers), wait)
-            if self.lingers:
-                channel.linger(self._connection)
-            wait(False)
-            succeeded, value = channel.receive(self._connection, wait)
-        except (EOFError, OSError):
-            raise WorkerLost("crashed", _describe_exit(self._read_number(_EXIT_SECONDS)), self.output()) from None
-        self.busy = False
-        if not succeeded:
-            raise value
-        return value
+        return wait
+
+    def _crash(self) -> WorkerLost:
+        return WorkerLost("crashed", _describe_exit(self._read_number(_EXIT_SECONDS)), self.output())
 
     @property
     def alive(self) -> bool:
@@ -183,12 +188,6 @@ def _readable(descriptor: int, seconds: float) -> bool:
     poll = select.poll()
     poll.register(descriptor, select.POLLIN)
     return bool(poll.poll(seconds * 1000))
-
-
-def _log_file() -> IO[bytes]:
-    log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - its process's owner closes it
-    fcntl.fcntl(log, fcntl.F_SETFL, os.O_APPEND)
-    return log
 
 
 def _tail(log: IO[bytes]) -> str:

@@ -13,6 +13,7 @@ import signal
 import socket
 import struct
 import sys
+import time
 import traceback
 from pathlib import Path
 from typing import Any, NoReturn
@@ -24,7 +25,7 @@ from conformance.executors import channel
 from conformance.executors.devices import sticky_error
 from conformance.executors.host import Host
 from conformance.executors.libc import die_with_parent
-from conformance.executors.process import WorkerLost
+from conformance.executors.process import WorkerLost, ends_series
 from conformance.op import Refuted
 from conformance.ops import all_ops
 
@@ -121,10 +122,14 @@ def _answer_requests(connection: socket.socket) -> None:
     with contextlib.suppress(EOFError):
         while True:
             name, arguments, lingers = channel.receive(connection)
-            answer = _answer(host, name, arguments)
-            if os.getpid() != pid:  # the backend forked, and its child came back here
-                return
-            channel.send(connection, answer)
+            for each in arguments:
+                started = time.monotonic()
+                succeeded, value = _answer(host, name, each)
+                if os.getpid() != pid:  # the backend forked, and its child came back here
+                    return
+                channel.send(connection, (succeeded, value, time.monotonic() - started))
+                if ends_series(succeeded, value):
+                    break
             if lingers:
                 channel.linger(connection)
 

@@ -21,6 +21,34 @@ def run_checks(problem: Problem, caller: Caller, standard: Standard, *, relation
     return _Examination(problem, caller, standard).run(relations)
 
 
+def planned_calls(problem: Problem, *, relations: bool) -> tuple[list[Call], bool]:
+    """What `run_checks` calls if all goes well, and whether that is all: of many repeats, none is listed."""
+    first, count = problem.call, _repeat_count(problem)
+    if count > _BURST:
+        return [first], False
+    related = _relations(problem) if relations and _is_small(problem) else []
+    repeats = (_repeat(first, index) for index in range(count))
+    return [first, *repeats, *(replace(first, arguments=relation.arguments) for relation in related)], True
+
+
+def _is_small(problem: Problem) -> bool:
+    return problem.once("small", lambda: problem.op.elements(problem.params) <= SMALL_ELEMENTS) and not (
+        problem.driver or problem.brief
+    )
+
+
+def _repeat_count(problem: Problem) -> int:
+    return problem.params.repeat or int(_is_small(problem))
+
+
+def _repeat(first: Call, index: int) -> Call:
+    return replace(first, poison=first.poison if index % 2 else other_poison(first), contended=index % 4 < 2)
+
+
+def _relations(problem: Problem) -> list[Relation]:
+    return problem.once("relations", lambda: list(problem.op.relations(problem, np.random.default_rng(0))))
+
+
 def outputs_of(problem: Problem, caller: Caller, call: Call) -> Outputs:
     """Once the memory around them, and their shapes and dtypes, are found right."""
     return _sound_outputs(problem, caller(call))
@@ -55,9 +83,8 @@ class _Examination:
             return _outside_limits(judgement, first, outputs)
         if failure := self.check_copies(first, reply):
             return failure
-        small = op.elements(problem.params) <= SMALL_ELEMENTS and not (problem.driver or problem.brief)
-        failure = self.check_repeats(first, outputs, problem.params.repeat or int(small))
-        if failure is None and small and relations:
+        failure = self.check_repeats(first, outputs, _repeat_count(problem))
+        if failure is None and relations and _is_small(problem):
             failure = self.check_relations(first, outputs)
         failure = failure or check_vacuity(judgement, outputs, self.standard)
         return failure or Verdict(judgement.worst, details={"behaviour": op.behaviour(problem, outputs)})
@@ -88,10 +115,10 @@ class _Examination:
     def repeats(self, first: Call, count: int) -> Iterator[tuple[Call, Reply]]:
         """Many are made in bursts, which cost a device far fewer round trips."""
         can_burst = first.driver is None and not (first.layouts or self.problem.params.in_place)
-        is_small = self.problem.op.elements(self.problem.params) <= SMALL_ELEMENTS
-        single = min(count, _BURST) if can_burst and is_small else count
+        can_burst = can_burst and count > _BURST and self.problem.op.elements(self.problem.params) <= SMALL_ELEMENTS
+        single = _BURST if can_burst else count
         for index in range(single):
-            call = replace(first, poison=first.poison if index % 2 else other_poison(first), contended=index % 4 < 2)
+            call = _repeat(first, index)
             yield call, self.caller(call)
         for done in range(single, count, _BURST):
             reply = self.caller(replace(first, driver=Burst(min(count - done, _BURST))))
@@ -100,8 +127,7 @@ class _Examination:
 
     def check_relations(self, first: Call, outputs: Outputs) -> Verdict | None:
         problem = self.problem
-        related = problem.once("relations", lambda: list(problem.op.relations(problem, np.random.default_rng(0))))
-        for relation in related:
+        for relation in _relations(problem):
             restored = self.restored(first, outputs, relation)
             if identical(outputs, restored):
                 continue

@@ -15,7 +15,7 @@ from threadpoolctl import threadpool_limits
 from conformance import __version__
 from conformance.cases import PROFILES, BackendInfo, Case, Task, each_once, fitted_tasks, tasks_of
 from conformance.cases.fitting import Fit
-from conformance.cases.shipped import built_in_entries, is_shipped, read_suites, shipped_files
+from conformance.cases.shipped import built_in_entries, is_shipped, read_shipped, read_suites, shipped_files
 from conformance.cases.suites import add_case, read_suite
 from conformance.engine import Runner, describe_backend, describe_environment, late_results
 from conformance.engine.sanitizing import check_sanitizable, sanitizers
@@ -74,10 +74,11 @@ class Run:
     @cached_property
     def pool(self) -> Pool:
         threads = None if "OMP_NUM_THREADS" in os.environ else max(usable_cores() // self.briefing.neighbours, 1)
-        threadpool_limits(threads)
+        threadpool_limits(threads and max(threads // 2, 1))  # the references are worked out while the kernels run
         keep_freed_memory()
         start_seconds = max(2 * self.option("case_timeout"), _LEAST_START_SECONDS)
         pool = Pool(threads, rank=self.briefing.rank, start_seconds=start_seconds)
+        pool.keeps_freed_memory = True
         self.config.add_cleanup(pool.close)
         return pool
 
@@ -135,7 +136,8 @@ class Run:
 
     def _chosen(self, path: Path) -> Iterator[Task]:
         profile, folder = self.option("profile"), self.config.invocation_params.dir
-        suite = read_suite(path.relative_to(folder) if path.is_relative_to(folder) else path)
+        path = path.relative_to(folder) if path.is_relative_to(folder) else path
+        suite = read_shipped(path, self._ops) if self._ops and is_shipped(path) else read_suite(path)
         self._fits += suite.fits
         for case in suite.cases:
             add_case(self._cases, case)
@@ -166,7 +168,7 @@ class Run:
         plan.by_op = dict(Counter(item.task.case.op_name for item in ours))
         plan.notes = self._known_failure_notes()
         if not (ours or plan.mistakes):
-            plan.notes.append(f"--profile, --op and -k leave none of the suites' {len(self._cases)} cases")
+            plan.notes.append("--profile, --op and -k leave none of the suites' cases")
         if plan.mistakes:
             items.clear()
             return
@@ -195,7 +197,7 @@ class Run:
         if self._plan.mistakes or self.briefing.rank:
             return []
         if known.unmatched(ids):
-            read = {path.resolve() for path in self._files if is_shipped(path)}
+            read = {path.resolve() for path in self._files if is_shipped(path) and not self._ops}
             if others := [file for file in shipped_files() if file not in read]:
                 with contextlib.suppress(InputError):
                     suite = read_suites(others)
