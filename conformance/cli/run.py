@@ -10,11 +10,13 @@ import typer
 def run(context: typer.Context) -> None:
     """Run the shipped suites, or the suite files given. Takes all of pytest's flags."""
     from conformance.executors.launching import early_launch
+    from conformance.executors.libc import take_long_turns
 
     if {"-h", "--help"} & set(context.args):
         typer.echo(_help())
         return
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")  # idle threads are to sleep, and leave their cores to others
+    take_long_turns()
     is_distributed = any(word.startswith(("-n", "--numprocesses", "--tx")) for word in context.args)
     with contextlib.nullcontext() if is_distributed else early_launch():
         raise typer.Exit(_run_pytest(context.args))

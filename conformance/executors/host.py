@@ -2,12 +2,13 @@
 
 import contextlib
 import functools
+import gc
 import importlib
 import inspect
 import os
 import pickle
 import threading
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -39,6 +40,18 @@ _OVERWRITTEN = ("overwrites the result of an earlier call", "if that is its cont
 _signature = functools.lru_cache(maxsize=256)(named_arguments)
 
 
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """A large library takes twice as long to import with the garbage collector on."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class Host:
     """Each public method is a request that the harness can send."""
 
@@ -61,6 +74,7 @@ class Host:
     def extend(self, *places: str) -> None:
         registry.load(*places)
 
+    @_without_collections()
     def inspect(self, spec: str) -> BackendInfo:
         try:
             self._class = self._adopted.get(spec) or find_backend(spec)
@@ -70,6 +84,7 @@ class Host:
         except BaseException as error:
             raise InputError(explain_failure(error)) from None
 
+    @_without_collections()
     def start(
         self, spec: str, threads: int | None = None, env: Mapping[str, str] | None = None
     ) -> tuple[dict[str, Any], dict[str, str]]:
