@@ -2,11 +2,13 @@
 //
 //   kWeights, kBytes     the size of a block
 //   kGroup               how many consecutive weights share a scale and an offset: at least 16
-//   kHasOffset           false if the offset is always zero
+//   kHasOffset           false if the offset is always zero; if true, no code is negative
 //   kAlign               on the device, a block's address is a multiple of this; the host takes any address
 //   affine(block, at)    the scale and offset of the group that holds weight `at` of the block
 //   codes<N>(block, at)  the signed 8-bit codes of N (8 or 16) weights from `at`, a multiple of N
 //   kZero, stored<N>     only in some: the codes before a constant is taken off, which a product can take off once
+//   Grid                 only in some: the codebook, of which `codes` can be handed a copy
+//   Table, indices<N>    only in some: a `NibbleTable`, and the bytes whose nibbles name its entries
 //
 // scale * code + offset in float32, fused or not, gives the bits of `gguf.dequantize`, but for the sign of zero.
 #pragma once
@@ -43,8 +45,8 @@ QC_GGUF_FN void decode(const uint8_t* block, unsigned at, float* out) {
   for (int i = 0; i < N; ++i) {
 #ifdef __CUDA_ARCH__
     // A byte placed in the mantissa of 2^23: conversion instructions run at an eighth of this speed.
-    const float code = __uint_as_float(__byte_perm(codes.word[i / 4] ^ kOnes * 128, 0x4B000000u, 0x7440 + i % 4)) -
-                       (0x1p23f + 128);
+    const float code =
+        __uint_as_float(__byte_perm(codes.word[i / 4] ^ kOnes * 128, 0x4B000000u, 0x7440 + i % 4)) - (0x1p23f + 128);
 #else
     const float code = static_cast<float>(codes[i]);
 #endif

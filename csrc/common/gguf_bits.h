@@ -144,22 +144,44 @@ QC_GGUF_FN Codes<N> spread(uint32_t bits) {
   return out;
 }
 
-// Codes above zero, negated where `signs` has a bit.
-template <int N>
-QC_GGUF_FN Codes<N> with_signs(Codes<N> codes, uint32_t signs) {
-  const Codes<N> negative = spread<N>(signs);
-  for (int i = 0; i < N / 4; ++i) codes.word[i] = (codes.word[i] ^ negative.word[i] * 255) + negative.word[i];
-  return codes;
+#ifdef __CUDACC__
+// `__byte_perm`, but for a selector's top bit: that fills the byte with the top bit of the chosen one.
+__device__ __forceinline__ uint32_t prmt(uint32_t low, uint32_t high, uint32_t selectors) {
+  uint32_t chosen;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(chosen) : "r"(low), "r"(high), "r"(selectors));
+  return chosen;
+}
+#endif
+
+// Four codes above zero, negated where the same byte of `tops` has its top bit.
+QC_GGUF_FN uint32_t negate_where(uint32_t codes, uint32_t tops) {
+#ifdef __CUDA_ARCH__
+  const uint32_t mask = prmt(tops, 0, 0xBA98);
+#else
+  const uint32_t mask = (tops >> 7 & kOnes) * 255;
+#endif
+  return (((kOnes << 8) - codes) & mask) | (codes & ~mask);
 }
 
-// Seven sign bits and the eighth, which makes their count even.
-QC_GGUF_FN uint32_t with_parity(uint32_t signs) {
+// A product with this moves bit i of up to seven to the top of byte i.
+constexpr uint32_t kToTops = 0x10204080u;
+
+// Eight codes above zero, negated where `signs` has a bit.
+QC_GGUF_FN Codes<8> with_signs(Codes<8> codes, uint32_t signs) {
+  return {{negate_where(codes.word[0], (signs & 15) * kToTops),
+           negate_where(codes.word[1], (signs & 240) * (kToTops >> 4))}};
+}
+
+// The same for seven sign bits. The eighth makes their count even.
+QC_GGUF_FN Codes<8> with_even_signs(Codes<8> codes, uint32_t signs) {
   signs &= 127;
 #ifdef __CUDA_ARCH__
-  return signs | (__popc(signs) & 1) << 7;
+  const uint32_t odd = __popc(signs);
 #else
-  return signs | static_cast<uint32_t>(__builtin_parity(signs)) << 7;
+  const uint32_t odd = __builtin_parity(signs);
 #endif
+  return {{negate_where(codes.word[0], signs * kToTops),
+           negate_where(codes.word[1], signs * (kToTops >> 4) + (odd << 31))}};
 }
 
 // Entry `index` of a grid of eight bytes an entry.
@@ -198,7 +220,26 @@ struct NibbleTable {
 #ifdef __CUDACC__
   // The entries that the four lowest nibbles name.
   static __device__ __forceinline__ uint32_t four(uint32_t nibbles) {
-    return __byte_perm(__byte_perm(A, B, nibbles), __byte_perm(C, D, nibbles), 0x3210 | (nibbles >> 1 & 0x4444));
+    return prmt(prmt(A, B, nibbles), prmt(C, D, nibbles ^ 0x8888), 0x3210 | (nibbles >> 1 & 0x4444));
+  }
+
+  // The product of the 32 entries that `bytes` name, the low nibbles' and then the high ones', with 32 signed bytes.
+  // One half of the table is never positive and the other never negative, and `prmt` gives the magnitudes of one half
+  // with zeros for the other.
+  static __device__ __forceinline__ int dot(const Codes<16>& bytes, const int (&x)[8]) {
+    constexpr uint32_t kA = magnitudes(A), kB = magnitudes(B), kC = magnitudes(C), kD = magnitudes(D);
+    int front = 0, back = 0;
+    for (int i = 0; i < 8; ++i) {
+      const int paired = __byte_perm(x[i / 2], x[4 + i / 2], i % 2 ? 0x7362 : 0x5140);
+      front = __dp4a(int(prmt(kA, kB, bytes.word[i / 2] >> i % 2 * 16)), paired, front);
+      back = __dp4a(int(prmt(kC, kD, (bytes.word[i / 2] ^ 0x88888888u) >> i % 2 * 16)), paired, back);
+    }
+    return B >> 31 ? back - front : front - back;
+  }
+
+  static constexpr uint32_t magnitudes(uint32_t word) {
+    const uint32_t negative = word >> 7 & kOnes;
+    return (word ^ negative * 255) + negative;
   }
 #endif
 };

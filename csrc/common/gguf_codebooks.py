@@ -17,11 +17,13 @@ def words(values: Any) -> list[str]:
 
 
 def grid(name: str) -> str:
-    """A function, so that host and device code each get a table in their own memory."""
+    """The table is in a function, so that host and device code each get a table in their own memory."""
     kind = getattr(quants, name)
     kind.init_grid()
-    table = f"alignas(16) static const uint32_t table[] = {{{','.join(words(kind.grid))}}};"
-    return f"QC_GGUF_FN const uint32_t* {name.lower()}() {{\n  {table}\n  return table;\n}}"
+    entries = words(kind.grid)
+    table = f"alignas(16) static const uint32_t table[] = {{{','.join(entries)}}};"
+    function = f"static QC_GGUF_FN const uint32_t* words() {{ {table} return table; }}"
+    return f"struct {name} {{\n  static constexpr int kWords = {len(entries)};\n  {function}\n}};"
 
 
 def nibble_table(name: str) -> str:

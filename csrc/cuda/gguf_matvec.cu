@@ -5,8 +5,7 @@
 // GGUF blocks are seldom aligned, and this way global memory is read 16 bytes at a time all the same.
 #include <algorithm>
 
-#include "common/gguf.h"
-#include "cuda/cp_async.cuh"
+#include "cuda/gguf_staging.cuh"
 #include "cuda/vectors.cuh"
 
 namespace qc {
@@ -20,9 +19,7 @@ constexpr int kWarpsPerSm = 16;
 
 template <class Type>
 struct StageBuffers {
-  static constexpr int kSegmentBytes = kSegment / Type::kWeights * Type::kBytes;
-  // A row's segment is copied from the 16-byte boundary before it.
-  static constexpr int kRowBytes = (kSegmentBytes + 16 - Type::kAlign + 15) / 16 * 16;
+  static constexpr int kSegmentBytes = bytes_of<Type>(kSegment), kRowBytes = 16 * chunks_of<Type>(kSegment);
   static constexpr int kBytes = kStages * kStageRows * kRowBytes;
 };
 
@@ -88,7 +85,7 @@ struct Activations {
     if constexpr (requires { Type::kZero; }) {
       return dot(half, Type::template stored<16>(block, at + 16 * half), total - Type::kZero * sum[half]);
     } else {
-      return dot(half, Type::template codes<16>(block, at + 16 * half), total);
+      return dot(half, staged_codes<Type>(block, at + 16 * half), total);
     }
   }
 
@@ -99,7 +96,9 @@ struct Activations {
       return Type::kHasOffset ? affine.scale * float(products) + affine.offset * codes : affine.scale * float(products);
     };
     const int front = add_half<Type>(0, block, at, 0);
-    if constexpr (Type::kGroup >= 32) {
+    if constexpr (requires { typename Type::Table; }) {
+      return scale * scaled(Type::affine(block, at), Type::Table::dot(Type::template indices<16>(block, at), word), 0);
+    } else if constexpr (Type::kGroup >= 32) {
       return scale * scaled(Type::affine(block, at), add_half<Type>(1, block, at, front), sum[0] + sum[1]);
     } else {
       return scale * (scaled(Type::affine(block, at), front, sum[0]) +
@@ -131,7 +130,9 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
   uint8_t* const ring = reinterpret_cast<uint8_t*>(rings) + warp * StageBuffers<Type>::kBytes;
   const int64_t row_bytes = k / Type::kWeights * Type::kBytes, step = row_bytes * gridDim.x;
   const int rows = int((n - blockIdx.x + gridDim.x - 1) / gridDim.x);
+  stage_grid<Type>(blockDim.x);
 
+#pragma unroll 1
   for (int64_t segment = warp; segment * kSegment < k; segment += warps) {
     const int columns = int(min(k - segment * kSegment, int64_t{kSegment}));
     const int64_t origin = blockIdx.x * row_bytes + segment * StageBuffers<Type>::kSegmentBytes;
@@ -172,9 +173,14 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
     const bool inside = 32 * lane < columns;
     const unsigned column = inside ? 32 * lane : 0;
     const StoredActivations stored(x, segment * kSegment + column);  // first, or they would queue behind the weights
+#pragma unroll 1
     for (int i = 0; i < kStages; ++i) fetch(i * kStageRows, i * kStageBytes);
     const Activations activations(stored);
     const unsigned place = lead + column / Type::kWeights * Type::kBytes;
+    if (kHasGrid<Type> && segment == warp) {
+      cp_async_wait<kStages>();
+      __syncthreads();
+    }
 
     for (int from = 0, stage = 0; from < rows; from += kStageRows) {
       cp_async_wait<kStages - 1>();
@@ -196,8 +202,10 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
   }
 
   __syncthreads();
+#pragma unroll 1
   for (int row = threadIdx.x; row < rows; row += blockDim.x) {
     float total = 0;
+#pragma unroll 1
     for (int i = 0; i < warps; ++i) total += partial[i][row];
     out.store<1>(blockIdx.x + int64_t{row} * gridDim.x, {total});
   }

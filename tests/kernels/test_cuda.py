@@ -1,8 +1,10 @@
 """What the suites do not ask of the CUDA kernels: streams, graphs, deferred stores, and indices on the device."""
 
+import itertools
+
 import pytest
 import torch
-from conformance_kernels import scaled_mm
+from conformance_kernels import gguf_matmul, scaled_mm
 
 from .kernel_calls import bits, call, valid_calls
 
@@ -57,3 +59,29 @@ def test_blocks_that_take_several_tiles_store_each(format, out_dtype, k):
     codes = torch.int8 if format == "int8" else torch.float8_e4m3fn
     out = scaled_mm(a.to(codes), b.to(codes), a_scale, b_scale, format, "token", out_dtype)
     assert torch.equal(out, ((a * a_scale) @ (b * b_scale).T).to(out_dtype))
+
+
+@pytest.mark.parametrize(("format", "granularity"), [("int8", "token"), ("e4m3fn", "token"), ("e4m3fn", "block")])
+@pytest.mark.parametrize("m", [1, 17, 33, 70, 130, 200, 520, 1000])
+def test_every_choice_of_tiles_is_exact(format, granularity, m):
+    """The shapes lead to each width and split, and to last tiles that overlap the one before."""
+    generator = torch.Generator("cuda").manual_seed(m)
+    codes = torch.int8 if format == "int8" else torch.float8_e4m3fn
+    for n, k in itertools.product((100, 584, 2048, 4096, 6144, 7168, 10240, 24576), (400, 3600)):
+        a, b = (torch.randint(-1, 2, (rows, k), generator=generator, device="cuda").float() for rows in (m, n))
+        rows, columns = (128, 128) if granularity == "block" else (1, k)
+        shapes = ((count, -(-k // columns)) for count in (m, -(-n // rows)))
+        a_scale, b_scale = (2.0 ** torch.randint(3, shape, generator=generator, device="cuda") for shape in shapes)
+        out = scaled_mm(a.to(codes), b.to(codes), a_scale, b_scale, format, granularity, torch.float16)
+        a_all, b_all = (scale.repeat_interleave(columns, 1)[:, :k] for scale in (a_scale, b_scale))
+        assert torch.equal(out, ((a * a_all) @ (b * b_all.repeat_interleave(rows, 0)[:n]).T).half()), (n, k)
+
+
+@pytest.mark.parametrize(("scale", "activation"), [(2.0**15, 2.0**-14), (2.0**-24, 2.0**14)])
+def test_a_row_of_gguf_weights_outside_float16_is_scaled_into_it(scale, activation):
+    scales = torch.full((40, 16, 1), 2.0**-4, dtype=torch.float16).index_fill(0, torch.tensor([9]), scale)
+    codes = torch.randint(-127, 128, (40, 16, 32), generator=torch.Generator().manual_seed(0), dtype=torch.int8)
+    blocks = torch.cat([scales.view(torch.uint8), codes.view(torch.uint8)], 2).flatten(1)
+    x = torch.eye(512)[::37] * activation
+    out = gguf_matmul(x.half().cuda(), blocks.cuda(), "Q8_0")
+    assert torch.equal(out.cpu(), (x @ (scales.float() * codes).flatten(1).T).half())

@@ -23,7 +23,7 @@ struct TileScheduler {
 struct AttentionParams {
   DType dtype;   // of q and k: float16, bfloat16, or on Hopper e4m3fn, whose v is float16
   Rows q, k, v;  // a row has all heads of a token
-  int heads;
+  int heads, heads_per_group;
   TileScheduler* scheduler;
   const QueryTile* tiles;
   int max_tiles;
@@ -41,11 +41,11 @@ struct WorkTile {
   int head;
 };
 
-// The `index`th work tile. Heads go in groups whose keys and values fit L2, and in each the longest tiles come first.
+// The `index`th work tile. Heads go in groups, so that L2 holds their keys and values, and in each the longest tiles
+// come first.
 QC_DEVICE WorkTile work_at(const AttentionParams& p, int tiles, int index) {
-  constexpr int kHeadsPerGroup = 8;
-  const int first = index / tiles / kHeadsPerGroup * kHeadsPerGroup, width = min(kHeadsPerGroup, p.heads - first),
-            rest = index - first * tiles;
+  const int first = index / tiles / p.heads_per_group * p.heads_per_group,
+            width = min(p.heads_per_group, p.heads - first), rest = index - first * tiles;
   return {p.tiles[rest / width], first + rest % width};
 }
 
@@ -90,8 +90,9 @@ class OnlineSoftmax {
     }
   }
 
-  // Rescales the output accumulators from earlier keys to the latest maximum.
+  // Rescales the output accumulators from earlier keys to the latest maximum. Late in a row, that seldom moves.
   QC_DEVICE void rescale(float (&acc)[kHeadDimV / 2]) const {
+    if (__all_sync(kFullMask, correction_[0] == 1 && correction_[1] == 1)) return;
 #pragma unroll
     for (int i = 0; i < kHeadDimV / 2; ++i) acc[i] *= correction_[i / 2 % 2];
   }

@@ -188,12 +188,14 @@ __global__ void __launch_bounds__(kThreads, 1)
     attention_sm90_kernel(const __grid_constant__ TmaDescriptors tma, const __grid_constant__ AttentionParams p) {
 #ifdef QC_HOPPER
   SharedStorage<T>& shared = shared_as<SharedStorage<T>>();
-  if (threadIdx.x == 0) {
+  if (warp_id() == 0 && elect_one()) {
     constexpr int kWarps = 8;
     mbarrier_init(shared.queries, kWarps);
     for (int i = 0; i < kStages; ++i) mbarrier_init(shared.keys[i], kWarps), mbarrier_init(shared.values[i], kWarps);
   }
+  if (threadIdx.x == 32) tma_prefetch_descriptor(tma.k), tma_prefetch_descriptor(tma.q), tma_prefetch_descriptor(tma.v);
   __syncthreads();
+  wait_for_previous_kernel();
   if (const int warp = warp_id(); warp < 4) {
     warpgroup_reg_dealloc();
     if (warp == 0) produce(shared, tma, p);
@@ -206,10 +208,11 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 template <class T, class V>
 void launch_attention(const Context& context, const AttentionParams& p) {
-  const TmaDescriptors tma{make_tma_descriptor(p.q, p.heads), make_tma_descriptor(p.k, p.heads),
-                           make_tma_descriptor(p.v, p.heads)};
+  const TmaDescriptors tma{make_tma_descriptor(p.q, {}, p.heads), make_tma_descriptor(p.k, {}, p.heads),
+                           make_tma_descriptor(p.v, {}, p.heads)};
   const int blocks = std::min(p.max_tiles * p.heads, sm_count(context));
-  launch(context, attention_sm90_kernel<T, V>, {blocks, kThreads, sizeof(SharedStorage<T>)}, tma, p);
+  launch(context, attention_sm90_kernel<T, V>,
+         {.blocks = blocks, .threads = kThreads, .shared_bytes = sizeof(SharedStorage<T>), .dependent = true}, tma, p);
 }
 
 }  // namespace

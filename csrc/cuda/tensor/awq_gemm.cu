@@ -8,21 +8,30 @@
 namespace qc::tensor {
 namespace {
 
-constexpr int kThreads = 256;
-constexpr int kPrefetchStages = 3;            // K tiles whose cp.async is in flight
-constexpr int kStages = kPrefetchStages + 2;  // on sm90, the last K tile's WGMMAs may still be in flight
+constexpr int kThreads = 256, kLoaders = kThreads / 2, kRoundRows = kLoaders / 8;
 
-template <int Tokens>
+// `Span` rows of the weights surely lie in one group. It is 0 for a layer that is not regular.
+template <class Half, int Tokens, int Span>
+struct Config {
+  using T = Half;
+  static constexpr int kTokens = Tokens, kTileK = awq_tile_k(Tokens), kSpan = Span, kSpans = Span ? kTileK / Span : 1;
+  static constexpr bool kWgmma = kIsa == Isa::Hopper && Tokens > 16;
+  // K tiles whose cp.async is in flight. With a stage to spare, the last K tile's WGMMAs may be in flight too.
+  static constexpr int kPrefetchStages = kTileK == 64 ? 3 : 2, kSpareStages = kTileK == 64;
+  static constexpr int kStages = kPrefetchStages + 1 + kSpareStages;
+};
+
+template <class C>
 struct SharedStorage {
   struct alignas(1024) Stage {
-    uint8_t x[Tokens * kSwizzleBytes], weight[kAwqTileK * kSwizzleBytes];
-    // For each half of the K tile and each eight columns.
-    uint4 scales[2][kAwqTileN / 8];
-    uint32_t zeros[2][kAwqTileN / 8];
+    uint8_t x[C::kTileK / 64][C::kTokens * kSwizzleBytes], weight[C::kTileK * kSwizzleBytes];
+    // For each span and each eight columns.
+    uint4 scales[C::kSpans][kAwqTileN / 8];
+    uint32_t zeros[C::kSpans][kAwqTileN / 8];
   };
   union {
-    Stage stages[kStages];
-    float acc[Tokens][kAwqTileN + 1];
+    Stage stages[C::kStages];
+    float acc[C::kTokens][kAwqTileN + 1];
   };
 };
 
@@ -35,7 +44,7 @@ struct WorkTile {
 
 QC_DEVICE WorkTile work_of(const AwqGemmParams& p, int n_tiles, int tokens) {
   const int tile = blockIdx.x / n_tiles / p.split_k, split = blockIdx.x / n_tiles % p.split_k;
-  const int k_tiles = (p.layer.k + kAwqTileK - 1) / kAwqTileK;
+  const int k_tiles = (p.layer.k + awq_tile_k(tokens) - 1) / awq_tile_k(tokens);
   const ExpertTile in_order{0, tile * tokens, min(tokens, p.routing.slots - tile * tokens)};
   return {p.routing.tiles ? p.routing.tiles[tile] : in_order, int(blockIdx.x % n_tiles), split,
           k_tiles * split / p.split_k, k_tiles * (split + 1) / p.split_k};
@@ -54,86 +63,88 @@ QC_DEVICE Words words_at(const AwqGemmParams& p, int n_tile, int word) {
   return {(p.gated && word >= 16 ? width : 0) + within, width - within};
 }
 
-// One thread's part in filling the pipeline stages, K tile after K tile. No address outside a tensor is read.
-template <int Tokens>
-class StageLoader {
-  using Stage = typename SharedStorage<Tokens>::Stage;
+// The first four warps fetch the weights, K tile after K tile, and the others the tokens. WGMMA needs a proxy fence
+// after the tokens, and that waits for all of a thread's copies: it must not be those from DRAM. No address outside a
+// tensor is read.
+QC_DEVICE int loader_row() { return threadIdx.x % kLoaders / 8; }
 
+template <class C>
+class WeightLoader {
  public:
-  QC_DEVICE StageLoader(const AwqGemmParams& p, const WorkTile& work)
-      : p_(p),
-        place_(swizzled_address(0, smem_row(), threadIdx.x % 8)),
-        rows_left_(p.layer.k - work.first_k_tile * kAwqTileK) {
-    const AwqLayer& layer = p.layer;
-    const int first = work.first_k_tile * kAwqTileK;
+  QC_DEVICE WeightLoader(const AwqGemmParams& p, const WorkTile& work) : layer_(p.layer) {
+    const int first = work.first_k_tile * C::kTileK;
     const Words chunk = words_at(p, work.n_tile, threadIdx.x % 8 * 4), word = words_at(p, work.n_tile, lane_id());
-    weight_ = layer.weight + (int64_t{work.tile.expert} * layer.k + first + smem_row()) * row_words() + chunk.first;
-    weight_words_ = chunk.inside;
-    for (int i = 0; i < kTokenRounds; ++i) {
-      const int token = smem_row() + 32 * i;
-      const int row = token < work.tile.count ? slot_at(p.routing, work.tile.start + token) / p.slots_per_row : 0;
-      x_[i] = p.x.data + row * p.x.pitch + 2 * first + threadIdx.x % 8 * 16;
-    }
-    tokens_left_ = work.tile.count - smem_row();
-    const int row = first + 32 * half();
-    group_word_ = (int64_t{work.tile.expert} * layer.groups + row / layer.group_size) * row_words() + word.first;
-    group_rows_left_ = layer.group_size - row % layer.group_size;
+    weight_ = layer_.weight + (int64_t{work.tile.expert} * layer_.k + first + loader_row()) * row_words() + chunk.first;
+    words_ = chunk.inside;
+    const int row = first + span() * C::kSpan;
+    group_word_ = (int64_t{work.tile.expert} * layer_.groups + row / layer_.group_size) * row_words() + word.first;
+    group_rows_left_ = layer_.group_size - row % layer_.group_size;
     group_inside_ = word.inside > 0;
   }
 
-  QC_DEVICE void fetch(Stage& stage) {
-    const uint32_t weight = shared_address(stage.weight) + place_, x = shared_address(stage.x) + place_;
-    if (rows_left_ >= kAwqTileK && (p_.layer.n & (p_.gated ? 63 : 31)) == 0) {
-      for (int i = 0; i < 2; ++i) cp_async_16_zfill(weight + i * kRound, weight_of(i), weight_words_ > 0 ? 16 : 0);
-      fetch_tokens(x, 16);
-    } else {
-#pragma unroll 1
-      for (int i = 0; i < 8; ++i) {
-        const bool inside = smem_row() + i / 4 * 32 < rows_left_ && i % 4 < weight_words_;
-        cp_async_4_zfill(weight + i / 4 * kRound + i % 4 * 4, weight_of(i / 4) + i % 4, inside);
+  QC_DEVICE void fetch(typename SharedStorage<C>::Stage& stage, uint32_t place, int rows_left) {
+    const uint32_t to = shared_address(stage.weight) + place;
+    const int rows = words_ > 0 ? rows_left - loader_row() : 0;
+#pragma unroll(C::kSpan ? 8 : 1)
+    for (int row = 0; row < C::kTileK; row += kRoundRows, weight_ += int64_t{kRoundRows} * row_words()) {
+      if constexpr (C::kSpan) {
+        cp_async_16_zfill(to + row * kSwizzleBytes, weight_, row < rows ? 16 : 0);
+      } else {
+        for (int i = 0; i < 4; ++i)
+          cp_async_4_zfill(to + row * kSwizzleBytes + 4 * i, weight_ + i, row < rows && i < words_);
       }
-      fetch_tokens(x, 2 * max(min(rows_left_ - int(threadIdx.x % 8 * 8), 8), 0));
     }
-    if (p_.layer.regular && threadIdx.x >= kThreads - 64) fetch_groups(stage);
-    weight_ = weight_of(2);
-    for (const uint8_t*& row : x_) row += kSwizzleBytes;
-    rows_left_ -= kAwqTileK;
+    if (!C::kSpan || span() >= C::kSpans) return;
+    const bool inside = group_inside_ && span() * C::kSpan < rows_left;
+    cp_async_16_zfill(shared_address(&stage.scales[span()][lane_id()]), layer_.scales + 8 * group_word_,
+                      inside ? 16 : 0);
+    cp_async_4_zfill(shared_address(&stage.zeros[span()][lane_id()]), layer_.zeros + group_word_, inside);
+    group_rows_left_ -= C::kTileK;
+    for (int i = 0; i < C::kSpans; ++i) {
+      if (group_rows_left_ <= 0) group_rows_left_ += layer_.group_size, group_word_ += row_words();
+    }
   }
 
  private:
-  static constexpr int kTokenRounds = (Tokens + 31) / 32;
-  static constexpr int kRound = 32 * kSwizzleBytes;  // what all threads fetch with one copy each
+  static QC_DEVICE int span() { return threadIdx.x / 32; }  // whose group this warp fetches
+  QC_DEVICE int row_words() const { return unsigned(layer_.n) / 8; }
 
-  static QC_DEVICE int smem_row() { return threadIdx.x / 8; }
-  static QC_DEVICE int half() { return threadIdx.x / 32 % 2; }
-  QC_DEVICE int row_words() const { return unsigned(p_.layer.n) / 8; }
-  QC_DEVICE const uint32_t* weight_of(int round) const { return weight_ + int64_t{32 * round} * row_words(); }
+  const AwqLayer& layer_;
+  const uint32_t* weight_;
+  int words_, group_rows_left_;
+  bool group_inside_;
+  int64_t group_word_;
+};
 
-  QC_DEVICE void fetch_tokens(uint32_t to, int bytes) const {
-    if (Tokens < 32 && smem_row() >= Tokens) return;
-    for (int i = 0; i < kTokenRounds; ++i) cp_async_16_zfill(to + i * kRound, x_[i], 32 * i < tokens_left_ ? bytes : 0);
-  }
-
-  // A warp for each half of the K tile.
-  QC_DEVICE void fetch_groups(Stage& stage) {
-    const AwqLayer& layer = p_.layer;
-    const bool inside = group_inside_ && 32 * half() < rows_left_;
-    cp_async_16_zfill(shared_address(&stage.scales[half()][lane_id()]), layer.scales + 8 * group_word_,
-                      inside ? 16 : 0);
-    cp_async_4_zfill(shared_address(&stage.zeros[half()][lane_id()]), layer.zeros + group_word_, inside);
-    group_rows_left_ -= kAwqTileK;
-    for (int i = 0; i < 2; ++i) {
-      if (group_rows_left_ <= 0) group_rows_left_ += layer.group_size, group_word_ += row_words();
+template <class C>
+class TokenLoader {
+ public:
+  QC_DEVICE TokenLoader(const AwqGemmParams& p, const WorkTile& work) : tokens_left_(work.tile.count - loader_row()) {
+    for (int i = 0; i < kRounds; ++i) {
+      const int entry = work.tile.start + loader_row() + kRoundRows * i;
+      const int row = kRoundRows * i < tokens_left_ ? slot_at(p.routing, entry) / p.slots_per_row : 0;
+      x_[i] = p.x.data + row * p.x.pitch + 2 * work.first_k_tile * C::kTileK + threadIdx.x % 8 * 16;
     }
   }
 
-  const AwqGemmParams& p_;
-  const uint32_t place_;  // in a tile
-  int rows_left_, weight_words_, tokens_left_, group_rows_left_;
-  bool group_inside_;
-  const uint32_t* weight_;
-  const uint8_t* x_[kTokenRounds];
-  int64_t group_word_;
+  QC_DEVICE void fetch(typename SharedStorage<C>::Stage& stage, uint32_t place, int rows_left) {
+#pragma unroll
+    for (int part = 0; part < C::kTileK / 64; ++part) {
+      const int left = rows_left - 64 * part - threadIdx.x % 8 * 8;
+      const int bytes = C::kSpan ? (left > 0 ? 16 : 0) : 2 * max(min(left, 8), 0);
+      for (int i = 0; i < kRounds; ++i) {
+        cp_async_16_zfill(shared_address(stage.x[part]) + place + i * kRoundRows * kSwizzleBytes,
+                          x_[i] + part * kSwizzleBytes, kRoundRows * i < tokens_left_ ? bytes : 0);
+      }
+    }
+    for (const uint8_t*& row : x_) row += 2 * C::kTileK;
+  }
+
+ private:
+  static constexpr int kRounds = C::kTokens / kRoundRows;
+
+  int tokens_left_;
+  const uint8_t* x_[kRounds];
 };
 
 // Nibble j of each half of `word`, added to a power of two whose last place it fills.
@@ -185,33 +196,35 @@ QC_DEVICE uint32_t dequantize_pair(uint32_t codes, const Group& group, int j) {
   return bit_cast<uint32_t>(__hmul2(__hsub2(code, zero), bit_cast<Pair>(group.scales[j])));
 }
 
-// The MMAs over the `half`th 32 rows of a K tile. `weights` is indexed by 16 rows, then by 16 columns.
-template <class T, int N>
-QC_DEVICE void mma_half_k_tile(float (&acc)[2][N], Fragment (&weights)[2][2], const uint8_t* x, int half) {
+// The MMAs over the `half`th 32 rows of a tile `x` of 64. `weights` is indexed by 16 rows, then by 16 columns.
+template <class C, int N>
+QC_DEVICE void mma_32_rows(float (&acc)[2][N], Fragment (&weights)[2][2], const uint8_t* x, int half, int tokens) {
+  if constexpr (C::kWgmma) {
 #ifdef QC_HOPPER
-  for (int i = 0; i < 4; ++i) fence_registers(weights[i / 2][i % 2].word);
-  wgmma_fence();
+    for (int i = 0; i < 4; ++i) fence_registers(weights[i / 2][i % 2].word);
+    wgmma_fence();
 #pragma unroll
-  for (int i = 0; i < 4; ++i)
-    wgmma_rs<T, false>(acc[i % 2], weights[i / 2][i % 2], SmemDescriptor(x) + 32 * (2 * half + i / 2));
-  wgmma_commit();
-  wgmma_wait<1>();
-#else
+    for (int i = 0; i < 4; ++i)
+      wgmma_rs<typename C::T, false>(acc[i % 2], weights[i / 2][i % 2], SmemDescriptor(x) + 32 * (2 * half + i / 2));
+    wgmma_commit();
+    wgmma_wait<1>();
+#endif
+  } else {
 #pragma unroll
-  for (int k_block = 0; k_block < 2; ++k_block) {
-#pragma unroll
-    for (int j = 0; j < N / 8; ++j) {
-      const Fragment tokens = load_b_fragment(shared_address(x), 16 * j, 2 * half + k_block);
-      for (int i = 0; i < 2; ++i) mma_m16n16<T>(acc[i] + 8 * j, weights[k_block][i], tokens);
+    for (int j = 0; j < N / 4; ++j) {
+      if (j && 8 * j >= tokens) break;
+      const Fragment b = ldmatrix(swizzled_address(shared_address(x), 8 * j + lane_id() % 8, 4 * half + lane_id() / 8));
+      for (int i = 0; i < 4; ++i)
+        mma_m16n8<typename C::T>(acc[i % 2] + 4 * j, weights[i / 2][i % 2], b.word[i / 2 * 2], b.word[i / 2 * 2 + 1]);
     }
   }
-#endif
 }
 
 // `own_slot` is that of token `threadIdx.x`.
-template <int Tokens>
-QC_DEVICE void epilogue(const AwqGemmParams& p, const WorkTile& work, const float (&acc)[2][Tokens / 2], int own_slot) {
-  SharedStorage<Tokens>& shared = shared_as<SharedStorage<Tokens>>();
+template <class C, int Tokens = C::kTokens>
+QC_DEVICE void epilogue(const AwqGemmParams& p, const WorkTile& work, const float (&acc)[2][C::kTokens / 2],
+                        int own_slot) {
+  SharedStorage<C>& shared = shared_as<SharedStorage<C>>();
   int* slots = reinterpret_cast<int*>(shared.acc + Tokens);
   const int g = lane_id() / 4, t = lane_id() % 4, column = threadIdx.x / 32 * 32 + g / 2 * 8 + g % 2;
   __syncthreads();
@@ -229,8 +242,8 @@ QC_DEVICE void epilogue(const AwqGemmParams& p, const WorkTile& work, const floa
   if (p.gated) {
 #pragma unroll 4
     for (int token = threadIdx.x / width; token < work.tile.count; token += 2) {
-      const float gate = shared.acc[token][own], up = shared.acc[token][own + kAwqTileN / 2];
-      p.out.store_one(origin + int64_t{slots[token]} * n, __fdividef(gate, 1 + __expf(-gate)) * up);
+      p.out.store_one(origin + int64_t{slots[token]} * n,
+                      silu_and_mul(shared.acc[token][own], shared.acc[token][own + kAwqTileN / 2]));
     }
   } else {
 #pragma unroll 4
@@ -240,78 +253,107 @@ QC_DEVICE void epilogue(const AwqGemmParams& p, const WorkTile& work, const floa
   }
 }
 
-template <class T, int Tokens, bool Regular>
-__global__ void __launch_bounds__(kThreads, 2) awq_gemm_kernel(const __grid_constant__ AwqGemmParams p, int n_tiles) {
-  const WorkTile work = work_of(p, n_tiles, Tokens);
-  if (work.tile.count == 0) return;
-  SharedStorage<Tokens>& shared = shared_as<SharedStorage<Tokens>>();
-  const int k_tiles = work.end_k_tile - work.first_k_tile, warp = warp_id(), word = 4 * warp + lane_id() / 8;
-  const int own_slot = threadIdx.x < work.tile.count ? slot_at(p.routing, work.tile.start + threadIdx.x) : 0;
-  StageLoader<Tokens> loader(p, work);
-#pragma unroll 1
-  for (int k_tile = 0; k_tile < kPrefetchStages; ++k_tile) {
-    if (k_tile < k_tiles) loader.fetch(shared.stages[k_tile]);
-    cp_async_commit();
-  }
-
-  float acc[2][Tokens / 2] = {};
+// Each half of the CTA has a copy of this loop, which keeps only its own loader in registers.
+template <class C, class Loader>
+QC_DEVICE void mainloop(const AwqGemmParams& p, const WorkTile& work, int warp, float (&acc)[2][C::kTokens / 2]) {
+  constexpr bool kLoadsTokens = std::is_same_v<Loader, TokenLoader<C>>;
+  SharedStorage<C>& shared = shared_as<SharedStorage<C>>();
+  const int word = 4 * warp + lane_id() / 8;
+  const uint32_t place = swizzled_address(0, loader_row(), threadIdx.x % 8);
+  Loader loader(p, work);
+  if (kLoadsTokens) wait_for_previous_kernel();
 #ifdef QC_HOPPER
-  fence_registers(acc[0]), fence_registers(acc[1]);
+  if (C::kWgmma) fence_registers(acc[0]), fence_registers(acc[1]);
 #endif
-#pragma unroll 1
-  for (int k_tile = 0, current = 0, ahead = kPrefetchStages; k_tile < k_tiles; ++k_tile) {
-    cp_async_wait<kPrefetchStages - 1>();
-#ifdef QC_HOPPER
-    fence_proxy_async();
-#endif
-    __syncthreads();
-    if (k_tile + kPrefetchStages < k_tiles) loader.fetch(shared.stages[ahead]);
+  const auto fetch = [&](int k_tile, int stage) {
+    if (k_tile < work.end_k_tile) loader.fetch(shared.stages[stage], place, p.layer.k - k_tile * C::kTileK);
     cp_async_commit();
+  };
+#pragma unroll 1
+  for (int i = 0; i < C::kPrefetchStages; ++i) fetch(work.first_k_tile + i, i);
+#pragma unroll 1
+  for (int k_tile = work.first_k_tile, current = 0, ahead = C::kPrefetchStages; k_tile < work.end_k_tile; ++k_tile) {
+    cp_async_wait<C::kPrefetchStages - 1>();
+#ifdef QC_HOPPER
+    if (C::kWgmma && kLoadsTokens) fence_proxy_async();
+    if (C::kWgmma && !C::kSpareStages) wgmma_wait<0>();
+#endif
+    named_barrier_sync(1);
+    fetch(k_tile + C::kPrefetchStages, ahead);
     const auto& stage = shared.stages[current];
+    Group group;
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
+    for (int top = 0; top < C::kTileK; top += 32) {
       const Fragment codes =
-          ldmatrix<true>(swizzled_address(shared_address(stage.weight), 32 * half + lane_id(), warp));
-      const uint32_t zeros = stage.zeros[half][word];
-      const uint4 scales = stage.scales[half][word];
+          ldmatrix<true>(swizzled_address(shared_address(stage.weight), lane_id(), warp) + top * kSwizzleBytes);
+      if constexpr (C::kSpan) {
+        if (top % C::kSpan == 0) {
+          const uint32_t zeros = stage.zeros[top / C::kSpan][word];
+          const uint4 scales = stage.scales[top / C::kSpan][word];
+          group = group_of(zeros, scales, zeros, scales);
+        }
+      }
       Fragment weights[2][2];
 #pragma unroll
       for (int eight = 0; eight < 4; ++eight) {
-        const int row = (work.first_k_tile + k_tile) * kAwqTileK + 32 * half + 8 * eight + lane_id() % 4 * 2;
-        const Group group = Regular ? group_of(zeros, scales, zeros, scales) : irregular_group(p, work, word, row);
+        if (!C::kSpan) group = irregular_group(p, work, word, k_tile * C::kTileK + top + 8 * eight + lane_id() % 4 * 2);
 #pragma unroll
         for (int j = 0; j < 4; ++j) {
-          weights[eight / 2][j / 2].word[eight % 2 * 2 + j % 2] = dequantize_pair<T>(codes.word[eight], group, j);
+          weights[eight / 2][j / 2].word[eight % 2 * 2 + j % 2] =
+              dequantize_pair<typename C::T>(codes.word[eight], group, j);
         }
       }
-      mma_half_k_tile<T>(acc, weights, stage.x, half);
+      mma_32_rows<C>(acc, weights, stage.x[top / 64], top / 32 % 2, work.tile.count);
     }
-    current = current + 1 == kStages ? 0 : current + 1;
-    ahead = ahead + 1 == kStages ? 0 : ahead + 1;
+    ahead = ahead + 1 == C::kStages ? 0 : ahead + 1;
+    current = current + 1 == C::kStages ? 0 : current + 1;
   }
 #ifdef QC_HOPPER
-  wgmma_wait<0>();
-  fence_registers(acc[0]), fence_registers(acc[1]);
+  if (C::kWgmma) wgmma_wait<0>(), fence_registers(acc[0]), fence_registers(acc[1]);
 #endif
-  epilogue<Tokens>(p, work, acc, own_slot);
 }
 
-template <class T, int Tokens, bool Regular>
+template <class C>
+__global__ void __launch_bounds__(kThreads, C::kSpan ? awq_ctas_per_sm(C::kTokens) : 2)
+    awq_gemm_kernel(const __grid_constant__ AwqGemmParams p, int n_tiles) {
+  if (p.after == After::Routing) wait_for_previous_kernel();
+  const WorkTile work = work_of(p, n_tiles, C::kTokens);
+  if (work.tile.count == 0) return;
+  const int own_slot = threadIdx.x < work.tile.count ? slot_at(p.routing, work.tile.start + threadIdx.x) : 0;
+  float acc[2][C::kTokens / 2] = {};
+  const int warp = warp_id();
+  warp < kLoaders / 32 ? mainloop<C, WeightLoader<C>>(p, work, warp, acc)
+                       : mainloop<C, TokenLoader<C>>(p, work, warp, acc);
+  allow_next_kernel();  // no sooner, or its CTAs would crowd onto the SMs that have room first
+  epilogue<C>(p, work, acc, own_slot);
+}
+
+template <class C>
 void launch_tiles(const Context& context, const AwqGemmParams& p) {
-  static_assert(sizeof(SharedStorage<Tokens>) >= sizeof(SharedStorage<Tokens>::acc) + Tokens * sizeof(int));
+  static_assert(sizeof(SharedStorage<C>) >= sizeof(SharedStorage<C>::acc) + C::kTokens * sizeof(int));
   const int64_t n_tiles = ceil_div(p.layer.n, kAwqTileN);
-  const LaunchConfig grid{n_tiles * p.split_k * p.routing.tile_count, kThreads, sizeof(SharedStorage<Tokens>)};
-  launch(context, awq_gemm_kernel<T, Tokens, Regular>, grid, p, n_tiles);
+  const LaunchConfig grid{.blocks = n_tiles * p.split_k * p.routing.tile_count,
+                          .threads = kThreads,
+                          .shared_bytes = int(sizeof(SharedStorage<C>)),
+                          .dependent = p.after != After::Anything && isa_of(context) == Isa::Hopper};
+  launch(context, awq_gemm_kernel<C>, grid, p, n_tiles);
+}
+
+template <class T, int Tokens>
+void launch_regular(const Context& context, const AwqGemmParams& p) {
+  constexpr int kTileK = awq_tile_k(Tokens);
+  const bool whole = p.layer.groups == 1 || p.layer.group_size % kTileK == 0;
+  whole ? launch_tiles<Config<T, Tokens, kTileK>>(context, p) : launch_tiles<Config<T, Tokens, 32>>(context, p);
 }
 
 }  // namespace
 
 void awq_gemm(const Context& context, const AwqGemmParams& p) {
   with_half(p.layer.dtype, [&]<class T>(T) {
-    if (!p.layer.regular) return launch_tiles<T, 16, false>(context, p);
-    if (p.routing.tile_size == 16) return launch_tiles<T, 16, true>(context, p);
-    if (p.routing.tile_size == 32) return launch_tiles<T, 32, true>(context, p);
-    launch_tiles<T, 64, true>(context, p);
+    if (!p.layer.regular) return launch_tiles<Config<T, 16, 0>>(context, p);
+    if (p.routing.tile_size == 16) return launch_regular<T, 16>(context, p);
+    if (p.routing.tile_size == 32) return launch_regular<T, 32>(context, p);
+    launch_regular<T, 64>(context, p);
   });
 }
 

@@ -8,13 +8,13 @@ namespace qc::tensor {
 
 using cuda::FloatArray, cuda::Floats, cuda::narrow;
 
-// Eight values rounded to float16 or bfloat16.
+// Eight values rounded to float16 or bfloat16. The compiler would make a branch of this choice.
 QC_DEVICE Fragment pack(DType dtype, const float (&values)[8]) {
   Fragment f;
-  if (dtype == DType::F16) {
-    for (int i = 0; i < 4; ++i) f.word[i] = narrow<f16>(values[2 * i], values[2 * i + 1]);
-  } else {
-    for (int i = 0; i < 4; ++i) f.word[i] = narrow<bf16>(values[2 * i], values[2 * i + 1]);
+  for (int i = 0; i < 4; ++i) {
+    asm("{ .reg .pred half; setp.ne.b32 half, %3, 0; cvt.rn.bf16x2.f32 %0, %2, %1; @half cvt.rn.f16x2.f32 %0, %2, %1; }"
+        : "=&r"(f.word[i])
+        : "f"(values[2 * i]), "f"(values[2 * i + 1]), "r"(int(dtype == DType::F16)));
   }
   return f;
 }
@@ -40,6 +40,20 @@ struct Output : FloatArray {
   Output(void* data, DType dtype) : FloatArray(Tensor{data, dtype}) {}
 
   QC_DEVICE void store_one(int64_t index, float value) const { store<1>(index, {value}); }
+
+  // Stores the first `count` of four values from `index` on. If `aligned`, `index` and `count` are multiples of 4.
+  QC_DEVICE void store_four(int64_t index, int count, bool aligned, const Floats<4>& values) const {
+    const auto [a, b, c, d] = values.at;
+    if (__builtin_expect(!aligned, 0)) {
+#pragma unroll 1
+      for (int i = 0; i < min(count, 4); ++i) store_one(index + i, i == 0 ? a : i == 1 ? b : i == 2 ? c : d);
+    } else if (__builtin_expect(dtype == DType::F32, 0)) {
+      static_cast<float4*>(data)[index / 4] = {a, b, c, d};
+    } else {
+      const Fragment packed = pack(dtype, {a, b, c, d});
+      static_cast<uint2*>(data)[index / 4] = {packed.word[0], packed.word[1]};
+    }
+  }
 
   // Stores 32 columns of one row of a GEMM from `index` on, or the first `columns` if that is less. All lanes call
   // it, each with its eight values of that row. If `whole_chunks`, `index` and `columns` are multiples of 8.

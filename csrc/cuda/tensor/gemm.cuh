@@ -1,6 +1,8 @@
 // The GEMM `a @ b.T`, which every matmul with many tokens ends in: its parameters, tile order and epilogue.
 #pragma once
 
+#include <span>
+
 #include "cuda/tensor/epilogue.cuh"
 
 namespace qc::tensor {
@@ -29,31 +31,55 @@ struct GemmParams {
   int64_t blocks = 0;
 };
 
+// Chooses among the three kernels below, and their tiles.
+void gemm(const Context&, const GemmParams&);
+
 void gemm_sm80(const Context&, const GemmParams&);
-void gemm_sm90(const Context&, const GemmParams&);
 
-inline void gemm(const Context& context, const GemmParams& product) {
-  (isa_of(context) == Isa::Hopper ? gemm_sm90 : gemm_sm80)(context, product);
-}
+// CTAs of 128 rows of `a` and `width` of `b`, which are `paired` along M or not.
+struct WideTiles {
+  int width;
+  bool paired;
+};
 
-// Calls `f(operand type, promoted)`. A promoted kernel adds each K tile's accumulators into float32: for block scales,
-// because FP8 tensor cores keep only 14 bits, or because int32 could overflow.
+// The widths that there are kernels for, the widest first.
+std::span<const int> tile_widths(const GemmParams&);
+void gemm_sm90(const Context&, const GemmParams&, const WideTiles&);
+
+// CTAs of `tokens` rows of `a` (16, 32 or 64) and `rows` of `b` (a multiple of 8, up to 64), in clusters that split K.
+struct SwappedTiles {
+  int tokens, rows, split_k;
+};
+
+constexpr int swapped_ctas_per_sm(int tokens) { return tokens == 16 ? 3 : tokens == 32 ? 2 : 1; }
+
+void gemm_swapped_sm90(const Context&, const GemmParams&, const SwappedTiles&);
+
+// How K tiles are added up.
+enum class Sum {
+  Plain,     // in the tensor cores' accumulators
+  Promoted,  // in float32, because FP8 tensor cores keep only 14 bits, or because int32 could overflow
+  Scaled     // in float32, under block scales
+};
+
+// Calls `f<operand type, Sum>()`.
 template <class F>
 void with_variant(const GemmParams& p, F&& f) {
-  const auto either = [&](auto type, bool promoted) {
-    promoted ? f(type, std::true_type{}) : f(type, std::false_type{});
+  const auto unless_scaled = [&]<class T, Sum Kind>() {
+    p.blocks ? f.template operator()<T, Sum::Scaled>() : f.template operator()<T, Kind>();
   };
   switch (p.dtype) {
     case DType::E4M3FN:
-      return f(E4M3FN{}, std::true_type{});
+      return unless_scaled.template operator()<E4M3FN, Sum::Promoted>();
     case DType::E5M2:
-      return f(E5M2{}, std::true_type{});
+      return unless_scaled.template operator()<E5M2, Sum::Promoted>();
     case DType::I8:
-      return either(int8_t{}, p.blocks || p.a.bytes >= 1 << 17);
+      if (p.a.bytes >= 1 << 17) return unless_scaled.template operator()<int8_t, Sum::Promoted>();
+      return unless_scaled.template operator()<int8_t, Sum::Plain>();
     case DType::F16:
-      return either(f16{}, p.blocks);
+      return unless_scaled.template operator()<f16, Sum::Plain>();
     case DType::BF16:
-      return f(bf16{}, std::false_type{});
+      return f.template operator()<bf16, Sum::Plain>();
     default:
       fail("tensor cores do not take this dtype");
   }
@@ -71,8 +97,8 @@ struct BlockScales {
   }
   // That of a K tile, which is 128 bytes of elements of type T.
   template <class T>
-  QC_DEVICE float at(unsigned k_tile) const {
-    return __ldg(data + k_tile / unsigned(sizeof(T)));
+  QC_DEVICE const float& at(unsigned k_tile) const {
+    return data[k_tile / unsigned(sizeof(T))];
   }
 };
 
@@ -118,8 +144,9 @@ struct alignas(16) EpilogueVectors {
 };
 
 // Scales a warp's 16 x 2N accumulators, and calls `store(subtile, values)` for each subtile of 32 columns, with this
-// lane's values in each of its two rows. The first column is entry `entry` of `vectors`.
-template <class S, int N, int Width, class Store>
+// lane's values in each of its two rows. The first column is entry `entry` of `vectors`. Without `Scale` only the
+// biases are added.
+template <bool Scale = true, class S, int N, int Width, class Store>
 QC_DEVICE void epilogue(const S (&acc)[N], const RowEpilogue (&rows)[2], const EpilogueVectors<Width>& vectors,
                         int entry, Store&& store) {
   const int own = lane_id() % 4 * 2;
@@ -132,7 +159,8 @@ QC_DEVICE void epilogue(const S (&acc)[N], const RowEpilogue (&rows)[2], const E
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const float sum = acc[16 * subtile + i / 2 * 4 + 2 * half + i % 2];
-        values[half][i] = fmaf(sum * rows[half].scale, vectors.scale[entry + at], vectors.bias[entry + at]);
+        values[half][i] = Scale ? fmaf(sum * rows[half].scale, vectors.scale[entry + at], vectors.bias[entry + at])
+                                : sum + vectors.bias[entry + at];
       }
     }
     store(subtile, values);

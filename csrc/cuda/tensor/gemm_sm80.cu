@@ -84,9 +84,10 @@ __global__ void __launch_bounds__(kThreads)
 
 void gemm_sm80(const Context& context, const GemmParams& p) {
   const int64_t rows = ceil_div(p.a.count, kTile), columns = ceil_div(p.b.count, kTile);
-  with_variant(p, [&]<class T, bool Promoted>(T, std::bool_constant<Promoted>) {
+  with_variant(p, [&]<class T, Sum Kind>() {
     const LaunchConfig grid{rows * columns, kThreads, sizeof(SharedStorage)};
-    launch(context, gemm_sm80_kernel<T, Promoted>, grid, p, rows, columns, ceil_div(p.a.bytes, kSwizzleBytes));
+    launch(context, gemm_sm80_kernel<T, Kind != Sum::Plain>, grid, p, rows, columns,
+           ceil_div(p.a.bytes, kSwizzleBytes));
   });
 }
 

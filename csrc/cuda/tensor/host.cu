@@ -37,16 +37,20 @@ Rows aligned_rows(const Context& context, const void* data, int64_t count, int64
   return {copy, count, bytes, pitch};
 }
 
-CUtensorMap make_tma_descriptor(const Rows& rows, int64_t parts, unsigned box_rows) {
+CUtensorMap make_tma_descriptor(const Rows& rows, TmaBox box, int64_t parts) {
   static const auto encode = tensor_map_encoder();
   if (rows.count > INT_MAX - 256 || rows.bytes > INT_MAX - 256) fail("a dimension is too near 2^31, or over it");
-  const cuuint64_t sizes[] = {cuuint64_t(rows.bytes / parts), cuuint64_t(parts), cuuint64_t(rows.count)};
+  const cuuint64_t sizes[] = {cuuint64_t(rows.bytes / parts / box.element_bytes), cuuint64_t(parts),
+                              cuuint64_t(rows.count)};
   const cuuint64_t strides[] = {cuuint64_t(rows.pitch / parts), cuuint64_t(rows.pitch)};
-  const cuuint32_t box[] = {kSwizzleBytes, 1, box_rows}, steps[] = {1, 1, 1};
+  const cuuint32_t extents[] = {unsigned(box.bytes / box.element_bytes), unsigned(box.parts), unsigned(box.rows)},
+                   steps[] = {1, 1, 1};
+  const auto element = box.element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
+  const auto swizzle = box.bytes == kSwizzleBytes ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE;
   CUtensorMap map;
-  const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, const_cast<uint8_t*>(rows.data), sizes,
-                                 strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status = encode(&map, element, 3, const_cast<uint8_t*>(rows.data), sizes, strides, extents, steps,
+                                 CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                                 CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) fail("CUDA: cuTensorMapEncodeTiled gave error " + std::to_string(status));
   return map;
 }

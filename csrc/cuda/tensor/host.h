@@ -3,6 +3,8 @@
 
 #include <cuda.h>
 
+#include <algorithm>
+
 #include "cuda/launch.cuh"
 
 namespace qc::tensor {
@@ -17,6 +19,10 @@ Isa isa_of(const Context&);
 
 inline int sm_count(const Context& context) { return cuda::attribute(context, cudaDevAttrMultiProcessorCount); }
 
+// How many clusters of CTAs that each fill an SM surely run at once. A cluster lies in one GPC, and those differ in
+// size from chip to chip, by pairs of SMs.
+inline int resident_clusters(int sms, int size) { return std::max(sms * (size <= 2 ? 11 : 8) / (11 * size), 1); }
+
 inline cudaStream_t stream_of(const Context& context) { return static_cast<cudaStream_t>(context.stream); }
 
 // Rows of `bytes` bytes that start `pitch` apart, each on a multiple of 16.
@@ -30,8 +36,14 @@ struct Rows {
 // The rows of a matrix, copied to scratch memory if they are not aligned.
 Rows aligned_rows(const Context&, const void* data, int64_t count, int64_t bytes);
 
-// The TMA descriptor of `rows`, each cut into `parts` equal parts. A box is 128 bytes of one part of `box_rows` rows,
-// swizzled in shared memory. What lies out of bounds is read as zeros, and not written.
-CUtensorMap make_tma_descriptor(const Rows& rows, int64_t parts = 1, unsigned box_rows = 128);
+// What TMA moves at a time: `bytes` of each of `parts` parts of `rows` rows. 128 bytes are swizzled in shared memory.
+struct TmaBox {
+  int rows = 128, parts = 1, bytes = 128;
+  int element_bytes = 1;  // or 2, the unit of offsets within a part: a box is at most 256 wide
+};
+
+// The TMA descriptor of `rows`, each cut into `parts` equal parts. What lies out of bounds is read as zeros, and not
+// written.
+CUtensorMap make_tma_descriptor(const Rows& rows, TmaBox box, int64_t parts = 1);
 
 }  // namespace qc::tensor

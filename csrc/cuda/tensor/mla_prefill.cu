@@ -20,6 +20,7 @@ QC_DEVICE int2 sequence_at(const int32_t* offsets, int64_t i, int total) {
 __global__ void schedule_tiles(AttentionParams p, const int32_t* query_offsets, const int32_t* key_offsets,
                                int64_t sequences, QueryTile* tiles) {
   __shared__ unsigned long long scheduled;
+  allow_next_kernel();
   if (threadIdx.x == 0) scheduled = 0;
   __syncthreads();
   for (int64_t i = threadIdx.x; i < sequences; i += kSchedulerThreads) {
@@ -56,11 +57,14 @@ void qc::mla_prefill(const Context& context, Tensor q, Tensor k, Tensor v, Tenso
       reinterpret_cast<TileScheduler*>(context.scratch<uint8_t>(sizeof(TileScheduler) + max_tiles * sizeof(QueryTile)));
   QueryTile* tiles = reinterpret_cast<QueryTile*>(scheduler + 1);
   const float scale = logit_scale * M_LOG2E;
+  // With fewer than about four tiles for each SM, the last group's longest ones would end long after the rest.
+  const int64_t groups = ceil_div(heads, ceil_div(4 * sm_count(context), ceil_div(q.size(0), kBlockM)));
   const AttentionParams p{.dtype = widened ? DType::F16 : q.dtype,
                           .q = rows_of(q, widened),
                           .k = rows_of(k, widened),
                           .v = rows_of(v, fp8),
                           .heads = int(heads),
+                          .heads_per_group = int(ceil_div(heads, groups)),
                           .scheduler = scheduler,
                           .tiles = tiles,
                           .max_tiles = int(max_tiles),

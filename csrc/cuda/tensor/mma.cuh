@@ -38,6 +38,16 @@ QC_DEVICE int lane_id() { return threadIdx.x % 32; }
 // The shuffle tells the compiler that all lanes agree.
 QC_DEVICE int warp_id() { return __shfl_sync(kFullMask, threadIdx.x / 32, 0); }
 
+// In a dependent launch, waits until the previous kernel has ended and its stores are visible.
+QC_DEVICE void wait_for_previous_kernel() {
+  if constexpr (kIsa == Isa::Hopper) asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+
+// A dependent launch may start once every CTA has called this or ended.
+QC_DEVICE void allow_next_kernel() {
+  if constexpr (kIsa == Isa::Hopper) asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+}
+
 template <class T>
 QC_DEVICE T& shared_as() {
   extern __shared__ __align__(1024) uint8_t dynamic_shared[];
@@ -50,11 +60,11 @@ QC_DEVICE uint32_t swizzled_address(uint32_t tile, int smem_row, int chunk) {
 
 // Starts to copy `bytes` bytes of a chunk, and to fill the rest with zeros. `from` is not read if `bytes` is 0.
 QC_DEVICE void cp_async_16_zfill(uint32_t to, const void* from, int bytes) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
 }
 
 // Starts to copy a word, or to write zero without reading it.
-QC_DEVICE void cp_async_4_zfill(uint32_t to, const uint32_t* from, bool read) {
+QC_DEVICE void cp_async_4_zfill(uint32_t to, const void* from, bool read) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(read ? 4 : 0) : "memory");
 }
 

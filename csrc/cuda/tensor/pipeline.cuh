@@ -1,5 +1,5 @@
 // Producer/consumer pipelines for warp-specialized kernels: mbarriers, named barriers, clusters and setmaxnreg.
-// The instructions exist only in device code built for sm90a.
+// Most of the instructions exist only in device code built for sm90a.
 #pragma once
 
 #include "cuda/tensor/mma.cuh"
@@ -13,12 +13,34 @@ struct StageBarriers {
   uint64_t full, empty;
 };
 
-#ifndef QC_HOPPER
-#define QC_CLUSTER_OF_TWO
-#else
+// A place in a pipeline's ring of stages.
+struct RingPosition {
+  int stage = 0;
+  uint32_t phase = 0;
 
-// Marks a kernel whose CTAs form clusters of two.
-#define QC_CLUSTER_OF_TWO __cluster_dims__(2)
+  QC_DEVICE void advance(int stages) {
+    if (++stage == stages) stage = 0, ++phase;
+  }
+};
+
+constexpr int kMaxSharedBytes = 227 << 10;  // of one CTA, or of two with 1 KiB between them
+
+// Named barriers, by default for two warpgroups. 0 is that of __syncthreads.
+template <int Threads = 256>
+QC_DEVICE void named_barrier_sync(int id) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(Threads) : "memory");
+}
+QC_DEVICE void named_barrier_arrive(int id) { asm volatile("bar.arrive %0, 256;" ::"r"(id) : "memory"); }
+
+#ifdef QC_HOPPER
+
+// True in one lane of the warp. Unlike a test of the lane, it tells the compiler that no other runs what follows, which
+// would else put a loop over the lanes around each instruction for TMA or for an mbarrier's initialization.
+QC_DEVICE bool elect_one() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred one; elect.sync _|one, 0xffffffff; selp.b32 %0, 1, 0, one; }" : "=r"(elected));
+  return elected;
+}
 
 // Called by one thread, before the CTA or cluster synchronizes.
 QC_DEVICE void mbarrier_init(StageBarriers& barriers, int consumers, int producers = 1) {
@@ -55,14 +77,19 @@ QC_DEVICE void mbarrier_arrive(uint64_t& barrier) {
 QC_DEVICE void producer_commit(StageBarriers& barriers) { mbarrier_arrive(barriers.full); }
 QC_DEVICE void consumer_release(StageBarriers& barriers) { mbarrier_arrive(barriers.empty); }
 
+// The thread arrives once all the cp.async that it has started are complete.
+QC_DEVICE void producer_commit_cp_async(StageBarriers& barriers) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(&barriers.full)) : "memory");
+}
+
 // One lane of each consumer warp arrives.
 QC_DEVICE void consumer_release_warp(StageBarriers& barriers) {
   if (lane_id() == 0) consumer_release(barriers);
 }
 
-// The same, at both CTAs of a cluster of two.
-QC_DEVICE void consumer_release_cluster(StageBarriers& barriers) {
-  if (lane_id() < 2) {
+// The same, at each of the cluster's CTAs.
+QC_DEVICE void consumer_release_cluster(StageBarriers& barriers, int cluster_size) {
+  if (lane_id() < cluster_size) {
     asm volatile(
         "{ .reg .b32 remote;\n"
         "mapa.shared::cluster.u32 remote, %0, %1;\n"
@@ -74,9 +101,10 @@ QC_DEVICE void consumer_release_cluster(StageBarriers& barriers) {
 
 QC_DEVICE void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
-// Named barriers for two warpgroups. 0 is that of __syncthreads.
-QC_DEVICE void named_barrier_sync(int id) { asm volatile("bar.sync %0, 256;" ::"r"(id) : "memory"); }
-QC_DEVICE void named_barrier_arrive(int id) { asm volatile("bar.arrive %0, 256;" ::"r"(id) : "memory"); }
+// The same, without waiting for this thread's stores.
+QC_DEVICE void cluster_sync_relaxed() {
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
 
 // In a CTA of three warpgroups, the producer gives its registers to the two consumers.
 QC_DEVICE void warpgroup_reg_dealloc() { asm volatile("setmaxnreg.dec.sync.aligned.u32 40;"); }

@@ -6,7 +6,7 @@
 
 namespace qc::tensor {
 
-constexpr int kTmaBoxBytes = 128 * kSwizzleBytes;  // what one load brings
+constexpr int kTmaBoxBytes = 128 * kSwizzleBytes;  // of a box of 128 rows
 
 #ifdef QC_HOPPER
 

@@ -1,0 +1,7 @@
+#include "cuda/tensor/gemm_sm90.cuh"
+
+namespace qc::tensor::persistent {
+
+template void launch_any_width<E4M3FN, Sum::Promoted>(const Context&, const GemmParams&, const WideTiles&);
+
+}  // namespace qc::tensor::persistent
