@@ -125,6 +125,13 @@ def test_streams_and_graphs_are_for_gpus_alone():
     assert sequences[1] - sequences[0] == {"side_stream", "graph_replay"}
 
 
+def test_on_a_gpu_quick_has_each_scheme_at_each_class_of_batch_without_options():
+    cases = [case.params for case in cases_of(method_for("scaled_mm", {"format": ("int8", "e4m3fn")}), on_gpu=True)]
+    plain = [p for p in cases if p.n >= 4096 and p.out_dtype == "bfloat16" and not (p.bias or p.a_zero)]
+    wanted = itertools.product(("int8", "e4m3fn"), ("tensor", "token", "block"), (12, 48, 200, 2304))
+    assert set(wanted) <= {(p.format, p.granularity, p.m) for p in plain}
+
+
 def test_standard_has_the_lengths_of_every_layer_of_every_model():
     cases = [case.params for case in cases_of(method_for("scaled_mm", {"format": ("int8",)}), "standard")]
     layers = {layer for model in MODELS.values() for shards in (1, 2, 4, 8) for layer in model.layers(shards)}

@@ -223,6 +223,11 @@ class _Cover:
             for index in indices if len(indices) <= _MOST_COMBINATIONS else ():
                 yield self._reach(goal, np.arange(len(rows)) == index)
             return
+        if goal.meets == "scheme":
+            schemes = space.schemes()
+            for scheme in np.unique(schemes[self.alive]):
+                yield self._reach(goal, self.alive & (schemes == scheme))
+            return
         names = space.domains if goal.meets == "value" else [space.op.variant]
         wanted = np.array([name in names for name, _ in space.named])
         wanted &= np.isin(range(len(wanted)), rows[self.alive])

@@ -25,6 +25,7 @@ _LONG = ((3 << 15) + 3, (1 << 15) + 3, (1 << 16) + 3)
 _SEQUENCES = (("after_larger", 2), ("after_larger", 35), ("same_address", 4))
 _GPU_SEQUENCES = (("side_stream", 2), ("side_stream", 35), ("graph_replay", 4))
 _FULL_BATCH, _MANY = 8195, 12288
+_DISPATCH_TOKENS, _DISPATCH_WIDTH = (12, 48, 200, 2304), 7168
 _SERVED_TOKENS = (1, 8, 16, 24, 48, 64, 96, 256, 1000, 8192)
 # A race that shows in one call of 50 gets past this many with a chance of 1 in 400.
 RACE_CALLS = 300
@@ -39,7 +40,7 @@ class Goal:
         like: Values that are kept where they are claimed.
         pattern: Else one of the op's `shape_patterns`.
         meets: How many cases it gives: one, or as many as it takes to meet each variant or value; or each
-            combination, if those are few.
+            combination, if those are few; or each scheme, which is a combination of all but dtypes and options.
         budget: The most that one of its cases may cost.
         thrifty: It takes the cheapest values, and not those that add most pairs.
         otherwise: What to aim at if this costs too much.
@@ -49,7 +50,7 @@ class Goal:
     values: Mapping[str, Any] = field(default_factory=dict)
     like: Mapping[str, Any] = field(default_factory=dict)
     pattern: str | None = None
-    meets: Literal["one", "variant", "value", "combination"] = "one"
+    meets: Literal["one", "variant", "value", "combination", "scheme"] = "one"
     budget: float = SMALL
     thrifty: bool = False
     optional: bool = False
@@ -68,6 +69,10 @@ class Goals:
     @property
     def wide(self) -> list[str]:
         return [name for name, param in self.space.axes.items() if param.most is None]
+
+    @property
+    def without_options(self) -> dict[str, None]:
+        return {name: None for name, values in self.space.domains.items() if values[0] is None}
 
     def aim(self, sizes: Mapping[str, Any], tokens: int = 3, others: int = 33, *, down: bool = False) -> Aim:
         """`sizes`, and for the rest `tokens` and `others`. A narrow axis has a few, or a default of over 16."""
@@ -152,7 +157,7 @@ class Goals:
 
     def long_axes(self, sizes: Sequence[int] = _LONG[:1]) -> Iterator[Goal]:
         """Each axis alone, and a full batch with as many experts or heads as any model has. Without options."""
-        plain = {name: values[0] for name, values in self.space.domains.items() if values[0] is None}
+        plain = self.without_options
         for name, param in self.space.axes.items():
             if param.kind == "lengths":
                 yield Goal(self.aim({name: (2,) * 300}), like=plain, budget=LARGE)
@@ -206,14 +211,27 @@ class Goals:
 
     def occupancy(self) -> Iterator[Goal]:
         """Several waves of blocks on any GPU, with loops that go round their pipelines, so that races can strike."""
-        op, p = self.space.op, self.space.op.bind()
-        many = {name: _MANY if name in self.wide else 32 for name in p.independent() if name != op.tokens}
+        op, p, many = self.space.op, self.space.op.bind(), self._many(_MANY)
         is_product = p.flops() > 0 and op.tokens in self.wide
         for tokens in ((1, 24, 1024) if is_product else (2048,)) if self.on_gpu and p.independent() else ():
             values = {"sampled": True, "repeat": 3}
             shorter = Goal(self.aim(many, tokens, 512), values, budget=2 * LARGE, optional=True, brief=False)
             meets: Any = "one" if tokens == 24 else "variant"
             yield replace(shorter, aim=self.aim(many, tokens, 2048), budget=LARGE, meets=meets, otherwise=shorter)
+
+    def _many(self, width: int) -> dict[str, int]:
+        """Lengths for the axes that blocks share out, but for the tokens."""
+        op = self.space.op
+        return {name: width if name in self.wide else 32 for name in op.bind().independent() if name != op.tokens}
+
+    def dispatch(self) -> Iterator[Goal]:
+        """A GPU library has a kernel for each scheme and class of batch. Its fastest take 16 bits, and no options."""
+        op, many = self.space.op, self._many(_DISPATCH_WIDTH)
+        like = {**self.without_options, **dict.fromkeys(self.space.dtypes, "bfloat16")}
+        is_product = op.bind().flops() and op.tokens in self.wide and self.space.axes[op.tokens].kind == "count"
+        for tokens in _DISPATCH_TOKENS if self.on_gpu and many and is_product else ():
+            aim = self.aim(many, tokens, 1280)
+            yield Goal(aim, {"sampled": True}, like, meets="scheme", budget=LARGE, optional=True)
 
     def multiples(self, least: Case) -> Iterator[Goal]:
         """Each axis in turn at a multiple of its least length, for claims so narrow that other goals fall together."""
@@ -300,6 +318,7 @@ KINDS: Mapping[str, tuple[str, Callable[[Goals], Iterable[Goal]]]] = {
     "paths": ("quick", Goals.paths),
     "pairs": ("quick", lambda goals: ()),
     "occupancy": ("quick", Goals.occupancy),
+    "dispatch": ("quick", Goals.dispatch),
     "variants": ("standard", Goals.every_variant),
     "all_pairs": ("standard", lambda goals: ()),
     "races": ("standard", Goals.races),

@@ -119,6 +119,15 @@ class Space:
         pairs = ((name, _SOME_LENGTHS if isinstance(values[name], tuple) else values[name]) for name in self.domains)
         return [self.numbers[pair] for pair in pairs if pair in self.numbers]
 
+    @property
+    def dtypes(self) -> list[str]:
+        return [name for name in self.domains if name.endswith("dtype")]
+
+    def schemes(self) -> Array:
+        """For each combination, a number that it shares with those that differ only in dtypes and options."""
+        kept = [name not in self.dtypes and values[0] is not None for name, values in self.domains.items()]
+        return np.unique(self.combinations * np.array(kept, bool), axis=0, return_inverse=True)[1]
+
     def unset_data_choices(self) -> list[int]:
         """The numbers that leave out each choice which changes the data alone, as a routing does."""
         choices = (param for param in self.op.params if param.kind == "choice" and not param.claimable)
