@@ -37,7 +37,7 @@ racecheck() { sanitize racecheck; }
 
 bench() {
   local peer backends=(--backend native-cuda)
-  for peer in ${PEERS-vllm benchmarks/peers.py:TorchCompile benchmarks/peers.py:Cublas}; do
+  for peer in ${PEERS-vllm benchmarks/peers.py:TorchCompile benchmarks/peers.py:Cublas benchmarks/peers.py:DeepGemm}; do
     backends+=(--backend "$peer")
   done
   python3 -m conformance bench "${backends[@]}" --results "$out/bench.json" "${ops[@]}"

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from conformance import Backend, Numerics, implements
 from conformance.backends.vllm import kernels as vllm
+from conformance.backends.vllm import sources
 
 _FP8 = torch.float8_e4m3fn
 _FP8_MAX = torch.finfo(_FP8).max
-_ALIGNED: dict[str, Any] = {"where": "m > 16 and n % 16 == 0 and k % 16 == 0", "layouts": ["contiguous"]}
+_ALIGNED: dict[str, Any] = {"where": "m > 0 and n % 16 == 0 and k % 16 == 0", "layouts": ["contiguous"]}
 _FP8_PRODUCT = {"format": ["e4m3fn"], "granularity": ["tensor", "token"], "requires": "sm>=89", **_ALIGNED}
 
 
@@ -76,3 +77,31 @@ class Cublas(Backend):
         return (
             x @ vllm.ggml_dequantize(blocks, int(gguf.GGMLQuantizationType[qtype]), len(blocks), x.shape[1], x.dtype).T
         )
+
+
+def _by_columns(a_scale: Tensor) -> dict[str, Tensor]:
+    """In columns that are whole vectors of 16 bytes."""
+    return {"a_scale": torch.nn.functional.pad(a_scale.T, (0, -len(a_scale) % 4)).contiguous().T[: len(a_scale)]}
+
+
+class DeepGemm(Backend):
+    """DeepGEMM as an engine calls it: compiled for the layer's shape, and handed scales that need no transposing."""
+
+    name = "deepgemm"
+    device = "cuda"
+
+    @implements(
+        "scaled_mm",
+        format=["e4m3fn"],
+        granularity=["block"],
+        out_dtype=["bfloat16"],
+        where="m > 0 and n % 8 == 0 and k % 128 == 0",
+        layouts=["contiguous"],
+        numerics=Numerics(accumulator_bits=14, promote_every=128),
+        requires=f"sm==90 and {sources.needs('deep_gemm')}",
+        prepare=_by_columns,
+    )
+    def product(self, a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out_dtype: torch.dtype) -> Tensor:
+        out = a.new_empty((len(a), len(b)), dtype=out_dtype)
+        sources.deep_gemm.fp8_gemm_nt((a, a_scale), (b, b_scale), out, disable_ue8m0_cast=True)
+        return out

@@ -1,7 +1,8 @@
 """A benchmark's results as text."""
 
 import itertools
-from collections import Counter
+import statistics
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from conformance.bench.rows import BenchResults, Row, Untimed
@@ -30,6 +31,20 @@ def _rows(rows: Sequence[Row]) -> Iterator[str]:
             yield f"  {name:{width}} {time}  {_share(row)} {ratio}{clock}".rstrip()
 
 
+def _summary(rows: Sequence[Row]) -> Iterator[str]:
+    """Each backend's speedups on each op that has several cases. Its fastest method stands for it."""
+    speedups = defaultdict[tuple[str, str], dict[str, float]](dict)
+    for row in rows:
+        if row.speedup:
+            of_op = speedups[row.op, row.backend]
+            of_op[row.id] = max(row.speedup, of_op.get(row.id, 0))
+    width = max((len(" ".join(key)) for key in speedups), default=0)
+    for key, of_op in speedups.items():
+        if len(of_op) > 1:
+            worst, mean = min(of_op.values()), statistics.geometric_mean(of_op.values())
+            yield f"{' '.join(key):{width}}  worst {worst:5.2f}×, geometric mean {mean:5.2f}×, of {len(of_op)} cases"
+
+
 def _ceilings(results: BenchResults) -> Iterator[str]:
     names = {
         "copy": "copy {:.4g} GB/s",
@@ -52,5 +67,5 @@ def _untimed(entries: Sequence[Untimed]) -> Iterator[str]:
 
 def report(results: BenchResults) -> str:
     """For each case and method the median, half the interquartile range, the share of a ceiling and the speedup."""
-    sections = (_rows(results.rows), _ceilings(results), _untimed(results.untimed))
+    sections = (_rows(results.rows), _summary(results.rows), _ceilings(results), _untimed(results.untimed))
     return "\n\n".join(filter(None, ("\n".join(lines) for lines in sections)))

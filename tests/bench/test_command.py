@@ -70,6 +70,13 @@ def test_rows_name_their_peer_and_their_share_of_the_ceiling(mixed):
     assert good["bandwidth_share"] == pytest.approx(good["bytes"] / good["median_seconds"] / copy)
 
 
+def test_each_backend_has_its_worst_and_mean_speedup_on_an_op(mixed):
+    low, high = sorted(row["speedup"] for row in mixed.results["rows"] if row["backend"] == "good")
+    assert (
+        f"fp8_quant good     worst {low:5.2f}×, geometric mean {(low * high) ** 0.5:5.2f}×, of 2 cases" in mixed.output
+    )
+
+
 def test_one_backend_has_no_peer(project):
     finished = bench(project, "Good", arguments=["-k", "e5m2"])
     assert finished.returncode == 0, finished.output
