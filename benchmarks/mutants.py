@@ -3,28 +3,29 @@
     python benchmarks/mutants.py cpu|cuda|torch COUNT [--seed N] [-j PROCESSES] [--standard-seconds S]
 
 A mutant counts as faulty if `quick`, compute-sanitizer or `standard` fails it. Read those that survive: most are
-equivalent to the kernel, and the rest are on paths that no case takes. `cpu` and `cuda` need cmake and ninja.
+equivalent to the kernel, and the rest are on paths that no case takes. `cpu` and `cuda` need cmake and ninja,
+and `cuda` cuobjdump.
 """
 
 import argparse
 import atexit
-import json
+import contextlib
 import math
 import random
 import re
 import shutil
 import subprocess
-import sys
 import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache, partial
 from multiprocessing import get_context
 from pathlib import Path
 
+from builds import ROOT, TARGETS, Build, architecture
 from threadpoolctl import threadpool_limits
 
 from conformance.cases import BackendInfo, Task, each_once, fitted_tasks, read_suites, tasks_of
@@ -37,21 +38,20 @@ from conformance.files.results import BACKEND_FAULTS
 from conformance.ops import all_ops
 from conformance.ops.models import ModelOp
 
-ROOT = Path(__file__).resolve().parents[1]
 SOURCES = {
     "cpu": ["csrc/cpu/*.cpp"],
     "cuda": ["csrc/cuda/**/*.cu", "csrc/cuda/**/*.cuh"],
     "torch": ["conformance/backends/torch/[!_]*.py"],
 }
 BACKENDS = {"cpu": "native", "cuda": "native-cuda", "torch": "torch"}
-TARGETS = {"cpu": "kernels_cpu_avx2", "cuda": "kernels_cuda"}
 SWAPS = {
     " < ": " <= ", " <= ": " < ", " > ": " >= ", " >= ": " > ", " == ": " != ", " != ": " == ", " + ": " - ",
     " - ": " + ", "min(": "max(", "max(": "min(", " && ": " || ", "__syncthreads();": ";", "__syncwarp();": ";",
 }  # fmt: skip
 NUMBER = re.compile(r"(?<![\w.\"])\d+(?![\w.\"])")
 NOT_CODE = re.compile(r'^\s*(#|//|"""|@|from |import |template|static_assert|class |def )|where=|requires=|Numerics\(')
-CASE_SECONDS = 20.0
+CASE_SECONDS = 10.0
+FAILURES = (*BACKEND_FAULTS, "error")
 # Backends that load the mutated module or library in place of the real one.
 TORCH_BACKEND = """\
 import importlib.util, sys
@@ -108,69 +108,12 @@ def users_of(file: Path, files: list[Path]) -> list[Path]:
     return users
 
 
-def output(*command: object, **options: object) -> str:
-    return subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True, **options).stdout
-
-
-def architecture() -> str:
-    return output("nvidia-smi", "-i", 0, "--query-gpu=compute_cap", "--format=csv,noheader").strip().replace(".", "")
-
-
 def sources(kind: str) -> list[Path]:
     """Without those that only another GPU runs."""
     files = sorted(file.relative_to(ROOT) for pattern in SOURCES[kind] for file in ROOT.glob(pattern))
     if kind == "cuda":
         files = [file for file in files if not file.stem.endswith("_sm80" if architecture() == "90" else "_sm90")]
     return [file for file in files if any(user.suffix != ".cuh" for user in users_of(file, files))]
-
-
-@dataclass(frozen=True)
-class Build:
-    """The kernels as they are, and the commands that made them."""
-
-    folder: Path
-    target: str
-
-    def make(self, kind: str) -> None:
-        flags = [f"-DCONFORMANCE_{name.upper()}={'ON' if name == kind else 'OFF'}" for name in TARGETS]
-        flags += [f"-DPython_EXECUTABLE={sys.executable}", "-DCMAKE_EXPORT_COMPILE_COMMANDS=ON"]
-        if kind == "cuda":
-            flags.append(f"-DCMAKE_CUDA_ARCHITECTURES={architecture()}")
-        output("cmake", "-S", ROOT, "-B", self.folder, "-GNinja", *flags)
-        output("cmake", "--build", self.folder, "--target", self.target)
-
-    def commands(self) -> dict[Path, tuple[str, str]]:
-        """For each unit, its command and its object."""
-        entries = json.loads((self.folder / "compile_commands.json").read_text())
-        found = ((Path(each["file"]), each["command"], re.search(r"-o (\S+)", each["command"])[1]) for each in entries)
-        return {
-            file.relative_to(ROOT): (command, to)
-            for file, command, to in found
-            if re.search(rf"/{self.target}.dir/.*\.o$", to)
-        }
-
-    @cached_property
-    def symbols(self) -> dict[Path, str]:
-        return {each: output("nm", "-C", to, cwd=self.folder) for each, (_, to) in self.commands().items()}
-
-    def entry_points(self, unit: Path) -> str:
-        """The names that the unit defines, and those of the units that call it."""
-        listed, users, defined = self.symbols, [unit], set[str]()
-        for used in users:
-            defined |= set(re.findall(r" T (.*)", listed[used]))
-            users += [
-                each for each in listed if each not in users and defined & set(re.findall(r" U (.*)", listed[each]))
-            ]
-        return "\n".join(defined)
-
-    def relink(self, unit: Path, tree: Path) -> None:
-        """The library in `tree`, with that one unit from its sources."""
-        (command, to), link = (
-            self.commands()[unit],
-            output("ninja", "-t", "commands", "-s", f"lib/{self.target}.so", cwd=self.folder),
-        )
-        both = f"{command.replace(f'{ROOT}/csrc', f'{tree}/csrc')} && {link}".replace(to, f"{tree}/unit.o")
-        output("sh", "-c", both.replace(f"-o lib/{self.target}", f"-o {tree}/{self.target}"), cwd=self.folder)
 
 
 @cache
@@ -196,51 +139,81 @@ def tasks_for(backend: str, op: str, profile: str) -> list[Task]:
     )
 
 
-def outcomes(runner: Runner, tasks: Sequence[Task], seconds: float = math.inf) -> Iterator[Outcome]:
+@contextlib.contextmanager
+def loaded(kind: str, place: Path) -> Iterator[BackendInfo]:
+    """The backend with the library in the folder `place`, or for torch with that module."""
+    pool, sanitized = pools()
+    with tempfile.TemporaryDirectory() as folder:
+        native = NATIVE_BACKEND.format(folder=place, name="NativeCuda" if kind == "cuda" else "Native")
+        Path(folder, "backend.py").write_text(TORCH_BACKEND.format(path=place) if kind == "torch" else native)
+        (backend,) = pool.inspect([f"{folder}/backend.py:Mutated"])
+        try:
+            yield backend
+        finally:
+            for each in (pool, *sanitized.values()):
+                each.stop(backend.spec, gently=False)
+
+
+def survey(kind: str, place: Path, tasks: Sequence[Task]) -> list[Outcome]:
+    """The outcomes before any mutation, which must not be failures."""
+    runner, passes = Runner(pools()[0]), []
+    with loaded(kind, place) as backend:
+        for task in tasks:
+            outcome = runner.examine(replace(task, backend=backend), explain=False)
+            if outcome.status in FAILURES:
+                raise SystemExit(f"{task.case.id} fails without a mutation: {outcome.message}")
+            passes.append(replace(outcome, task=task, problem=None))
+    return [outcome for outcome in passes if outcome.passed]
+
+
+def outcomes(
+    runner: Runner, backend: BackendInfo, tasks: Sequence[Task], seconds: float = math.inf
+) -> Iterator[Outcome]:
     deadline = time.monotonic() + seconds
     for task in random.Random(0).sample(tasks, len(tasks)):
         if time.monotonic() < deadline:
-            yield runner.examine(task, explain=False)
+            yield runner.examine(replace(task, backend=backend), explain=False)
 
 
-def stages(kind: str, backend: BackendInfo, ops: list[str], standard_seconds: float) -> Iterator[tuple[str, Outcome]]:
+def stages(
+    kind: str, backend: BackendInfo, quick: list[Outcome], ops: list[str], seconds: float
+) -> Iterator[tuple[str, Outcome]]:
     (pool, sanitized), watched = pools(), list[Task]()
-    quick, standard = (
-        (replace(task, backend=backend) for op in ops for task in tasks_for(BACKENDS[kind], op, profile))
-        for profile in ("quick", "standard")
-    )
     if kind == "cuda":
         sanitized |= {tool: SanitizedPool(tool, pool) for tool in TOOLS if tool not in sanitized}
-    runner = Runner(pool, case_timeout=CASE_SECONDS)
-    choosers, runner.sanitizers = [Sanitizing(each, 0) for each in sanitized.values()], []
-    for outcome in outcomes(runner, list(quick)):
+    runner, launched = Runner(pool, case_timeout=CASE_SECONDS), {each.task.key[::2]: each.kernels for each in quick}
+    choosers, runner.traces = [Sanitizing(each, 0) for each in sanitized.values()], False
+    for outcome in outcomes(runner, backend, [each.task for each in quick]):
         yield "quick", outcome
-        watched += [outcome.task] * any(each.is_due(outcome) for each in choosers[:1])
-    runner.sanitizers = [Sanitizing(each, 3 * CASE_SECONDS) for each in sanitized.values()]
-    yield from (("sanitize", outcome) for outcome in outcomes(runner, watched))
+        traced = replace(outcome, kernels=launched[outcome.task.key[::2]])
+        watched += [outcome.task] * any(each.is_due(traced) for each in choosers[:1])
+    runner.sanitizers, runner.traces = [Sanitizing(each, 6 * CASE_SECONDS) for each in sanitized.values()], True
+    yield from (("sanitize", outcome) for outcome in outcomes(runner, backend, watched, 2 * seconds))
     runner.sanitizers, runner.traces = [], False
-    yield from (("standard", outcome) for outcome in outcomes(runner, list(standard), standard_seconds))
+    standard = [task for op in ops for task in tasks_for(BACKENDS[kind], op, "standard")]
+    yield from (("standard", outcome) for outcome in outcomes(runner, backend, standard, seconds))
 
 
-def fate(kind: str, mutant: Mutant, ops: list[str], build: Build | None, standard_seconds: float) -> tuple[str, str]:
-    """The first stage that fails it, and how."""
-    pool, sanitized = pools()
-    with tempfile.TemporaryDirectory() as folder:
-        path, name = mutant.write(Path(folder)), "NativeCuda" if kind == "cuda" else "Native"
-        text = NATIVE_BACKEND.format(folder=folder, name=name) if build else TORCH_BACKEND.format(path=path)
-        Path(folder, "backend.py").write_text(text)
+def fate(kind: str, mutant: Mutant, quick: list[Outcome], build: Build | None, seconds: float) -> tuple[str, str]:
+    """The first stage that fails it, and how. Of `quick`, it meets the cases that can reach the code that changed."""
+    ops = sorted({each.task.case.op_name for each in quick})
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        path = mutant.write(Path(folder))
         try:
             if build:
                 build.relink(mutant.unit, Path(folder))
-            (backend,) = pool.inspect([f"{folder}/backend.py:Mutated"])
+            backend = stack.enter_context(loaded(kind, Path(folder) if build else path))
         except (subprocess.CalledProcessError, InputError):
             return "invalid", ""
-        ran = stages(kind, backend, ops, standard_seconds)
-        stage, failure = next((each for each in ran if each[1].status in (*BACKEND_FAULTS, "error")), ("", None))
-        for each in (pool, *sanitized.values()):
-            each.stop(backend.spec, gently=False)
+        if build and kind == "cuda" and (changed := build.changed_kernels(mutant.unit, Path(folder))) is not None:
+            if not changed:
+                return "same", ""
+            quick = [each for each in quick if changed.intersection(each.kernels)]
+            ops = sorted({each.task.case.op_name for each in quick}) or ops
+        ran = stages(kind, backend, quick, ops, seconds)
+        stage, failure = next((each for each in ran if each[1].status in FAILURES), ("", None))
     if failure is None:
-        return "survived", ""
+        return "survived", f"{len(quick)} cases of quick"
     how = f"{failure.task.case.id}: {failure.message.partition(chr(10))[0][:100]}"
     return "error" if failure.status == "error" else stage, how
 
@@ -251,23 +224,29 @@ def main() -> None:
     parser.add_argument("count", type=int)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("-j", type=int, default=1)
-    parser.add_argument("--standard-seconds", type=float, default=math.inf, help="its cases come in a random order")
+    limit = "for standard, and twice that for the sanitizers; their cases come in a random order"
+    parser.add_argument("--standard-seconds", type=float, default=math.inf, help=limit)
     options = parser.parse_args()
     kind, rng = options.kind, random.Random(options.seed)
     files = sources(kind)
     build = Build(ROOT / "build" / f"mutants-{kind}", TARGETS[kind]) if kind in TARGETS else None
-    if build:
-        build.make(kind)
     ops, fates = [name for name, op in all_ops().items() if not isinstance(op, ModelOp)], Counter[str]()
     with ProcessPoolExecutor(options.j, get_context("spawn")) as processes:
-        running = {}
+        fitted = processes.map(partial(tasks_for, BACKENDS[kind], profile="quick"), ops)
+        if build:
+            build.make(kind)
+        tasks, place = [task for of_op in fitted for task in of_op], build.folder / "lib" if build else ROOT / files[0]
+        shares = processes.map(partial(survey, kind, place), [tasks[start :: options.j] for start in range(options.j)])
+        passes, running = [outcome for share in shares for outcome in share], {}
+        print(f"without a mutation, {len(passes)} cases of quick pass", flush=True)
         for index, mutant in enumerate(rng.sample(list(all_mutants(files)), options.count)):
             users = users_of(mutant.file, files)
             units = [each for each in users if each.suffix != ".cuh"]
             mutant = replace(mutant, unit=rng.choice(units[:3]) if mutant.file.suffix == ".cuh" else mutant.file)
             names = build.entry_points(mutant.unit) if build else "".join((ROOT / each).read_text() for each in users)
             own = [op for op in ops if re.search(rf'\b{op}["(]', names)] or ops
-            running[processes.submit(fate, kind, mutant, own, build, options.standard_seconds)] = index, mutant
+            quick = [each for each in passes if each.task.case.op_name in own]
+            running[processes.submit(fate, kind, mutant, quick, build, options.standard_seconds)] = index, mutant
         for future in as_completed(running):
             (index, mutant), (found, how) = running[future], future.result()
             fates[found] += 1
@@ -275,7 +254,8 @@ def main() -> None:
             print(f"{index:3} {found:9} {place}: {mutant.line.strip()}" + f"\n{'':14}{how}" * bool(how), flush=True)
     faulty = fates["quick"] + fates["sanitize"] + fates["standard"]
     print(f"of {faulty} faulty, quick fails {fates['quick']}, and with --sanitize {faulty - fates['standard']}")
-    print(f"{fates['survived']} survive, {fates['invalid']} do not compile, and {fates['error']} stop the harness")
+    print(f"{fates['survived']} survive, {fates['same']} compile to the same code and {fates['invalid']} to none")
+    print(f"{fates['error']} stop the harness")
 
 
 if __name__ == "__main__":
