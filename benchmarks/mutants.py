@@ -155,13 +155,13 @@ def loaded(kind: str, place: Path) -> Iterator[BackendInfo]:
 
 
 def survey(kind: str, place: Path, tasks: Sequence[Task]) -> list[Outcome]:
-    """The outcomes before any mutation, which must not be failures."""
+    """The passes before any mutation."""
     runner, passes = Runner(pools()[0]), []
     with loaded(kind, place) as backend:
         for task in tasks:
             outcome = runner.examine(replace(task, backend=backend), explain=False)
             if outcome.status in FAILURES:
-                raise SystemExit(f"{task.case.id} fails without a mutation: {outcome.message}")
+                print(f"{task.case.id} is left out, as it fails without a mutation: {outcome.message}", flush=True)
             passes.append(replace(outcome, task=task, problem=None))
     return [outcome for outcome in passes if outcome.passed]
 

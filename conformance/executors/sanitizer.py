@@ -64,7 +64,7 @@ def _plain_name(function: str) -> str:
     """Without its type, its namespaces, and the arguments of its template and its call."""
     while (shorter := re.sub(r"<[^<>]*>|\([^()]*\)", "", function)) != function:
         function = shorter
-    return re.split(r"::|\s", function.strip())[-1]
+    return re.split(r"::|\s", function.strip().removesuffix(" const"))[-1]
 
 
 class SanitizedPool(Pool):

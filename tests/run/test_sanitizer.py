@@ -26,6 +26,7 @@ RACE = """Error: Race reported between Write access at qc::reduce(float *)+0x90 
     [
         (STRAY, "invalid __global__ read", "decode, at loads.cuh:12"),
         (NEAREST, "invalid __global__ read", "peek, at peek.cu:2"),
+        (RACE.replace("*)", "*) const"), "a race in shared memory", "reduce, at reduce.cu:7 and reduce.cu:9"),
         (RACE, "a race in shared memory", "reduce, at reduce.cu:7 and reduce.cu:9"),
     ],
 )
