@@ -61,10 +61,10 @@ class Report:
 
 
 def _plain_name(function: str) -> str:
-    """Without its type, its namespaces, and the arguments of its template and its call."""
+    """Without its type, its namespaces, and the arguments of its template and its call; for a lambda, its home's."""
     while (shorter := re.sub(r"<[^<>]*>|\([^()]*\)", "", function)) != function:
         function = shorter
-    return re.split(r"::|\s", function.strip().removesuffix(" const"))[-1]
+    return re.split(r"::|\s", function.partition("::[lambda")[0].strip().removesuffix(" const"))[-1]
 
 
 class SanitizedPool(Pool):

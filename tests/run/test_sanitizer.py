@@ -19,6 +19,7 @@ NEAREST = """Invalid __global__ read of size 1 bytes
 RACE = """Error: Race reported between Write access at qc::reduce(float *)+0x90 in /src/reduce.cu:7
     and Read access at qc::reduce(float *)+0xb0 in /src/reduce.cu:9 [128 hazards]
 """
+IN_LAMBDA = "*) const::[lambda(T1 &&) (instance 1)]::operator ()<int>(T1 &&) const"
 
 
 @pytest.mark.parametrize(
@@ -26,7 +27,7 @@ RACE = """Error: Race reported between Write access at qc::reduce(float *)+0x90 
     [
         (STRAY, "invalid __global__ read", "decode, at loads.cuh:12"),
         (NEAREST, "invalid __global__ read", "peek, at peek.cu:2"),
-        (RACE.replace("*)", "*) const"), "a race in shared memory", "reduce, at reduce.cu:7 and reduce.cu:9"),
+        (RACE.replace("*)", IN_LAMBDA), "a race in shared memory", "reduce, at reduce.cu:7 and reduce.cu:9"),
         (RACE, "a race in shared memory", "reduce, at reduce.cu:7 and reduce.cu:9"),
     ],
 )

@@ -146,8 +146,10 @@ __global__ void __launch_bounds__(kThreads, swapped_ctas_per_sm(Tokens))
   if (helper < 0) partial_sums.put(warp, acc);
   __syncwarp();
   const int rows = min(int(p.b.count) - n0, tiling.rows);
-  partial_sums.template reduce<kThreads, Tokens == 64 ? 3 : 1>(
-      kRows, tiling.tokens, [&](int token, int row, const S(&sums)[4]) {
+  // Only the consumers read. racecheck reports the other warps' reads, though the same barrier orders them.
+  const int tokens = helper < 0 ? tiling.tokens : 0;
+  partial_sums.template reduce<32 * kConsumerWarps, Tokens / 16>(
+      kRows, tokens, [&](int token, int row, const S(&sums)[4]) {
         const RowEpilogue terms = shared.tokens[token];
         Floats<4> values;
         for (int i = 0; i < 4; ++i) {

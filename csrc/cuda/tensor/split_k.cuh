@@ -26,27 +26,21 @@ struct alignas(16) PartialSums {
   template <int Threads, int AtOnce = 1, class Store>
   QC_DEVICE void reduce(int slice_rows, int tokens, Store&& store) const {
     const int split_k = gridDim.y, row = 4 * threadIdx.x & slice_rows - 1, shift = __ffs(slice_rows) - 1;
-    __syncthreads();
-    if (split_k > 1) cluster_sync();
+    split_k > 1 ? cluster_sync() : __syncthreads();
     const int step = (4 * Threads >> shift) * split_k;
 #pragma unroll 1
     for (int first = (4 * threadIdx.x >> shift) * split_k + blockIdx.y; first < tokens; first += AtOnce * step) {
       Four totals[AtOnce] = {};
-      const auto add = [&](auto&& place_of) {
+#pragma unroll 1
+      for (int peer = 0; peer < split_k; ++peer) {
 #pragma unroll 2
         for (int slice = 0; slice < 16 * Warps; slice += slice_rows) {
           for (int i = 0; i < AtOnce; ++i) {
             const int token = first + i * step < tokens ? first + i * step : first;
-            const Four part = *static_cast<const Four*>(place_of(&sums[token][slice + row]));
+            const Four part = *static_cast<const Four*>(__cluster_map_shared_rank(&sums[token][slice + row], peer));
             for (int j = 0; j < 4; ++j) totals[i].at[j] += part.at[j];
           }
         }
-      };
-      // One CTA alone uses no address in the cluster's window, which racecheck would not take as ordered.
-      if (split_k == 1) add([](const void* own) { return own; });
-#pragma unroll 1
-      for (int peer = 0; peer < split_k && split_k > 1; ++peer) {
-        add([&](const void* own) { return __cluster_map_shared_rank(own, peer); });
       }
 #pragma unroll
       for (int i = 0; i < AtOnce; ++i) {
