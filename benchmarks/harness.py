@@ -36,6 +36,16 @@ class Product(Backend):
     def scaled_mm(self, a, b, a_scale, b_scale, out_dtype):
         return ((a.float() @ b.float().T) * a_scale * b_scale.T).to(out_dtype)
 """
+QUANTIZER = """
+import torch
+from conformance.api import Backend, implements
+
+class Quantizer(Backend):
+    @implements("int8_quant", scheme=["symmetric"], granularity=["token"])
+    def quantize(self, x):
+        scale = (x.float().abs().amax(1, keepdim=True) / 127).clamp(min=1e-38)
+        return (x.float() / scale).round().clamp(-128, 127).to(torch.int8), scale
+"""
 LARGE = "{suite: large, cases: [{op: scaled_mm, grid: {format: int8, m: 2048, n: 4096, k: 4096}}]}"
 DIFF_CASES = 140_000
 _TORCH = "run {suites} --backend torch -n 2"
@@ -45,6 +55,7 @@ RUNS = {
     "mla_prefill": f"{_TORCH} --profile standard --op mla_prefill",
     "standard": f"{_TORCH} --profile standard",
     "product": "run large.yaml --backend product.py:Product -n 2",
+    "one_op": "run --backend quantizer.py:Quantizer --op int8_quant",  # on each commit's own suites
     "diff": "diff before.json after.json",
 }
 
@@ -122,6 +133,7 @@ def main() -> None:
         subprocess.run(["tar", "-x"], cwd=earlier, input=archive, check=True)
         (earlier / "sitecustomize.py").write_text(_NO_EDITABLE)
         (folder / "product.py").write_text(PRODUCT)
+        (folder / "quantizer.py").write_text(QUANTIZER)
         (folder / "large.yaml").write_text(LARGE)
         trees = {"earlier": earlier, "now": ROOT}
         for tree in trees.values():
