@@ -4,8 +4,8 @@ edition: 3
 sealed:
   1: "d49d26a2850ac16350ad3854aefe9c5e81473635fa9c3a7038d18d221f2a11fb"
   2: "f2b86f0618a9dd7a02c9fe0b4db1d91e926e64ca403ea01806f8d0a8d644587c"
-  3: "3e0b4444ff2a961f12502949b0f47dce984f5ff6dda4e9075398a5b69c7c1ac7"
-fitting: "2d762a159621d813807742c9c792b468c236768f04bdf0fb42e8a2dad9e23a11"
+  3: "dcf950ba77a23744c57a3c063cccd3043b83405b2958b74857dc33c91bfb1816"
+fitting: "febe07d29c90bc97453d51985d22aaf3042ecb2bd3fcc90d29b01c068f450491"
 ops: [act_quant, attention_merge, awq_dequant, awq_expert_matmul, awq_matmul, awq_moe, fp8_dequant, fp8_quant,
  fp8_to_fnuz, fp8_weight_matmul, generate, gguf_attention, gguf_dequant, gguf_expert_matmul, gguf_matmul, gguf_matvec,
  grouped_scaled_mm, indexer_logits, int4_dequant, int4_quant, int8_quant, kv_cache_quant, lm_eval, load_checkpoint,
