@@ -9,3 +9,14 @@ known_failures:
     may_pass: true
     cases:
       - "mla_prefill-*-keys*-steeper"
+
+  - reason: >-
+      With AVX-512 VNNI, `_int_mm` leaves its output unwritten if K is 1 and the weights are a transposed view.
+    link: docs/findings.md#the-int8-product-writes-nothing-if-k-is-1
+    backend: torch
+    method: int_mm
+    hardware: avx512_vnni
+    status: failed
+    may_pass: true
+    cases:
+      - "scaled_mm-int8-*-k1-*"

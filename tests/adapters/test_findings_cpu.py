@@ -173,3 +173,12 @@ class TestQuark:
     def test_nan_is_refused(self):
         with pytest.raises(RuntimeError, match="min val should be less than max val"):
             self.int8_scale(torch.tensor([[math.nan, 1.0], [1.0, 2.0]]))
+
+
+@pytest.mark.skipif(not torch.__version__.startswith("2.13"), reason="seen in torch 2.13")
+@pytest.mark.skipif(not torch.cpu._is_vnni_supported(), reason="oneDNN is called only with AVX-512 VNNI")
+def test_torch_int_mm_writes_nothing_if_k_is_1():
+    a, b = torch.tensor([[3]], dtype=torch.int8), torch.tensor([[1], [2]], dtype=torch.int8)
+    out = torch.full((1, 2), 7, dtype=torch.int32)
+    assert torch._int_mm(a, b.T, out=out).tolist() == [[7, 7]]
+    assert torch._int_mm(a, b.view(1, 2), out=out).tolist() == [[3, 6]]

@@ -35,6 +35,7 @@ class AllTorchOps(PagedOps, LayoutOps, WeightOps, FusedOps, MoeOps, TorchOps):
 
 class Torch(AllTorchOps, CpuScaledMmKernels, CpuAwqKernels, CpuQuantizedKernels):
     name = "torch"
+    _int_mm_multiple = 1  # so that torch's kernel meets each shape as it is
 
 
 class TorchCuda(AllTorchOps, CudaScaledMmKernels, CudaAttentionKernels, CudaQuantizedKernels):

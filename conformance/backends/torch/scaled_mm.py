@@ -27,6 +27,9 @@ def _finished(y: Tensor, bias: Tensor | None, out_dtype: torch.dtype) -> Tensor:
 
 
 class ScaledMmOps(Backend):
+    # cuBLAS refuses other sides, and oneDNN writes nothing if K is 1.
+    _int_mm_multiple = 32
+
     @implements("scaled_mm", granularity=["block"])
     @implements("scaled_mm", format=FP8)
     def scaled_mm(
@@ -56,7 +59,7 @@ class ScaledMmOps(Backend):
         bias: Tensor | None,
         a_zero: Tensor | None,
     ) -> Tensor:
-        multiple = 32 if a.is_cuda else 1
+        multiple = self._int_mm_multiple
         sums = torch._int_mm(_padded(a, multiple), _padded(b, multiple).T)[: len(a), : len(b)]
         if a_zero is not None:
             sums = sums - a_zero * b.sum(1)
