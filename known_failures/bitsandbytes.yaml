@@ -10,3 +10,13 @@ known_failures:
     may_pass: true
     cases:
       - "scaled_mm-int8-token-*"
+
+  - reason: >-
+      With AVX-512 VNNI, torch's `_int_mm` leaves its output unwritten if K is 1, or if rows lie 2^31 bytes apart or more.
+    link: docs/findings.md#the-int8-product-can-write-nothing
+    hardware: avx512_vnni
+    status: failed
+    may_pass: true
+    cases:
+      - "scaled_mm-int8-token-*-k1-*"
+      - "scaled_mm-int8-token-*-far-*"

@@ -12,7 +12,7 @@ known_failures:
 
   - reason: >-
       With AVX-512 VNNI, `_int_mm` leaves its output unwritten if K is 1 and the weights are a transposed view.
-    link: docs/findings.md#the-int8-product-writes-nothing-if-k-is-1
+    link: docs/findings.md#the-int8-product-can-write-nothing
     backend: torch
     method: int_mm
     hardware: avx512_vnni

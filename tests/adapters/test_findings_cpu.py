@@ -177,8 +177,11 @@ class TestQuark:
 
 @pytest.mark.skipif(not torch.__version__.startswith("2.13"), reason="seen in torch 2.13")
 @pytest.mark.skipif(not torch.cpu._is_vnni_supported(), reason="oneDNN is called only with AVX-512 VNNI")
-def test_torch_int_mm_writes_nothing_if_k_is_1():
+def test_torch_int_mm_can_write_nothing():
     a, b = torch.tensor([[3]], dtype=torch.int8), torch.tensor([[1], [2]], dtype=torch.int8)
     out = torch.full((1, 2), 7, dtype=torch.int32)
     assert torch._int_mm(a, b.T, out=out).tolist() == [[7, 7]]
     assert torch._int_mm(a, b.view(1, 2), out=out).tolist() == [[3, 6]]
+    far = torch.empty(2**31 + 1, dtype=torch.int8).as_strided((2, 1), (2**31, 1)).copy_(b)
+    out = torch.full((2, 2), 7, dtype=torch.int32)
+    assert torch._int_mm(far, torch.ones(1, 2, dtype=torch.int8), out=out).tolist() == [[7, 7], [7, 7]]
