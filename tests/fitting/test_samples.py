@@ -131,4 +131,6 @@ def test_the_shipped_shapes_are_cheap_to_judge(monkeypatch):
     monkeypatch.undo()
     cases = load_cases([Path(__file__).parents[2] / "benchmarks"])
     assert len(cases) > 50
-    assert max(case.op.elements(case.changed(sampled=True).judged) for case in cases) < 1 << 23
+    costly = [case for case in cases if case.op.elements(case.changed(sampled=True).judged) >= 1 << 23]
+    # A fused mixture sums along both of its sides, so a sample keeps two of Mixtral's experts whole.
+    assert {(case.op_name, case.params.n) for case in costly} == {("awq_moe", 14336)}
