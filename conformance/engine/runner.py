@@ -33,7 +33,7 @@ from conformance.executors.executor import START_SECONDS, Executor, Started
 from conformance.executors.gate import Gate
 from conformance.executors.process import WorkerLost
 from conformance.files.known_failures.matching import KnownFailures
-from conformance.files.results import SETUP_CHECK, CaseResult
+from conformance.files.results import SETUP_CHECK, SIZE_CHECK, CaseResult
 from conformance.judging.invariance import check_invariance
 from conformance.judging.standard import Standard, checked_outputs
 from conformance.measuring import Measured, measure
@@ -136,8 +136,10 @@ class Runner:
             return step()
         except NoSetup as reason:
             return Outcome(task, "unavailable", Verdict(Measure(SETUP_CHECK, math.inf, str(reason))))
+        except TooLarge as reason:
+            return Outcome(task, "gated", Verdict(Measure(SIZE_CHECK, math.inf, str(reason))))
         except Unavailable as reason:
-            return Outcome.undecided(task, "gated" if isinstance(reason, TooLarge) else "unavailable", str(reason))
+            return Outcome.undecided(task, "unavailable", str(reason))
         except Declined as declined:
             return Outcome.undecided(task, declined.status, declined.reason)
         except Refuted as refuted:
@@ -161,13 +163,13 @@ class Runner:
         return measure(replace(self.workbench(task), is_brief=True), task.method.numerics)
 
     def admit(self, task: Task) -> int:
-        """Start the task's backend, and give its method's key. Raises `Declined` if it is not to run here."""
+        """Start the task's backend, and give its method's key. Raises `Declined` or `TooLarge` if it is not to run."""
         if task.method is None:
             raise Declined("unsupported", task.unsupported)
         if reason := self.gate.unreachable(task):
             raise Declined("not_run", reason)
         if unmet := self.gate.before_start(task) or self.gate.after_start(task, self._start(task.backend).facts):
-            raise Declined(unmet.status, unmet.reason)
+            raise TooLarge(unmet.reason) if unmet.is_by_size else Declined(unmet.status, unmet.reason)
         return task.method.key
 
     def session(self, task: Task, *, traced: bool = True) -> Session:

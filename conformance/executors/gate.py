@@ -43,7 +43,7 @@ class Gate:
         if task.backend.device.startswith("cuda") and not self.facts["gpus"]:
             return Unmet("gated", f"{task.backend.name} needs a GPU, and torch finds none")
         if reason := self._lacking_memory(task) or self.pace.too_slow(task):
-            return Unmet("gated", reason)
+            return Unmet("gated", reason, is_by_size=True)
         return None if task.backend.has_facts else self.unmet(_requirements(task))
 
     def _lacking_memory(self, task: Task) -> str | None:

@@ -49,10 +49,11 @@ class Software(Protocol):
 
 @dataclass(frozen=True)
 class Unmet:
-    """Why a case cannot run."""
+    """Why a case cannot run. `is_by_size` if it is only too large for this machine."""
 
     status: Literal["gated", "unavailable", "unsupported"]
     reason: str
+    is_by_size: bool = False
 
 
 @dataclass(frozen=True)

@@ -105,11 +105,13 @@ def test_a_cpu_has_no_streams(examine):
 
 
 def test_a_slow_method_is_spared_real_models_shapes():
-    backend = Foreground("torch").info
+    foreground = Foreground("torch")
+    backend = foreground.info
     case = replace(make_case("scaled_mm", m=64, n=4096, k=4096, sampled=True), optional=True, brief=True)
     task, pace = Task(case, backend, backend.claiming("scaled_mm", case.params)[0][0]), Pace(300)
     assert pace.too_slow(task) is None
-    assert "would take over 2 s" in pace.too_slow(replace(task, case=case.changed(m=32768)))
+    result = foreground.runner.run(replace(task, case=case.changed(m=32768)))
+    assert (result.status, result.check) == ("gated", "size") and "would take over 2 s" in result.message
     for _ in range(2):
         pace.note(task, 30)
     assert pace.too_slow(task)

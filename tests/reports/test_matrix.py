@@ -185,6 +185,12 @@ def test_a_fallback_makes_up_for_a_gated_method_but_not_for_a_missing_one():
     assert make_cell([case(), case("b", "unavailable", method="other")]).state == "partial"
 
 
+def test_a_case_that_is_too_large_for_the_machine_is_no_limit_of_the_backend():
+    assert make_cell([case(), case("large", "gated", check="size")]).state == "passed"
+    assert make_cell([case(), case("sm100", "gated")]).state == "partial"
+    assert make_cell([case("large", "gated", check="size")]).state == "gated"
+
+
 @pytest.mark.parametrize("options", [{"complete": False}, {"shard": {"index": 1, "count": 2}}])
 def test_part_of_a_run_shows_nothing_as_passed(options):
     (cell,) = matrix_of(run(case(), **options)).rows[0].cells

@@ -8,6 +8,7 @@ from .model import (
     FAILING,
     FORMAT,
     SETUP_CHECK,
+    SIZE_CHECK,
     SKIPPED,
     STATUSES,
     Brief,

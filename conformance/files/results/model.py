@@ -17,9 +17,9 @@ STATUSES: tuple[Status, ...] = get_args(Status)
 BACKEND_FAULTS: tuple[Status, ...] = ("failed", "crashed", "timeout")
 FAILING: tuple[Status, ...] = (*BACKEND_FAULTS, "error", "not_run", "unexpected_pass")
 SKIPPED: tuple[Status, ...] = ("unsupported", "gated", "unavailable")
-# Values of `check` that say why a case has no verdict: its limits mean nothing, its backend cannot be set up, or it
-# came with a later `api` than the backend's.
-DECLARATION_CHECK, SETUP_CHECK, API_CHECK = "declaration", "setup", "api"
+# Values of `check` that say why a case has no verdict: its limits mean nothing, its backend cannot be set up, it
+# came with a later `api` than the backend's, or it is too large for the machine.
+DECLARATION_CHECK, SETUP_CHECK, API_CHECK, SIZE_CHECK = "declaration", "setup", "api", "size"
 
 
 class _Open(BaseModel):

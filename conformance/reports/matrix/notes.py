@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from conformance.files.results import SKIPPED, CaseResult
+from conformance.files.results import SIZE_CHECK, SKIPPED, CaseResult
 from conformance.op.signature import LAYOUT_CLAIMS
 from conformance.reports.markup import one_line
 from conformance.reports.matrix.declarations import Declared, declared_for
@@ -18,13 +18,13 @@ def lacking(cases: Sequence[CaseResult], declared: Declared) -> list[str]:
     """Departures from the op's specification, then unclaimed values, then the rest from the commonest on."""
     passed = [case for case in cases if case.status == "passed"]
     passed_ids, ran = {case.id for case in passed}, {case.method for case in passed}
-    # A download or a library reference that was missing takes nothing from a method that passed its other cases.
+    # A missing download or library reference, or a small machine, takes nothing from a method that passed other cases.
     missing = [
         case
         for case in cases
         if case.status in SKIPPED
         and case.id not in passed_ids
-        and not (case.status == "unavailable" and case.method in ran)
+        and not ((case.status == "unavailable" or case.check == SIZE_CHECK) and case.method in ran)
     ]
     claimed = [case for case in cases if case.status != "unsupported"]
     unclaimed = [case for case in missing if case.status == "unsupported"]
