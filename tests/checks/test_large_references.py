@@ -65,7 +65,8 @@ def test_every_pattern_keeps_its_limits(monkeypatch, op):
                 # A probe's limit ends on the grid of the intermediates' type, and at a tie may move by a step of that.
                 step = float_format(numerics.intermediates).ulp(np.abs(plain.estimate.value) + plain.slack)
                 assert not (problem.dense and differ.any()), (name, numerics)
-                assert np.all(np.abs(pieced.slack[differ] - plain.slack[differ]) <= 1.001 * step[differ]), (name, numerics)
+                change = np.abs(pieced.slack[differ] - plain.slack[differ])
+                assert np.all(change <= 1.001 * step[differ]), (name, numerics)
                 moved = np.abs(np.nan_to_num(pieced.estimate.value - plain.estimate.value))
                 assert np.all(moved <= 1e-6 * plain.slack)
 
