@@ -11,6 +11,15 @@ known_failures:
     cases:
       - "scaled_mm-int8-token-*"
 
+  - reason: The mistyped constant of the INT8 product shows in a model's layers.
+    link: docs/findings.md#int8-a-mistyped-constant
+    versions: bitsandbytes<=0.51.0
+    status: failed
+    cause: scaled_mm is wrong on the model's own data
+    cases:
+      - "lm_eval-*SmolLM2-135M-Instruct-int8-*"
+      - "load_checkpoint-tiny:moe-int8-*"
+
   - reason: >-
       With AVX-512 VNNI, torch's `_int_mm` leaves its output unwritten if K is 1, or if rows lie 2^31 bytes apart or more.
     link: docs/findings.md#the-int8-product-can-write-nothing

@@ -40,6 +40,8 @@ known_failures:
     cases:
       - "nvfp4_dequant-to_*float16-*"
       - "weight_dequant-nvfp4-to_*float16-*"
+      - "generate-tiny:quark-llama-nvfp4-*"
+      - "load_checkpoint-tiny:quark-llama-nvfp4-*"
 
   - reason: >-
       An odd number of NVFP4 blocks cannot be reshaped into runs of 32 elements.

@@ -58,7 +58,7 @@ known_failures:
     status: failed
     cases:
       - "mx_dequant-*-to_float16-*-every_code"
-      - "mx_dequant-mxfp8_e5m2-to_float16-*-k256-scaled_groups"
+      - "mx_dequant-mxfp8_e5m2-*to_float16-*-k256-scaled_groups"
 
   - reason: >-
       The rule rceil rounds its logarithm, and is one too low just over a boundary. Blocks under the least scale come

@@ -5,7 +5,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from conformance.api import Numerics
 from conformance.bounds import Measure
+from conformance.files.results import DECLARATION_CHECK
 from conformance.judging.repeats import INTERMITTENT, VARYING, explain_difference, other_poison
 from conformance.judging.standard import Judgement, Standard, checked_outputs, identical
 from conformance.judging.vacuity import check_vacuity
@@ -80,7 +82,7 @@ class _Examination:
         """From the first call on."""
         problem, op, first = self.problem, self.problem.op, self.problem.call
         if not judgement.passed:
-            return _outside_limits(judgement, first, outputs)
+            return self.declared_departure(outputs) or _outside_limits(judgement, first, outputs)
         if failure := self.check_copies(first, reply):
             return failure
         failure = self.check_repeats(first, outputs, _repeat_count(problem))
@@ -88,6 +90,16 @@ class _Examination:
             failure = self.check_relations(first, outputs)
         failure = failure or check_vacuity(judgement, outputs, self.standard)
         return failure or Verdict(judgement.worst, details={"behaviour": op.behaviour(problem, outputs)})
+
+    def declared_departure(self, outputs: Outputs) -> Verdict | None:
+        """A method that is right under its declaration cannot agree with a library whose answer that rules out."""
+        library, numerics, own = self.standard.library, self.standard.numerics, replace(self.standard, library=None)
+        if library is None or not own.judge(self.problem, outputs).passed or own.judge(self.problem, library).passed:
+            return None
+        if not Standard(Numerics()).judge(self.problem, library).passed:
+            return None
+        finding = Finding(f"no verdict: under {numerics!r}, the right answer is not the library's", cause=True)
+        return Verdict(Measure(DECLARATION_CHECK, np.inf, ""), [finding], inconclusive=True)
 
     def check_copies(self, call: Call, reply: Reply) -> Verdict | None:
         """Those of a sample. They gather the greatest errors, so they are no fair sample themselves."""

@@ -1,5 +1,7 @@
 """No declaration makes a pass of an answer that is plainly wrong."""
 
+from dataclasses import replace
+
 import pytest
 
 from conformance.api import Numerics
@@ -31,6 +33,18 @@ class Floored(Backend):
     def quantize(self, x):
         codes = torch.full(x.shape, -128, dtype=torch.int8)
         return codes, torch.full((1, 1), 1e30), codes[:1, :1].int()
+
+def clipped(name, limit, **numerics):
+    def quantize(self, x):
+        scale = x.float().abs().amax().reshape(1, 1) / limit
+        return (x.float() / scale).to(torch.float8_e4m3fnuz), scale
+
+    declared = implements("fp8_quant", format=["e4m3fnuz"], granularity=["tensor"], numerics=Numerics(**numerics))
+    globals()[name] = type(name, (Backend,), {"quantize": declared(quantize)})
+
+clipped("Declares224", 224, fp8_max=224)
+clipped("Hides224", 224)
+clipped("Declares224Uses200", 200, fp8_max=224)
 """
 LONG_SUM = make_case("gguf_matmul", qtype="Q8_0", m=4, n=8, k=8192)
 
@@ -80,3 +94,12 @@ def test_probes_and_codes_have_no_relative_error(run):
     assert (probe.status, probe.relative_error) == ("passed", None)
     codes = run("Floored", make_case("int8_quant", scheme="asymmetric", granularity="tensor", m=4, k=64))
     assert (codes.status, codes.relative_error) == ("failed", None)
+
+
+@pytest.mark.parametrize(
+    ("name", "status"), [("Declares224", "unsupported"), ("Hides224", "failed"), ("Declares224Uses200", "failed")]
+)
+def test_a_declared_departure_from_a_library_is_no_failure(run, name, status):
+    result = run(name, replace(make_case("fp8_quant", format="e4m3fnuz", granularity="tensor"), reference="torch"))
+    assert result.status == status, result.message
+    assert ("fp8_max=224), the right answer is not the library's" in result.message) == (status == "unsupported")

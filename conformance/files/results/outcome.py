@@ -19,7 +19,7 @@ def is_required_skip(result: CaseResult | Brief, patterns: Iterable[str]) -> boo
 
 
 def is_inconclusive(result: CaseResult | Brief) -> bool:
-    """Whether the declared arithmetic loses the answer there, so that the case shows nothing."""
+    """Whether the declared arithmetic loses the answer or rules out the library's, so that the case shows nothing."""
     return result.status == "unsupported" and result.check == DECLARATION_CHECK
 
 
