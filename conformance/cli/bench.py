@@ -34,7 +34,7 @@ def bench(
     from conformance.bench.session import Session
     from conformance.cases import data_root, load_cases
     from conformance.executors.discovery import default_backends
-    from conformance.executors.pool import Pool
+    from conformance.executors.pool import TimedPool
     from conformance.files.results import FAILING
     from conformance.files.results.files import check_writable, encoded, write_atomically
     from conformance.ops import get_op
@@ -44,7 +44,7 @@ def bench(
     if results is not None:
         check_writable(results)
     cases = _chosen(load_cases(files), ops, keyword) if files else None
-    with Pool(threads, max_alive=len(specs)) as pool:
+    with TimedPool(threads, max_alive=len(specs)) as pool:
         backends = pool.inspect(specs)
         shipped = "cpu.yaml" if any(info.device == "cpu" for info in backends) else "gpu.yaml"
         cases = cases or _chosen(load_cases([data_root() / "benchmarks" / shipped]), ops, keyword)

@@ -13,6 +13,10 @@ from typing import IO
 
 # torch imports sooner without the garbage collector.
 _SERVER = "import gc; gc.disable(); from conformance.executors.server import main; main()"
+# An idle worker's threads must sleep, not spin: the harness needs their cores between calls.
+_SLEEPING_THREADS = {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_THREAD_TIMEOUT": "4"}
+# At real models' shapes, small pages take longer to fault in than to fill.
+_HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 
 
 class Launched:
@@ -64,8 +68,7 @@ def launch(environment: Mapping[str, str], launcher: Sequence[str]) -> Launched:
 
 
 def server_environment(added: Mapping[str, str]) -> dict[str, str]:
-    # An idle worker's threads must sleep, not spin: the harness needs their cores between calls.
-    environment = {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_THREAD_TIMEOUT": "4", **os.environ, **added}
+    environment = {**_SLEEPING_THREADS, **_HUGE_PAGES, **os.environ, **added}
     folders = [added.get("PYTHONPATH"), *sys.path]
     return environment | {"PYTHONPATH": os.pathsep.join(filter(None, folders)), "PYTHONUNBUFFERED": "1"}
 

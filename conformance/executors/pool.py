@@ -94,3 +94,10 @@ class Pool(Executor):
             for server in (self._server, *self._own_servers.values()):
                 servers.callback(server.close)
             super().close()
+
+
+class TimedPool(Pool):
+    """Its workers get their memory as the user's own programs do, without huge pages that they did not ask for."""
+
+    def _new_server(self, env: Mapping[str, str] = {}) -> ForkServer:
+        return ForkServer({"GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", ""), **env})

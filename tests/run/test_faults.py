@@ -11,7 +11,7 @@ from conformance.cases.suites import make_case
 from conformance.cases.tasks import tasks_of
 from conformance.engine.runner import Runner
 from conformance.errors import InputError
-from conformance.executors.pool import Pool
+from conformance.executors.pool import Pool, TimedPool
 from conformance.executors.process import WorkerLost
 from conformance.op.calls import Call
 
@@ -204,3 +204,16 @@ def test_a_fork_server_that_cannot_start_says_why(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     with Pool() as pool, pytest.raises(InputError, match="libtorch is damaged"):
         pool.inspect(["torch"])
+
+
+@pytest.mark.parametrize(("kind", "tunables"), [(Pool, "glibc.malloc.hugetlb=1"), (TimedPool, "")])
+def test_only_a_worker_that_is_not_timed_gets_huge_pages(project, monkeypatch, kind, tunables):
+    monkeypatch.delenv("GLIBC_TUNABLES", raising=False)
+    project.add_backends("""
+import os
+from conformance.backends.torch import TorchOps
+class Told(TorchOps):
+    def describe(self): return {"tunables": os.environ["GLIBC_TUNABLES"]}
+""")
+    with kind() as pool:
+        assert pool.start(f"{project.path / 'backends.py'}:Told").description["tunables"] == tunables
