@@ -1,5 +1,5 @@
 suite: cpu
-description: The shapes of the CPU targets in docs/performance.md.
+description: The shapes of the CPU tables in docs/performance.md.
 cases:
   - op: fp8_quant
     grid: {dtype: bfloat16, m: 4096, k: 4096}
