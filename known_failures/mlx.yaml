@@ -40,6 +40,14 @@ known_failures:
     cases:
       - "nvfp4_dequant-to_*float16-*"
       - "weight_dequant-nvfp4-to_*float16-*"
+
+  - reason: >-
+      Under a global scale, dequantize returns float32 whatever dtype is asked for. These models' layers call it.
+    link: docs/findings.md#nvfp4-the-dtype-is-ignored
+    versions: mlx<=0.32.5
+    status: failed
+    cause: nvfp4_dequant output has the wrong dtype
+    cases:
       - "generate-tiny:quark-llama-nvfp4-*"
       - "load_checkpoint-tiny:quark-llama-nvfp4-*"
 
