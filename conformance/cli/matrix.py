@@ -78,7 +78,9 @@ def matrix(
     else:
         text = BY_MODEL[ending](built, served) if by == "model" else BY_OP[ending](built)
     write_atomically(out, text.encode())
-    if unplaced := len(speeds) - sum(len(column.speeds) for column in built.columns):
+    placed = [speed for column in built.columns for speed in column.speeds]
+    shown = {(name, speed.hardware) for speed in placed for name in (speed.backend, speed.peer)}
+    if unplaced := sum((speed.backend, speed.hardware) not in shown for speed in speeds):
         typer.echo(f"warning: {counted(unplaced, 'bench row')} match no column's backend and hardware", err=True)
     count = len(served if by == "model" else built.rows)
     typer.echo(f"wrote {out}: {counted(count, 'row')}, {counted(len(built.columns), 'column')}")

@@ -8,7 +8,7 @@ from reports.samples import HOSTILE, case, cli, method, run, saved
 
 from conformance.files.results import STATUSES
 from conformance.reports.markup import one_line, percent
-from conformance.reports.matrix.cells import make_cell
+from conformance.reports.matrix.cells import LABELS, make_cell
 from conformance.reports.matrix.model import Source, build_matrix
 from conformance.reports.matrix.tables import to_csv, to_markdown
 
@@ -220,6 +220,22 @@ def test_hardware_gets_columns_and_the_worst_result_stands_in_each():
         assert states == {"Box": "failed", "B": "passed"}
 
 
+@pytest.mark.parametrize(
+    ("declared", "state", "note"),
+    [
+        ([method(format=["e4m3fn"])], "unsupported", "format e5m2 is not claimed"),
+        ([method(op="mx_quant")], "unsupported", "fp8_quant is not implemented"),
+        ([method(format=["e4m3fn"]), method("other", format=["e5m2"])], "not_run", "there are no results"),
+        ([], "not_run", "there are no results"),
+    ],
+)
+def test_a_format_that_only_another_backend_has_cases_for_goes_by_the_claims(declared, state, note):
+    other = run(case(backend="two"), case("b", backend="two", format="e5m2"))
+    [op] = matrix_of(run(case(), methods=declared), other).ops
+    assert (op.formats[1].cells[1].state, op.formats[1].cells[1].note) == (state, note)
+    assert (op.cells[1].state, op.cells[1].note) == ("partial", f"{LABELS[state]}: e5m2")
+
+
 def test_a_backend_that_ran_nothing_is_untested():
     matrix = matrix_of(run(case("a", "gated", backend="aiter"), case()), untested=["vllm-engine", "one"])
     assert to_markdown(matrix).splitlines()[0:3:2] == [
@@ -233,6 +249,7 @@ def test_the_ending_chooses_the_format_and_bench_rows_find_their_cell(tmp_path):
     row = {"op": "fp8_quant", "params": {"format": "e4m3fn"}, "backend": "one", "peer": "torch"}
     rows = [row | {"speedup": 2}, row | {"speedup": 0.1, "method": "slow"}, row | {"speedup": 9, "hardware": "other"}]
     rows.append(row | {"speedup": 8, "params": {"format": "e4m3fn", "m": 2}})
+    rows.append(row | {"backend": "torch", "peer": "one", "speedup": 0.5})  # no column, but it is shown as a peer
     (tmp_path / "bench.json").write_text(json.dumps({"rows": rows}))
     for ending in ("json", "csv", "md", "html"):
         status, output = cli("matrix", results, tmp_path / "bench.json", "--out", tmp_path / f"m.{ending}")

@@ -4,6 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import product
 from typing import Any
 
 from conformance.cases import data_root
@@ -12,7 +13,7 @@ from conformance.files.results import BACKEND_FAULTS, SKIPPED, CaseResult, Resul
 from conformance.op.signature import Param
 from conformance.ops import all_ops
 from conformance.reports.markup import one_line
-from conformance.reports.matrix.cells import EXECUTED, Cell, make_cell
+from conformance.reports.matrix.cells import EXECUTED, LABELS, Cell, make_cell
 from conformance.reports.matrix.declarations import Declaration, bearing_on
 from conformance.reports.matrix.speeds import Speed
 from conformance.reports.records import items, methods, pairs, table
@@ -71,6 +72,13 @@ class Column:
         key = result.id, result.method
         if key not in self.results or _badness(result) > _badness(self.results[key]):
             self.results[key], self.declared[key] = result, bearing_on(result, of_op)
+
+    def refusal(self, op: str, variant: str) -> str:
+        """Why its recorded claims rule out a format, if they do."""
+        name, of_op = _variant_param(op).name, [each for each in self.methods if each.op == op]
+        if not self.methods or any(each.admits({name: variant or None}) for each in of_op):
+            return ""
+        return f"{name} {variant} is not claimed" if of_op else f"{op} is not implemented"
 
     def note(self, label: str, value: object) -> None:
         if value and one_line(value) not in self.facts[label]:
@@ -200,6 +208,10 @@ def _rows(columns: Sequence[Column]) -> list[Row]:
         variants = sorted(piles[op], key=lambda name: (_place(name, _variant_param(op).choices), len(name), name))
         formats = [_row(op, variant, columns, piles[op][variant]) for variant in variants]
         joined = [[case for row in formats for case in row.cells[index].cases] for index in range(len(columns))]
+        # A format that only fitted cases have is a row of which the backends that do not claim it have no results.
+        for (variant, row), (index, column) in product(zip(variants, formats, strict=True), enumerate(columns)):
+            if joined[index] and not row.cells[index].cases and (why := column.refusal(op, variant)):
+                row.cells[index] = Cell("unsupported", why)
         cells = _row(op, None, columns, joined).cells if len(formats) > 1 else formats[0].cells
         rows.append(Row(op, "", [_over(cell, formats, index) for index, cell in enumerate(cells)], formats))
     return rows
@@ -217,10 +229,14 @@ def _place(name: str, known: Sequence[str]) -> int:
 
 def _over(cell: Cell, formats: Sequence[Row], index: int) -> Cell:
     """An op has not passed in a column that has no results for one of its formats."""
-    absent = [row.format for row in formats if not row.cells[index].cases]
+    absent: dict[str, list[str]] = defaultdict(list)
+    for row in formats:
+        if not row.cells[index].cases:
+            absent[LABELS[row.cells[index].state]].append(row.format)
     if cell.state != "passed" or not absent:
         return cell
-    return replace(cell, state="partial", note=one_line(f"not run: {', '.join(absent)}"))
+    note = "; ".join(f"{label}: {', '.join(names)}" for label, names in absent.items())
+    return replace(cell, state="partial", note=one_line(note))
 
 
 def _variant_param(op: str) -> Param:
