@@ -2,25 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
-import os
-import resource
-import tempfile
-from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import psutil
 import torch
-from filelock import FileLock
 
 from conformance.executors.copies import repeat
-from conformance.executors.devices import is_out_of_memory
 from conformance.executors.guards import Arena
+from conformance.executors.memory import alone
 from conformance.executors.tensors import as_integers, to_numpy, to_torch
-from conformance.gating.hardware import GIB, usable_memory
+from conformance.gating.hardware import GIB
 from conformance.op import Burst, Call, Copies, OutOfMemory, Refuted, Reply, Sweep, Tiling, TooLarge
 
 if TYPE_CHECKING:
@@ -58,7 +49,7 @@ def sweep(host: Host, key: int, call: Call, values: Sweep) -> Reply:
 
 def tiled(host: Host, key: int, call: Call, tiling: Tiling) -> Reply:
     arguments = host.placed(call, host.arena(key, call.poison))
-    with _memory(host.device) as free:
+    with alone(host.device) as free:
         if free < tiling.bytes * 1.25:
             raise TooLarge(f"needs over {tiling.bytes * 1.25 / GIB:.0f} GiB of memory; {free / GIB:.0f} are free")
         for name, along in tiling.arguments.items():
@@ -103,48 +94,3 @@ def at_full_size(host: Host, call: Call, arena: Arena) -> dict[str, Any]:
     sample = {name: to_torch(array).to(host.device) for name, array in arrays.items()}
     full = sample | repeat(sample, call.driver.repetitions)
     return {**call.arguments, **{name: arena.place(name, full.pop(name)) for name in arrays}}
-
-
-@functools.cache
-def room_for_one(device: torch.device) -> int:
-    """The bytes of tensors that a call may have beside those of other workers, with its copies of them."""
-    total = usable_memory() if device.type == "cpu" else torch.get_device_module(device).mem_get_info(device)[1]
-    return int(total) // 128
-
-
-def alone(device: torch.device, step: Callable[[], Reply]) -> Reply:
-    """For a call that may fill the device."""
-    with _memory(device):
-        return within_memory(step)
-
-
-def within_memory(step: Callable[[], Reply]) -> Reply:
-    """For a call at full size, where memory that runs out is no fault of the backend."""
-    try:
-        return step()
-    except (OutOfMemory, MemoryError, RuntimeError) as error:
-        if not (isinstance(error, OutOfMemory) or is_out_of_memory(error)):
-            raise
-    raise TooLarge("needs more memory than is free")
-
-
-@contextlib.contextmanager
-def _memory(device: torch.device) -> Iterator[int]:
-    """The bytes that are free, for one worker at a time. On the host, asking for more raises and kills nothing."""
-    with FileLock(Path(tempfile.gettempdir()) / f"conformance-{os.getuid()}-huge.lock"):
-        if device.type != "cpu":
-            module = torch.get_device_module(device)
-            try:
-                yield module.mem_get_info(device)[0]
-            finally:
-                module.empty_cache()
-            return
-        free = int(0.8 * min(psutil.virtual_memory().available, usable_memory()))
-        before = resource.getrlimit(resource.RLIMIT_DATA)
-        if before[0] == resource.RLIM_INFINITY:
-            held = getattr(psutil.Process().memory_info(), "data", 0)
-            resource.setrlimit(resource.RLIMIT_DATA, (held + free, before[1]))
-        try:
-            yield free
-        finally:
-            resource.setrlimit(resource.RLIMIT_DATA, before)

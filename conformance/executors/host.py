@@ -18,7 +18,7 @@ from torch.utils.dlpack import from_dlpack
 from conformance.api import Backend, Unavailable
 from conformance.cases import BackendInfo
 from conformance.errors import InputError
-from conformance.executors import drivers, fences, libc, sanitized, sequences
+from conformance.executors import drivers, fences, libc, memory, sanitized, sequences
 from conformance.executors.contention import contend
 from conformance.executors.copies import cut_back
 from conformance.executors.devices import is_out_of_memory
@@ -125,6 +125,10 @@ class Host:
 
     def call(self, key: int, call: Call) -> Reply:
         """Call a method on guarded copies of the arguments, and bring its outputs to the host."""
+        step = functools.partial(memory.beside_others, self.device, lambda: self._call(key, call))
+        return memory.within_memory(step) if isinstance(call.driver, Copies) else step()
+
+    def _call(self, key: int, call: Call) -> Reply:
         if isinstance(call.driver, Tiling):
             return drivers.tiled(self, key, call, call.driver)
         if isinstance(call.driver, Sweep):
@@ -143,10 +147,11 @@ class Host:
             return self.watched(key, call, arena, drivers.at_full_size(self, call, arena))
 
         is_far = "far" in call.layouts.values() and self.device.type != "cpu"
-        is_large = call.driver is not None and call.driver.bytes > drivers.room_for_one(self.device)
-        if is_far or is_large:
-            return drivers.alone(self.device, step)
-        return drivers.within_memory(step) if call.driver else step()
+        is_large = call.driver is not None and call.driver.bytes > memory.room_for_one(self.device)
+        if not (is_far or is_large):
+            return step()
+        with memory.alone(self.device):
+            return memory.within_memory(step)
 
     def call_exactly(self, key: int, call: Call) -> None:
         sanitized.call_exactly(self, key, call)

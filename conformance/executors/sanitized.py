@@ -8,6 +8,7 @@ import torch
 
 from conformance.executors import cuda_driver, drivers
 from conformance.executors.guards import Arena
+from conformance.executors.memory import within_memory
 from conformance.executors.sanitizer import MARKER
 from conformance.op import Call, Reply
 
@@ -55,7 +56,7 @@ def call_exactly(host: Host, key: int, call: Call) -> None:
         host.within(arena, key, drivers.at_full_size(host, call, arena))
         return Reply()
 
-    drivers.within_memory(step)
+    within_memory(step)
 
 
 def mark(tool: str) -> None:
