@@ -164,7 +164,18 @@ class TileModel:
     def estimate(self) -> Estimate:
         """The output, before it is rounded."""
         estimate = self._dense() if self.arithmetic.dense else self._probe()
-        return estimate.widened(_NEGLIGIBLE * self._channel_sums + FLOAT32.min_normal)
+        return estimate.widened(_NEGLIGIBLE * self._channel_sums + FLOAT32.min_normal).widened(*self._under_scales())
+
+    def _under_scales(self) -> tuple[Array | float, Array | float]:
+        """A weight may be multiplied by its value's own scale before it is rounded, and be subnormal only then."""
+        tile, fmt = self.tile, self.arithmetic.intermediate
+        if tile.v_scales is None or not self.arithmetic.narrow:
+            return 0.0, 0.0
+        least = fmt.min_normal if self.arithmetic.numerics.flush_subnormals else fmt.min_subnormal / 2
+        error = np.minimum(self.weights, least / np.maximum(np.abs(tile.v_scales), FLOAT32.min_normal))
+        if not self.arithmetic.dense:
+            return tile.summed(error, np.abs(tile.v)), 0.0
+        return np.abs((error * (error == self.weights)) @ tile.v), error**2 @ tile.v**2 / 3
 
     def _dense(self) -> Estimate:
         v, r, weights, arithmetic = np.asarray(self.tile.v, self.kind), self.output, self.weights, self.arithmetic

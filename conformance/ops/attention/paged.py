@@ -116,6 +116,10 @@ class Paged(Attention[P]):
         """Those at these pages and offsets, as `[slots, kv_heads, size]`."""
         raise NotImplementedError
 
+    def value_scales(self, problem: Problem[P], at: tuple[Array, Array]) -> Array | None:
+        """Those of these slots, as `[slots, kv_heads]`, if each slot has its own."""
+        return None
+
     def views(self, problem: Problem[P]) -> Iterator[View]:
         arguments, size = problem.arguments, problem.params.page_size
         if arguments.get("indices") is not None:
@@ -124,7 +128,8 @@ class Paged(Attention[P]):
             batch = arguments["block_table"], arguments["cu_seqlens"], arguments["seq_lens"]
             sights = paging.through_table(*batch, size, arguments.get("window"), arguments.get("lookahead", 0))
         for rows, slots, counts in sights:
-            yield View(rows, *self.keys_and_values(problem, np.divmod(slots, size)), counts)
+            at = np.divmod(slots, size)
+            yield View(rows, *self.keys_and_values(problem, at), counts, v_scales=self.value_scales(problem, at))
 
     def logit_scale(self, problem: Problem[P]) -> float:
         q_scale = problem.arguments["q_scale"]

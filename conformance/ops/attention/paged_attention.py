@@ -125,6 +125,10 @@ class PagedAttention(Paged[PagedAttentionSignature]):
 
         return values("k"), values("v")
 
+    def value_scales(self, problem: _Problem, at: tuple[Array, Array]) -> Array | None:
+        scale = problem.arguments["v_scale"]
+        return load(scale[at]) if scale.ndim > 1 else None
+
     def hypotheses(self, problem: _Problem, outputs: Outputs) -> Iterator[Hypothesis]:
         p, k_scale, v_scale = problem.params, problem.arguments["k_scale"], problem.arguments["v_scale"]
         yield Hypothesis("swaps k_scale and v_scale", problem.changed(k_scale=v_scale, v_scale=k_scale))

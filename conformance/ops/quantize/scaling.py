@@ -3,7 +3,7 @@
 A value near a boundary may then take either code, and so may a block's scale. docs/verdicts.md has the derivation.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -72,8 +72,14 @@ class Scaling:
         """The least and the greatest scale of each block, where each element may be off by `reach`."""
         groups, numerics = self.format.groups(x.shape), arithmetic.numerics
         slip = 0.0 if self.rule else 2 * RECIPROCAL_ERROR + 3 * arithmetic.intermediate.unit * arithmetic.narrow
-        least = groups.reduce(np.maximum(np.abs(x) - reach, 0.0)) * (1 - slip - _LOGARITHM_ERROR * self.ue8m0)
-        low, high = self.scale(least, numerics), self.scale(groups.reduce(np.abs(x) + reach) * (1 + slip), numerics)
+
+        def end(magnitudes: Array, factor: float) -> Array:
+            """The division that follows `scale_ub` slips as much as that of any other maximum."""
+            slipped = replace(self, scale_ub=self.scale_ub and self.scale_ub * factor)
+            return slipped.scale(groups.reduce(magnitudes) * factor, numerics)
+
+        low = end(np.maximum(np.abs(x) - reach, 0.0), 1 - slip - _LOGARITHM_ERROR * self.ue8m0)
+        high = end(np.abs(x) + reach, 1 + slip)
         if self.is_discrete:
             return low, high
         fmt = arithmetic.intermediate

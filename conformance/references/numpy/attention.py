@@ -19,6 +19,7 @@ class View:
     Attributes:
         counts: `[rows, keys]`: how often each query sees each key.
         added: To the logits, after the cap.
+        v_scales: `[keys, kv_heads]`: the factors that are in `v`, if each token has its own.
     """
 
     rows: slice
@@ -26,6 +27,7 @@ class View:
     v: Array
     counts: Array
     added: Array | None = None
+    v_scales: Array | None = None
 
     def only(self, row: int) -> "View":
         own = [row - self.rows.start]
@@ -46,6 +48,7 @@ class Tile:
         logits: -Inf where masked.
         p: `exp(logits - peak)`, whose sum is `total`.
         counts: How often each key is seen, if any is seen twice.
+        v_scales: The view's, as `[kv_heads, 1, keys]`.
     """
 
     place: tuple[slice, slice]
@@ -58,6 +61,7 @@ class Tile:
     p: Array
     counts: Array | None
     cap: float | None
+    v_scales: Array | None
 
     def summed(self, each: Array, values: Array | None = None) -> Array:
         """Over the keys, of a number for each, and times their `values`."""
@@ -94,7 +98,8 @@ def attend(
         for first in range(0, kv_heads, step):
             own = slice(first, min(first + step, kv_heads))
             heads = slice(own.start * group, own.stop * group)
-            part = replace(view, k=view.k[:, own], v=view.v[:, own])
+            v_scales = None if view.v_scales is None else view.v_scales[:, own]
+            part = replace(view, k=view.k[:, own], v=view.v[:, own], v_scales=v_scales)
             yield _tile(scale * q[view.rows, heads], part, heads, None if sinks is None else sinks[heads], cap)
 
 
@@ -115,7 +120,9 @@ def _tile(q: Array, view: View, heads: slice, sinks: Array | None, cap: float | 
     peak[peak == -np.inf] = 0
     is_changed, repeats = cap or view.added is not None, counts.max(initial=0) > 1
     p = logits - peak
-    parts = (logits, peak, np.exp(p, out=p), counts if repeats else None, cap)
+    sink = ((0, 0), (0, int(sinks is not None)))
+    v_scales = None if view.v_scales is None else np.pad(view.v_scales.T, sink, constant_values=1)[:, None]
+    parts = (logits, peak, np.exp(p, out=p), counts if repeats else None, cap, v_scales)
     return Tile((view.rows, heads), q, k, v, products if is_changed else None, *parts)
 
 
