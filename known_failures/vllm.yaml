@@ -51,6 +51,12 @@ known_failures:
     may_pass: true
     cases: ["gguf_matmul-Q?_0-*", "gguf_matmul-Q?_1-*", "gguf_matmul-Q2_K-*", "gguf_matmul-Q3_K-*"]
 
+  - reason: Each choice of an expert is a block along the grid's third axis, which ends at 65,535.
+    link: docs/findings.md#the-gguf-experts-take-65535-choices
+    method: moe_vec
+    status: failed
+    cases: ["gguf_expert_matmul-*-m819?-*-top8-*", "gguf_expert_matmul-*-m?????-n*"]
+
   - reason: The decoder writes whole runs of 256 weights.
     link: docs/findings.md#iq4_nl-decoding-writes-past-its-output
     status: failed

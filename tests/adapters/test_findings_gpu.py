@@ -66,6 +66,20 @@ def test_vllm_mmq_reads_past_the_weights(vllm, beyond, finite):
     assert y == 32 * 127 if finite else math.isnan(y)
 
 
+def test_vllm_gguf_experts_take_65535_choices(vllm):
+    ones, probe = cuda([[ONE + [1] * 32]], torch.uint8), torch.zeros(1, device="cuda")
+
+    def product(tokens):
+        x, ids = cuda([[127.0] * 32] * tokens, torch.float16), cuda([[0] * 8] * tokens, torch.int32)
+        out = vllm.ggml_moe_a8_vec(x, ones, ids, 8, Type.Q8_0, 1, tokens)
+        probe.add_(1)
+        return out
+
+    assert (product(8191) == 32 * 127).all()
+    with pytest.raises(RuntimeError, match="CUDA error: invalid"):
+        product(8192)
+
+
 def test_vllm_iq4_nl_writes_past_its_output(vllm):
     blocks = cuda((ONE + [0] * 16) * 8, torch.uint8)[None, :18]
     neighbours = [torch.zeros(128, device="cuda") for _ in range(4096)]
