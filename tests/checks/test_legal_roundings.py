@@ -6,6 +6,9 @@ import pytest
 import torch
 
 from conformance import Numerics, assert_output
+from conformance.cases.ids import parse_id
+from conformance.cases.tasks import tasks_of
+from conformance.engine.runner import Runner
 
 
 @pytest.mark.parametrize(("gain", "legal"), [(1, True), (1 + 2**-18, False)])
@@ -42,3 +45,10 @@ def test_a_weight_times_its_values_scale_may_underflow_float16(intermediates, v_
     else:
         with pytest.raises(AssertionError, match="got 0"):
             assert_output("paged_attention", result, **given)
+
+
+def test_outliers_that_keep_the_greatest_code_are_no_error_of_gain(pool):
+    backends = pool.inspect(["conformance.selfcheck.catalogue:moe_in_own_type"])
+    (task,) = tasks_of(parse_id("moe-int8-channel-a_int8-silu-bfloat16-m133-n384-k512-e4-top2-outliers"), backends)
+    result = Runner(pool).run(task)
+    assert result.status == "passed", result.message

@@ -1,7 +1,7 @@
 """The error model of a mixture of experts, whose activations may be quantized before each product."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -49,11 +49,23 @@ class Fault:
 
 @dataclass
 class _Experts:
-    """The steps of one call. `gain` is the greatest error of gain that they have handed on as noise."""
+    """The steps of one call.
+
+    Attributes:
+        gain: The greatest error of gain that they have handed on as noise.
+        leanings: For each quantizer and each row that it has met, the gain of the exact codes over the estimate.
+    """
 
     problem: Problem[MoeSignature]
     arithmetic: Arithmetic
     gain: float = 0.0
+    leanings: tuple[list[float], list[float]] = field(default_factory=lambda: ([], []))
+
+    @property
+    def bias(self) -> float:
+        """A gain before the first product reaches both the gate and the up."""
+        first, second = (abs(sum(gains)) / (len(gains) or 1) for gains in self.leanings)
+        return self.gain + 2 * first + second
 
     @cached_property
     def fault(self) -> Fault:
@@ -71,7 +83,14 @@ class _Experts:
             bound = np.broadcast_to(x.bound, x.value.shape)
             self.gain = max(self.gain, float(np.vdot(bound, np.abs(x.value)) / (np.vdot(x.value, x.value) or np.inf)))
             x = Estimate(x.value, 0.0, x.variance + bound**2)
-        return requantized(self.arithmetic, x, scaling)
+        result = requantized(self.arithmetic, x, scaling)
+        if self.arithmetic.dense:
+            # A block's maximum can flip only downward, so where outliers carry the rows their errors share a sign.
+            error = scaling.quantized(x.value, self.arithmetic.numerics) - result.value
+            along, power = np.vecdot(error, result.value), np.vecdot(result.value, result.value)
+            is_usable = (power > 0) & np.isfinite(along)
+            self.leanings[place].extend(along[is_usable] / power[is_usable])
+        return result
 
     def product(self, x: Estimate, layer: Operand, expert: int) -> Estimate:
         arithmetic, arguments = self.arithmetic, self.problem.arguments
@@ -145,4 +164,4 @@ def expect(problem: Problem[MoeSignature], numerics: Numerics) -> Expected:
     if factor := arguments.get("routed_scale"):  # it may meet the weights, each share or the sum
         early = arithmetic.perturbed(arithmetic.rounded(estimate), 2 * arithmetic.intermediate.unit * size)
         estimate = early * Estimate(np.asarray(factor))
-    return expected_result(arithmetic, estimate, problem.params.dtype, bias=4 * FLOAT32.unit + experts.gain, free=free)
+    return expected_result(arithmetic, estimate, problem.params.dtype, bias=4 * FLOAT32.unit + experts.bias, free=free)
