@@ -108,13 +108,12 @@ class _Experiments:
 
     @cached_property
     def control(self) -> tuple[Problem, Outputs] | None:
-        return None if self.problem.dense else self._call_on(next(iter(self.problem.op.patterns)))
-
-    def _call_on(self, name: str) -> tuple[Problem, Outputs] | None:
-        """The same call on the input pattern `name`, and its outputs."""
-        problem, pattern = self.problem, self.problem.op.patterns[name]
-        if self.rerun is None or any(problem.op.objections(problem.params, name)):
+        """The same call on the op's first input pattern that goes with these parameters, and its outputs."""
+        problem, patterns = self.problem, self.problem.op.patterns
+        allowed = (name for name in patterns if not any(problem.op.objections(problem.params, name)))
+        if problem.dense or self.rerun is None or (name := next(allowed, None)) is None:
             return None
+        pattern = patterns[name]
         built = problem.once(("control", name), lambda: pattern.first_call(problem.params, np.random.default_rng(0)))
         other = replace(problem.changed(**built), dense=pattern.dense)
         try:

@@ -3,8 +3,11 @@ import pytest
 
 from conformance.bounds.estimate import Estimate
 from conformance.bounds.limits import Expected
+from conformance.cases.ids import parse_id
+from conformance.cases.tasks import tasks_of
 from conformance.diagnosis import places
 from conformance.diagnosis.values import describe_values
+from conformance.engine.runner import Runner
 from conformance.formats.numbers import E4M3FN, FLOAT16
 
 AXES = ("row", "column")
@@ -67,3 +70,12 @@ def test_parts_and_features():
     assert [*map(str, places.by_part(wrong, {"expert": reach}))] == ["only expert 5"]
     assert not list(places.by_feature(wrong, [("the code", codes)]))
     assert [*map(str, places.by_feature(codes == 9, [("the code", codes)]))] == ["only where the code is 9"]
+
+
+def test_a_cause_is_confirmed_on_a_probe_where_no_dense_data_can_be(pool):
+    """Poison in the rest of the page would give NaN too, but on any data."""
+    backends = pool.inspect(["conformance.selfcheck.catalogue:paged_attention_cap_overflows"])
+    case = "paged_attention-int8-token-soft_cap30-kv2-g5-d64-bfloat16-to_bfloat16-page16-q1-c130-repeated-spare3-steep"
+    (task,) = tasks_of(parse_id(case), backends)
+    result = Runner(pool).run(task)
+    assert (result.status, result.symptom) == ("failed", "NaN or Inf") and "last page" not in result.message
