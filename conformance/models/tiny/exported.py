@@ -85,10 +85,12 @@ def _export(export: Export, source: Path, target: Path) -> None:
 
 
 def _restore_names(file: Path) -> None:
-    """Since transformers 5.6, Quark's AWQ export also renames the embedding's and the norms' weights to `qweight`."""
+    """Since transformers 5.6, Quark's AWQ export puts a `q` before too many names; in 5.17, before all of these."""
     from safetensors.torch import load, save_file
 
     tensors = load(file.read_bytes())
-    for name in [name for name in tensors if name.endswith(".qweight") and tensors[name].is_floating_point()]:
-        tensors[name.removesuffix("qweight") + "weight"] = tensors.pop(name)
+    for name in list(tensors):
+        layer, _, part = name.rpartition(".")
+        if part in ("qscales", "qqzeros") or (part == "qweight" and tensors[name].is_floating_point()):
+            tensors[f"{layer}.{part[1:]}"] = tensors.pop(name)
     save_file(tensors, file, {"format": "pt"})
