@@ -127,3 +127,4 @@ known_failures:
     cases:
       - "mx_qdq-*-even-*-scale_edges"
       - "mx_qdq-*-even-float16-*-every_value"
+      - "mx_qdq-*-even-float16-*-zeros"

@@ -40,7 +40,7 @@ known_failures:
     status: failed
     cause: NaN or Inf
     may_pass: true
-    cases: ["gguf_expert_matmul-Q?_0-*-large", "gguf_expert_matmul-Q?_1-*-large"]
+    cases: ["gguf_expert_matmul-Q?_0-*-large", "gguf_expert_matmul-Q?_1-*-large", "gguf_expert_matmul-IQ1_S-*-large"]
 
   - reason: >-
       The tiled product reads past the last row of weights when K ends inside a tile.
@@ -79,6 +79,7 @@ known_failures:
     cases:
       - "int8_quant-asymmetric-*-static-bfloat16-*-every_value"
       - "int8_quant-asymmetric-*-static-bfloat16-*-saturating"
+      - "int8_quant-asymmetric-*-static-float32-*-every_value"
       - "int8_quant-asymmetric-*-static-float32-*-saturating"
 
   - reason: >-
@@ -109,6 +110,18 @@ known_failures:
       - "awq_moe-*-float16-*-faint"
 
   - reason: >-
+      With one group, Marlin rounds the sum to float16 before it applies the scale, and overflows.
+    link: docs/findings.md#marlin-overflows-before-the-scale
+    method: marlin_weights
+    status: failed
+    cause: NaN or Inf
+    cases:
+      - "weight_matmul-uint4-float16-*-faint"
+      - "weight_matmul-uint4-bias-float16-*-faint"
+      - "weight_matmul-uint4b8-float16-*-faint"
+      - "weight_matmul-uint4b8-bias-float16-*-faint"
+
+  - reason: >-
       The cache is written in vectors whatever its alignment, so a head size that is no multiple of 8 can crash.
     link: docs/findings.md#the-cache-writer-assumes-aligned-heads
     status: crashed
@@ -128,8 +141,9 @@ known_failures:
     link: docs/findings.md#the-soft-cap-overflows
     method: unified_attention
     status: failed
+    cause: NaN or Inf
     may_pass: true
-    cases: ["paged_attention-*soft_cap*-steep", "paged_attention-*soft_cap*-steeper"]
+    cases: ["paged_attention-*soft_cap*-steep", "paged_attention-*soft_cap*-steeper", "paged_attention-*soft_cap*-shifted"]
 
   - reason: Where no kernel is built for the number of experts, a biased score under -1 is never chosen.
     link: docs/findings.md#the-router-passes-over-scores-under--1

@@ -248,7 +248,7 @@ def test_cudnn_attention_lets_a_masked_key_through():
     assert list(got.values()) == [1, 0]
 
 
-@pytest.mark.parametrize("amax", [2.0**-23, 57344.0])
+@pytest.mark.parametrize("amax", [0.0, 2.0**-23, 57344.0])
 def test_quark_qdq_gives_nan_at_the_ends_of_float16(quark, amax):
     assert quark.qdq_mxfp4_hip(cuda([[amax] + [0] * 63], torch.float16))[0, :32].isnan().any()
 
