@@ -1,7 +1,11 @@
-"""How the HTML matrix does with 100,000 cases: `python benchmarks/matrix_page.py`. Needs playwright and chromium."""
+"""How the HTML matrix does with 100,000 made-up cases, or how a given page does. Needs playwright and chromium.
+
+python benchmarks/matrix_page.py [PAGE]
+"""
 
 import itertools
 import shutil
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -18,9 +22,12 @@ OFFLINE = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-backg
 OFFLINE += ["--disable-component-update", "--disable-sync"]
 STEPS = {
     "load": "null",
-    "open the largest cell": "document.querySelector('[data-op=gguf_matmul] .cell').click()",
+    "open the largest cell": """new Promise((opened) => {
+        new MutationObserver(opened).observe(document.getElementById('details'), {attributeFilter: ['open']});
+        document.querySelector('[data-op=gguf_matmul] .cell').click();
+    }).then(() => null)""",
     "close it": "document.getElementById('details').close()",
-    "filter": "document.querySelector('.chip.failed').click()",
+    "filter": "document.querySelector('.chip').click()",
 }
 
 
@@ -46,10 +53,16 @@ def made_up_results() -> Results:
     return Results(complete=True, cases=cases)
 
 
-def main() -> None:
+def made_up_page() -> bytes:
     results, started = made_up_results(), time.process_time()
     html = to_html(build_matrix([Source([results])])).encode()
-    print(f"write: {time.process_time() - started:.2f} s of CPU, {len(html) / 1e6:.1f} MB")
+    print(f"write: {time.process_time() - started:.2f} s of CPU")
+    return html
+
+
+def main() -> None:
+    html = Path(sys.argv[1]).read_bytes() if sys.argv[1:] else made_up_page()
+    print(f"size: {len(html) / 1e6:.1f} MB")
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as driver:
         path = Path(folder) / "matrix.html"
         path.write_bytes(html)

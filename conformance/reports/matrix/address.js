@@ -59,7 +59,10 @@ function followAddress() {
   openCell = cell;
   dialog.close();
   focusCell(cell ?? before);
-  if (!cell) return;
+  if (cell) unpacked().then(() => cell === openCell && openPanel(cell));
+}
+
+function openPanel(cell) {
   const group = cell.closest("tbody");
   const index = groupsOf(group.dataset.view).indexOf(group);
   if (group.dataset.view === "model") openModel(group, index, cell.cellIndex - 1);

@@ -2,21 +2,26 @@
 
 const dialog = byId("details");
 
-let parsed;
-const data = () => (parsed ??= JSON.parse(byId("data").textContent));
+// The table needs none of the data, so it is unpacked for the first panel.
+let data, unpacking;
+async function unpack() {
+  const packed = new Blob([Uint8Array.from(atob(byId("data").textContent), (byte) => byte.charCodeAt(0))]);
+  data = await new Response(packed.stream().pipeThrough(new DecompressionStream("gzip"))).json();
+}
+const unpacked = () => (unpacking ??= unpack());
 
 function verdict(cell, cases) {
   const counts = new Map();
   for (const { status } of cases) counts.set(status, (counts.get(status) ?? 0) + 1);
   return html("div", { class: `verdict ${cell.state}` },
-    html("strong", {}, icon(cell.state), data().labels[cell.state]),
+    html("strong", {}, icon(cell.state), data.labels[cell.state]),
     cell.note && html("p", {}, linked(cell.note)),
     cases.length && html("p", {}, "Cases: ", [...counts].map(([status, count]) => `${commas(count)} ${spoken(status)}`).join(" · ")));
 }
 
 function precision(cell) {
   if (!cell.arithmetic.length) return [];
-  const { classes, strings } = data();
+  const { classes, strings } = data;
   const rows = cell.arithmetic.map(([method, name, words, count, worst]) => [
     html("span", {}, html("b", { class: "class" }, name), ` ${classes[name]}`),
     html("span", {}, html("code", {}, strings[method]), ` ${strings[words]}`),
@@ -33,7 +38,7 @@ function precision(cell) {
 
 // The row's errors in every column, so that they can be compared.
 function relativeErrors(cells, own) {
-  const { columns, outputs } = data();
+  const { columns, outputs } = data;
   if (!Object.keys(own.errors).length) return [];
   const types = outputs.filter((type) => type in own.errors);
   const figures = ([median, worst, count]) =>
@@ -91,12 +96,12 @@ function showPanel(title, column, ...parts) {
 
 // A formatIndex of -1 stands for all of the op's formats.
 function openDetails(opIndex, formatIndex, columnIndex) {
-  const op = data().ops[opIndex];
-  const column = data().columns[columnIndex];
+  const op = data.ops[opIndex];
+  const column = data.columns[columnIndex];
   const rows = formatIndex < 0 ? op.formats : [op.formats[formatIndex]];
   const { cells } = formatIndex < 0 ? op : rows[0];
   const cell = cells[columnIndex];
-  const cases = casesOf(rows.map((row) => row.cells[columnIndex]), data().strings);
+  const cases = casesOf(rows.map((row) => row.cells[columnIndex]), data.strings);
   const format = rows.length > 1 ? "" : rows[0].format || (formatIndex < 0 ? "" : "default");
   showPanel(`${op.op} ${format}`.trim(), column,
     verdict(cell, cases), histogram(cases), precision(cell), relativeErrors(cells, cell), timings(cell.speeds),

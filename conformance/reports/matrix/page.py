@@ -1,6 +1,7 @@
 """The matrix as one offline HTML file. The table is written here; the script adds the filters and the details."""
 
 import base64
+import gzip
 import hashlib
 import json
 import math
@@ -42,6 +43,7 @@ def to_html(matrix: Matrix, models: Sequence[ModelRow] = (), *, by_model: bool =
     environment.filters |= {"speedup": typical_speedup, "commas": "{:,}".format}
     counts, rows = matrix.counts, [row for op in matrix.ops for row in op.formats]
     every_row: list[Row | ModelRow] = [*rows, *models]
+    data = json.dumps(_data(matrix, models), separators=(",", ":")).encode()
     page = environment.from_string(template).render(
         matrix=matrix,
         models=models,
@@ -60,13 +62,13 @@ def to_html(matrix: Matrix, models: Sequence[ModelRow] = (), *, by_model: bool =
         style=style,
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        data=json.dumps(_data(matrix, models), separators=(",", ":")).replace("<", "\\u003c"),
+        data=base64.b64encode(gzip.compress(data, 6, mtime=0)).decode(),
     )
     return page.encode(errors="replace").decode()
 
 
 def _data(matrix: Matrix, models: Sequence[ModelRow]) -> dict[str, Any]:
-    """Cases are rows of numbers that point into one list of strings, which keeps 100,000 of them to a few MB."""
+    """Cases are rows of numbers that point into one list of strings, which a browser parses quickly."""
     strings: dict[str, int] = {"": 0}
 
     def string(text: object) -> int:

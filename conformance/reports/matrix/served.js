@@ -15,11 +15,11 @@ function kernelRow(kernel, column) {
       kernel.example && line(`It fails ${kernel.example}`),
       line(`For ${kernel.uses}`),
       kernel.counts && button("Open its cases", () => visit({ cell: path }), "link")),
-    html("span", { class: "share" }, data().labels[kernel.state]));
+    html("span", { class: "share" }, data.labels[kernel.state]));
 }
 
 function openModel(group, modelIndex, columnIndex) {
-  const { strings, models, columns } = data();
+  const { strings, models, columns } = data;
   const [model, column] = [models[modelIndex], columns[columnIndex]];
   const cell = model.cells[columnIndex];
   const kernels = cell.kernels.map(([needed, ...texts]) =>
