@@ -26,7 +26,7 @@ def room_for_one(device: torch.device) -> int:
 
 def beside_others(device: torch.device, step: Callable[[], Reply]) -> Reply:
     """A GPU that runs out may have been filled by another worker's large call, so the step is tried again after it."""
-    if device.type == "cpu":
+    if device.type != "cuda":
         return step()
     module = torch.get_device_module(device)
     if (reply := _unless_out_of_memory(step)) is None:

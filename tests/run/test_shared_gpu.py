@@ -86,3 +86,8 @@ def test_a_backends_own_error_stands(device, error, tries):
 def test_a_call_at_full_size_that_never_fits_is_too_large(device):
     with pytest.raises(TooLarge):
         memory.within_memory(lambda: memory.beside_others(GPU, lambda: raising(MemoryError(), [])))
+
+
+def test_a_device_that_has_no_figures_of_its_memory_is_asked_for_none():
+    reply = Reply()
+    assert memory.beside_others(torch.device("mps"), lambda: reply) is reply

@@ -85,7 +85,7 @@ def _export(export: Export, source: Path, target: Path) -> None:
 
 
 def _restore_names(file: Path) -> None:
-    """Since transformers 5.6, Quark's AWQ export puts a `q` before too many names; in 5.17, before all of these."""
+    """Since transformers 5.6, Quark's AWQ export adds a `q` to the names of plain weights, and in 5.17 to others."""
     from safetensors.torch import load, save_file
 
     tensors = load(file.read_bytes())
