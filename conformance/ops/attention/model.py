@@ -132,11 +132,14 @@ class TileModel:
         """In 16 bits normalizing first costs no range, so it needs no declaration."""
         return self.arithmetic.numerics.normalized_probabilities or probability_format(self.arithmetic).bits > 8
 
+    def _underflow(self, fmt: FloatFormat) -> float:
+        """The most that a rounding to `fmt` loses of a number too small to be normal."""
+        return fmt.min_normal if self.arithmetic.numerics.flush_subnormals else fmt.min_subnormal / 2
+
     @lazy
     def _least_weight(self) -> Array | float:
-        numerics = self.arithmetic.numerics
-        formats = (float_format(numerics.probabilities), self.arithmetic.intermediate)
-        least = max(fmt.min_normal if numerics.flush_subnormals else fmt.min_subnormal / 2 for fmt in formats)
+        formats = (float_format(self.arithmetic.numerics.probabilities), self.arithmetic.intermediate)
+        least = max(map(self._underflow, formats))
         least *= 1.001  # a weight on the tie may lie just under it in the kernel
         return least if self._normalized else (least / self._total).astype(self.kind)
 
@@ -168,10 +171,9 @@ class TileModel:
 
     def _under_scales(self) -> tuple[Array | float, Array | float]:
         """A weight may be multiplied by its value's own scale before it is rounded, and be subnormal only then."""
-        tile, fmt = self.tile, self.arithmetic.intermediate
+        tile, least = self.tile, self._underflow(self.arithmetic.intermediate)
         if tile.v_scales is None or not self.arithmetic.narrow:
             return 0.0, 0.0
-        least = fmt.min_normal if self.arithmetic.numerics.flush_subnormals else fmt.min_subnormal / 2
         error = np.minimum(self.weights, least / np.maximum(np.abs(tile.v_scales), FLOAT32.min_normal))
         if not self.arithmetic.dense:
             return tile.summed(error, np.abs(tile.v)), 0.0

@@ -107,6 +107,7 @@ def _tile(q: Array, view: View, heads: slice, sinks: Array | None, cap: float | 
     (queries, _, size), kv_heads = q.shape, view.k.shape[1]
     q = q.reshape(queries, kv_heads, -1, size).swapaxes(0, 1).reshape(kv_heads, -1, size)
     k, v, group = view.k.swapaxes(0, 1), view.v.swapaxes(0, 1), q.shape[1] // queries
+    v_scales = None if view.v_scales is None else view.v_scales.T[:, None]
     counts, products = view.counts.repeat(group, axis=0), q @ k.swapaxes(1, 2)
     logits = cap * np.tanh(products / cap) if cap else products
     logits = logits if view.added is None else logits + view.added.repeat(group, axis=0)
@@ -116,12 +117,11 @@ def _tile(q: Array, view: View, heads: slice, sinks: Array | None, cap: float | 
         k, v = (np.pad(each, ((0, 0), (0, 1), (0, 0))) for each in (k, v))
         counts = np.pad(counts, ((0, 0), (0, 1)), constant_values=1)
         products = np.pad(products, ((0, 0), (0, 0), (0, 1)))
+        v_scales = None if v_scales is None else np.pad(v_scales, ((0, 0), (0, 0), (0, 1)), constant_values=1)
     peak = logits.max(axis=2, keepdims=True, initial=-np.inf)
     peak[peak == -np.inf] = 0
     is_changed, repeats = cap or view.added is not None, counts.max(initial=0) > 1
     p = logits - peak
-    sink = ((0, 0), (0, int(sinks is not None)))
-    v_scales = None if view.v_scales is None else np.pad(view.v_scales.T, sink, constant_values=1)[:, None]
     parts = (logits, peak, np.exp(p, out=p), counts if repeats else None, cap, v_scales)
     return Tile((view.rows, heads), q, k, v, products if is_changed else None, *parts)
 
