@@ -191,6 +191,21 @@ def test_traced_and_captured_calls_run_and_are_left_for_an_eager_one(folder, mon
     assert sizes(folder) == [2]
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_real_capture_is_left_whole_and_an_eager_call_on_the_gpu_is_kept(folder):
+    wrapped, graph = recorder(folder), torch.cuda.CUDAGraph()
+    x, weight, scale = (each.cuda() for each in (rows(2), WEIGHT, SCALE))
+    expected = linear(x, weight, scale)
+    with pytest.warns(UserWarning, match="CUDA graph"), torch.cuda.graph(graph):
+        captured = wrapped(x, weight, scale)
+    graph.replay()
+    assert torch.equal(captured, expected)
+    assert not list(folder.iterdir())
+    assert torch.equal(wrapped(x, weight, scale), expected)
+    (problem,) = stored(folder)
+    assert np.array_equal(problem.arguments["x"], x.cpu().numpy())
+
+
 @pytest.mark.parametrize(
     ("kernel", "keywords", "said"),
     [
