@@ -16,6 +16,8 @@ GIB = 1 << 30
 _T = TypeVar("_T")
 # The reference, its limits and their temporaries, all in float64.
 _BYTES_PER_ELEMENT = 64
+# One that the reference does not read, as in a spare page: four copies each of an 8-bit key and its value.
+_BYTES_PER_COPIED_ELEMENT = 8
 
 # Each CPU fact, by the name that Linux gives its flag.
 _CPU_FLAGS = {
@@ -116,9 +118,9 @@ def usable_memory() -> int:
     return min(sizes)
 
 
-def lacking_memory(elements: int, memory: int) -> str | None:
-    """Why a case of this many elements cannot be judged in so much memory, or None if it can."""
-    needed = elements * _BYTES_PER_ELEMENT
+def lacking_memory(elements: int, memory: int, copied: int = 0) -> str | None:
+    """Why so much memory cannot judge this many elements beside those that are only `copied`, or None if it can."""
+    needed = elements * _BYTES_PER_ELEMENT + copied * _BYTES_PER_COPIED_ELEMENT
     if needed <= memory:
         return None
     return f"needs about {needed / GIB:.0f} GiB of memory; here there are {memory / GIB:.0f}"

@@ -1,5 +1,7 @@
 """The gates, on the facts that each kind of machine reports. Devices are given as torch describes them."""
 
+from dataclasses import replace
+
 import pytest
 
 from conformance.api import Numerics
@@ -117,6 +119,16 @@ def test_a_case_that_is_too_large_is_gated():
     assert all("GiB of memory" in unmet.reason for unmet in verdicts(task(m=1 << 18, k=1 << 17)).values())
     found = verdicts(task(device="cuda", m=1 << 16, k=1 << 16))
     assert "on the GPU" in found["sm75"].reason and found["sm90"] is None
+
+
+@pytest.mark.parametrize("op", ["mla_decode", "mla_cache_quant"])
+def test_a_caches_spare_pages_count_as_copies_and_not_as_work(op):
+    case, pool = make_case(op, page_size=64, spare=66000), RecordedPool("x86")
+    large = replace(task(), case=case)
+    assert case.op.elements(case.params) > 1 << 31
+    for gib, is_gated in ((20, False), (16, True)):
+        pool.machine = hardware.host_from_cpuinfo(X86, "x86_64", 16, gib * GIB, ())
+        assert bool(Gate(pool).before_start(large)) == is_gated
 
 
 def test_a_vendors_facts_are_judged_once_its_backend_has_started():

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -26,6 +26,9 @@ class PagedWrite(Signature):
     @property
     def pages(self) -> int:
         return self.own_pages or math.ceil((self.m or 0) / (self.page_size or 1)) + 2 + (self.spare or 0)
+
+    def costed(self) -> Self:
+        return self.changed(spare=self.spare and 1)
 
     def read_pages(self, cache: Array) -> Mapping[str, Any]:
         return {"own_pages": len(cache), "page_size": cache.shape[1]}
