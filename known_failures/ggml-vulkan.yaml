@@ -9,3 +9,9 @@ known_failures:
       - "gguf_matmul-*-overflowing"
       - "gguf_matmul-*-cancelling"
       - "gguf_expert_matmul-*-cancelling"
+
+  - reason: The tiles of the experts keep a token's number in 16 bits.
+    link: docs/findings.md#the-experts-take-65536-tokens
+    method: mul_mm_f16acc
+    status: failed
+    cases: ["gguf_expert_matmul-*-m65539-*", "gguf_expert_matmul-*-m9????-n*"]

@@ -57,6 +57,13 @@ known_failures:
     status: failed
     cases: ["gguf_expert_matmul-*-m819?-*-top8-*", "gguf_expert_matmul-*-m?????-n*"]
 
+  - reason: The decoder counts its weights in 32 bits.
+    link: docs/findings.md#gguf-decoding-counts-weights-in-32-bits
+    method: ggml_dequantize
+    status: failed
+    cause: "raises *"
+    cases: ["gguf_dequant-*-huge"]
+
   - reason: The decoder writes whole runs of 256 weights.
     link: docs/findings.md#iq4_nl-decoding-writes-past-its-output
     status: failed
@@ -193,6 +200,11 @@ known_failures:
     status: failed
     may_pass: true
     cases: ["mla_decode-*-q????-*"]
+
+  - reason: A slot is multiplied by the cache's stride in 32 bits, so a key past 2^31 elements is read from before the cache.
+    link: docs/findings.md#tritons-mla-offsets-are-32-bits
+    method: triton_mla
+    cases: ["mla_decode-*-page64-*-spare66000-needle"]
 
   - reason: The global scale of NVFP4 is folded into the routing weight, which also multiplies the bias.
     link: docs/findings.md#marlin-scales-an-experts-bias

@@ -11,18 +11,21 @@ from torch import Tensor
 from conformance.api import Numerics, Unavailable, implements
 from conformance.backends import ggml_library
 from conformance.backends.ggml_graph import PREC_F32, GgmlGraphs, Graph, Operand
+from conformance.backends.libraries import implements_each
 
 _DEVICES_VARIABLE = "GGML_VK_VISIBLE_DEVICES"
-_NAN_BYTE = 0xFF
 # There are no shaders for TQ1_0 and TQ2_0.
 _TYPES = [
     *("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "MXFP4", "NVFP4"),
     *("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_NL", "IQ4_XS"),
 ]
 # Vulkan lets a driver flush float32's subnormals, which only MXFP4's scales reach.
-_FLUSHING = Numerics(flush_subnormals=True)
+_BY_FLUSHING: list[dict[str, Any]] = [
+    {"qtype": [name for name in _TYPES if name != "MXFP4"]},
+    {"qtype": ["MXFP4"], "numerics": Numerics(flush_subnormals=True)},
+]
 # Up to 8 tokens go through the matrix-vector shaders, in float32. More go through tiles of float16.
-_FEW: dict[str, Any] = {"qtype": _TYPES, "where": "m <= 8"}
+_FEW = [each | {"where": "m <= 8"} for each in _BY_FLUSHING]
 _MANY: dict[str, Any] = {"qtype": _TYPES, "where": "m > 8"}
 _HALF_TILES = Numerics(intermediates="float16")
 # The running sum is float16 too, unless GGML_PREC_F32 is asked for, which `ggml_mul_mat_id` does not take.
@@ -41,7 +44,10 @@ class _DeviceGraph(Graph):
         if not (buffer := ggml.ggml_backend_alloc_ctx_tensors(self.context, backend)):
             raise MemoryError("the Vulkan device has no room for the tensors")
         weakref.finalize(self, ggml.ggml_backend_buffer_free, buffer)
-        ggml.ggml_backend_buffer_clear(buffer, _NAN_BYTE)
+        # A clear cannot make NaN: off host memory, ggml fills each word with the byte's value.
+        ggml.ggml_backend_buffer_clear(buffer, 0)
+        unwritten = torch.full(self.shape, torch.nan)
+        ggml.ggml_backend_tensor_set(self.result, unwritten.data_ptr(), 0, unwritten.nbytes)
         self._upload(blocks=True)
 
     def _upload(self, *, blocks: bool) -> None:
@@ -89,14 +95,13 @@ class GgmlVulkan(GgmlGraphs):
         self.ggml.ggml_mul_mat_set_prec(prepared["graph"].result, PREC_F32)
         return prepared
 
-    @implements("gguf_dequant", qtype=[name for name in _TYPES if name != "MXFP4"], prepare="rows_graph")
-    @implements("gguf_dequant", qtype=["MXFP4"], numerics=_FLUSHING, prepare="rows_graph")
+    @implements_each("gguf_dequant", [each | {"prepare": "rows_graph"} for each in _BY_FLUSHING])
     def get_rows(self, graph: Graph, out_dtype: torch.dtype) -> Tensor:
         return graph.compute().to(out_dtype)
 
-    @implements("gguf_matvec", qtype=_TYPES, prepare="product_graph")
-    @implements("gguf_matmul", **_FEW, prepare="product_graph")
-    @implements("gguf_expert_matmul", **_FEW, prepare="experts_graph")
+    @implements_each("gguf_matvec", [each | {"prepare": "product_graph"} for each in _BY_FLUSHING])
+    @implements_each("gguf_matmul", [each | {"prepare": "product_graph"} for each in _FEW])
+    @implements_each("gguf_expert_matmul", [each | {"prepare": "experts_graph"} for each in _FEW])
     def mul_mat_vec(self, graph: Graph, x: Tensor) -> Tensor:
         return graph.compute().to(x.dtype)
 

@@ -80,6 +80,23 @@ def test_vllm_gguf_experts_take_65535_choices(vllm):
         product(8192)
 
 
+def test_vllm_gguf_decoding_counts_weights_in_32_bits(vllm):
+    if torch.cuda.mem_get_info()[0] < 20 << 30:
+        pytest.skip("needs 20 GiB on the GPU")
+    probe = torch.zeros(1, device="cuda")
+
+    def decoded(rows, code):
+        blocks = cuda((ONE + [code] * 32) * 32, torch.uint8).repeat(rows, 1)
+        out = vllm.ggml_dequantize(blocks, Type.Q8_0, rows, 1024, torch.float16)
+        probe.add_(1)
+        return [bool((out[row] == code).all()) for row in (0, 1, -1)]
+
+    assert decoded(2**21 - 1, 3) == [True, True, True]
+    with pytest.raises(RuntimeError, match="CUDA error: invalid"):
+        decoded(2**21, 5)
+    assert decoded(2**22 + 1, 7) == [True, False, False]
+
+
 def test_vllm_iq4_nl_writes_past_its_output(vllm):
     blocks = cuda((ONE + [0] * 16) * 8, torch.uint8)[None, :18]
     neighbours = [torch.zeros(128, device="cuda") for _ in range(4096)]
@@ -212,6 +229,23 @@ def test_vllm_flash_mla_masks_two_pages(vllm, context, got):
     operands = (q.to(torch.float8_e4m3fn), cache.to(torch.float8_e4m3fn), 512, lengths, table, 1.0, True)
     out, _ = sources.flash_mla_fp8.fwd_kvcache_mla_fp8(*operands, *schedule, one, one)
     assert out[0, 0, 0, 0].item() == got  # with a context of one key, 1 / 2 is right
+
+
+@pytest.mark.parametrize(("page", "got"), [(58254, 1), (58255, 2)])
+def test_vllm_triton_mla_offsets_are_32_bits(vllm, page, got):
+    """One key, in a cache of ones. The 2 GiB before the cache hold twos."""
+    from conformance.backends.vllm import sources
+
+    memory = cuda([2], torch.float8_e4m3fn).view(torch.uint8).repeat(2**31 + 58256 * 64 * 576)
+    memory[2**31 :] = cuda([1], torch.float8_e4m3fn).view(torch.uint8)
+    keys = memory[2**31 :].view(torch.float8_e4m3fn).view(-1, 64, 1, 576)
+    q, out = (torch.zeros(1, 2, size, dtype=torch.bfloat16, device="cuda") for size in (576, 512))
+    lse, parts = torch.zeros(1, 2, device="cuda"), torch.zeros(1, 2, 1, 513, device="cuda")
+    batch = cuda([[page]], torch.int32), cuda([1], torch.int32)
+    sources.decode_attention.decode_attention_fwd(
+        q, keys, keys[..., :512], out, lse, *batch, parts, 1, 1.0, page_size=64, is_mla=True
+    )
+    assert (out == got).all()
 
 
 @pytest.mark.parametrize(("weigh", "got"), [(False, 1), (True, 2.0**7)])
