@@ -20,6 +20,8 @@ _ROUGH_EXPONENTIAL = 2.0**-12
 _OVER_A_BINADE = 0.8
 # Exponentials flush, clamp or coarsen their least results, so a weight under this may be anything under it.
 _NEGLIGIBLE = 2.0**-60
+# A kernel that sums its output in 16 bits may keep all weights this much under 1, as ggml's do on a GPU.
+_HEADROOM = 8
 # Within these, errors are worked out in float32: none overflows, and what underflows is far under the negligible.
 _LEAST_LOGITS, _GREATEST_OPERAND, _LEAST_CHANNEL, _GREATEST_ERROR = 1 << 12, 2.0**16, 2.0**-4, 2.0**10
 
@@ -137,11 +139,18 @@ class TileModel:
         return fmt.min_normal if self.arithmetic.numerics.flush_subnormals else fmt.min_subnormal / 2
 
     @lazy
-    def _least_weight(self) -> Array | float:
+    def _running_underflow(self) -> Array | float:
+        """The most that a weight or a running output loses as a 16-bit subnormal, once it is divided by the total."""
+        if not self.arithmetic.narrow:
+            return 0.0
+        return np.asarray(_HEADROOM * self.arithmetic.intermediate.min_subnormal / 2 / self._total)
+
+    @lazy
+    def _least_weight(self) -> Array:
         formats = (float_format(self.arithmetic.numerics.probabilities), self.arithmetic.intermediate)
         least = max(map(self._underflow, formats))
-        least *= 1.001  # a weight on the tie may lie just under it in the kernel
-        return least if self._normalized else (least / self._total).astype(self.kind)
+        lost = np.maximum(least if self._normalized else least / self._total, self._running_underflow)
+        return np.asarray(lost * 1.001, self.kind)  # a weight on the tie may lie just under it in the kernel
 
     @lazy
     def rounding_error(self) -> Array:
@@ -167,7 +176,8 @@ class TileModel:
     def estimate(self) -> Estimate:
         """The output, before it is rounded."""
         estimate = self._dense() if self.arithmetic.dense else self._probe()
-        return estimate.widened(_NEGLIGIBLE * self._channel_sums + FLOAT32.min_normal).widened(*self._under_scales())
+        floor = _NEGLIGIBLE * self._channel_sums + FLOAT32.min_normal + self._stage_roundings() * self._running_underflow
+        return estimate.widened(floor).widened(*self._under_scales())
 
     def _under_scales(self) -> tuple[Array | float, Array | float]:
         """A weight may be multiplied by its value's own scale before it is rounded, and be subnormal only then."""

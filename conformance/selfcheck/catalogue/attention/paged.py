@@ -156,6 +156,11 @@ AS_GGML = GgufAttention(queries=in_int8).declaring(numerics=GGML, dtype=["float3
 gguf = Shelf("gguf_attention")
 gguf.legal("plain", GgufAttention())
 gguf.legal("int8_queries", AS_GGML)
+# As llama.cpp's shaders: the maximum is raised by 3 ln 2, which keeps a float16 running output in range.
+IN_HALVES = GgufAttention(held=s.to_f16, queries=s.to_f16).softmax(
+    tile=64, shift=lambda peak: peak.nan_to_num(neginf=0.0) + math.log(8), probabilities=s.to_f16, kept=s.to_f16
+)
+gguf.legal("weights_under_an_eighth", IN_HALVES, numerics=Numerics(intermediates="float16", probabilities="float16"))
 gguf.faulty(
     "boolean_mask", "mask", "ignores the mask's finite values", AS_GGML.given(mask=lambda mask: mask.isfinite().log())
 )
