@@ -239,7 +239,7 @@ def test_vllm_triton_mla_offsets_are_32_bits(vllm, page, got):
     memory = cuda([2], torch.float8_e4m3fn).view(torch.uint8).repeat(2**31 + 58256 * 64 * 576)
     memory[2**31 :] = cuda([1], torch.float8_e4m3fn).view(torch.uint8)
     keys = memory[2**31 :].view(torch.float8_e4m3fn).view(-1, 64, 1, 576)
-    q, out = (torch.zeros(1, 2, size, dtype=torch.bfloat16, device="cuda") for size in (576, 512))
+    q, out = (torch.zeros(1, 2, size, dtype=torch.float16, device="cuda") for size in (576, 512))
     lse, parts = torch.zeros(1, 2, device="cuda"), torch.zeros(1, 2, 1, 513, device="cuda")
     batch = cuda([[page]], torch.int32), cuda([1], torch.int32)
     sources.decode_attention.decode_attention_fwd(

@@ -1,6 +1,5 @@
 """ggml's two backends: the graphs that they share, what is missing, and the Vulkan faults of docs/findings.md."""
 
-import ctypes
 import math
 import os
 import subprocess
@@ -18,7 +17,8 @@ from conformance.backends.ggml_graph import Operand
 from conformance.backends.ggml_vulkan import GgmlVulkan
 from conformance.executors.inspection import inspect_backend
 
-Q4_0 = gguf.GGMLQuantizationType.Q4_0
+Q4_0, F32 = gguf.GGMLQuantizationType.Q4_0, gguf.GGMLQuantizationType.F32
+ONES = gguf.quantize(np.ones(32, np.float32), Q4_0), Q4_0, (32, 1, 1, 1)
 FOLDER = os.environ.get(ggml_library.FOLDER_VARIABLE)
 needs_vulkan = pytest.mark.skipif(not FOLDER, reason=f"{ggml_library.FOLDER_VARIABLE} is not set")
 
@@ -118,23 +118,26 @@ class TestVulkanFindings:
             pytest.skip("seen in ggml 0.12.0 on lavapipe")
         return ggml
 
-    def sum_of(self, ggml, values, tokens):
-        """The product of a Q4_0 block of ones and a row of `values`, then zeros."""
-        ones, x = gguf.quantize(np.ones(32, np.float32), Q4_0), np.zeros((tokens, 32), np.float32)
-        x[:, : len(values)] = values
+    def computed(self, ggml, operation, *operands):
+        """Each operand is an array, its type and its four extents. What is not written is -1."""
         backend = ggml.ggml_backend_dev_init(ggml.device, None)
         context = ggml.ggml_init(ggml.ggml_init_params(1 << 20, None, True))
-        a = ggml.ggml_new_tensor_4d(context, Q4_0, 32, 1, 1, 1)
-        b = ggml.ggml_new_tensor_4d(context, gguf.GGMLQuantizationType.F32, 32, tokens, 1, 1)
-        product, graph = ggml.ggml_mul_mat(context, a, b), ggml.ggml_new_graph_custom(context, 8, False)
-        ggml.ggml_build_forward_expand(graph, product)
+        leaves = [ggml.ggml_new_tensor_4d(context, kind, *extents) for _, kind, extents in operands]
+        result, graph = operation(context, *leaves), ggml.ggml_new_graph_custom(context, 8, False)
+        ggml.ggml_build_forward_expand(graph, result)
         ggml.ggml_backend_alloc_ctx_tensors(context, backend)
-        for tensor, array in ((a, ones), (b, x)):
+        out = np.full(math.prod(result.contents.ne), -1, np.float32)
+        for tensor, array in zip((*leaves, result), (*(each[0] for each in operands), out), strict=True):
             ggml.ggml_backend_tensor_set(tensor, array.ctypes.data, 0, array.nbytes)
         assert ggml.ggml_backend_graph_compute(backend, graph) == 0
-        result = ctypes.c_float()
-        ggml.ggml_backend_tensor_get(product, ctypes.byref(result), 0, 4)
-        return result.value
+        ggml.ggml_backend_tensor_get(result, out.ctypes.data, 0, out.nbytes)
+        return out
+
+    def sum_of(self, ggml, values, tokens):
+        """The product of a Q4_0 block of ones and a row of `values`, then zeros."""
+        x = np.zeros((tokens, 32), np.float32)
+        x[:, : len(values)] = values
+        return self.computed(ggml, ggml.ggml_mul_mat, ONES, (x, F32, (32, tokens, 1, 1)))[0]
 
     @pytest.mark.parametrize(("values", "right"), [([40000, 40000], 80000), ([40000, 40000, -40000, -40000], 0)])
     def test_a_float16_sum_saturates(self, ggml, values, right):
@@ -142,3 +145,9 @@ class TestVulkanFindings:
 
     def test_the_clamp_hides_nan(self, ggml):
         assert math.isnan(self.sum_of(ggml, [math.nan], 1)) and self.sum_of(ggml, [math.nan], 9) == -65504
+
+    @pytest.mark.parametrize(("tokens", "last"), [(65536, 32), (65537, -1)])
+    def test_the_experts_take_65536_tokens(self, ggml, tokens, last):
+        x = np.ones((tokens, 32), np.float32), F32, (32, 1, tokens, 1)
+        ids = np.zeros(tokens, np.int32), gguf.GGMLQuantizationType.I32, (1, tokens, 1, 1)
+        assert self.computed(ggml, ggml.ggml_mul_mat_id, ONES, x, ids)[-2:].tolist() == [32, last]

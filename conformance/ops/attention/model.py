@@ -176,8 +176,8 @@ class TileModel:
     def estimate(self) -> Estimate:
         """The output, before it is rounded."""
         estimate = self._dense() if self.arithmetic.dense else self._probe()
-        floor = _NEGLIGIBLE * self._channel_sums + FLOAT32.min_normal + self._stage_roundings() * self._running_underflow
-        return estimate.widened(floor).widened(*self._under_scales())
+        subnormal = FLOAT32.min_normal + self._stage_roundings() * self._running_underflow
+        return estimate.widened(_NEGLIGIBLE * self._channel_sums + subnormal).widened(*self._under_scales())
 
     def _under_scales(self) -> tuple[Array | float, Array | float]:
         """A weight may be multiplied by its value's own scale before it is rounded, and be subnormal only then."""
