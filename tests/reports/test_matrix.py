@@ -195,6 +195,7 @@ def test_a_case_that_is_too_large_for_the_machine_is_no_limit_of_the_backend():
 def test_part_of_a_run_shows_nothing_as_passed(options):
     (cell,) = matrix_of(run(case(), **options)).rows[0].cells
     assert (cell.state, cell.note) == ("partial", "the run is incomplete")
+    assert "one (Box, incomplete)" in to_markdown(matrix_of(run(case(), **options)))
 
 
 def test_a_run_that_was_cut_short_has_passed_the_ops_that_it_finished():

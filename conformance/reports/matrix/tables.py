@@ -84,7 +84,8 @@ def _legend(cells: Sequence[Cell | ModelCell], columns: Sequence[Column]) -> Ite
 
 def _heading(column: Column) -> str:
     place = markdown(column.short_hardware) if column.tested else "untested"
-    return f"{markdown(column.backend)} ({place}{', filtered' if column.filtered else ''})"
+    limits = ["filtered"] * column.filtered + ["incomplete"] * (column.tested and not column.complete)
+    return f"{markdown(column.backend)} ({', '.join([place, *limits])})"
 
 
 def _class_of(cell: Cell | ModelCell) -> str:
