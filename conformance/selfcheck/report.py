@@ -32,7 +32,7 @@ def remarks(outcome: Outcome, verbosity: int) -> Iterator[str]:
     who = f"{outcome.name} (seed {outcome.seed})"
     evidence = [f"    {case}: {said}" for case, said in outcome.failures]
     if not outcome.cases:
-        yield f"NOT TRIED {who}: it claims no case"
+        yield f"NOT TRIED {who}: {outcome.declined or 'it claims no case'}"
     elif not outcome.right and outcome.kind:
         yield f"MISSED {who}: passed all {outcome.cases} cases that it claims"
     elif not outcome.right:

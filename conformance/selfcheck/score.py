@@ -27,6 +27,7 @@ class Outcome:
         upstream: Whether the upstream tests fail it; None if it claims none of their cases.
         share: Its greatest error in a case that it passed, as a share of the limit.
         against_record: 1 or -1 if its diagnosis is better or worse than its shelf records, else 0.
+        declined: Why the last case that could not run here did not.
     """
 
     name: str
@@ -41,6 +42,7 @@ class Outcome:
     share: float = 0.0
     seconds: float = 0.0
     against_record: int = 0
+    declined: str = ""
 
     @property
     def right(self) -> bool:

@@ -57,7 +57,8 @@ class _Contestant:
         outcome, started = self.outcome, time.process_time()
         try:
             result = self.backend.examine(case, method, problems)
-        except Declined:
+        except Declined as declined:
+            outcome.declined = declined.reason
             return
         outcome.cases += 1
         outcome.seconds += time.process_time() - started

@@ -63,6 +63,14 @@ def test_wrong_verdicts_and_wrong_causes_are_counted(monkeypatch):
     assert remarks == ["MISSED", "FALSELY", "wrong"]
 
 
+def test_a_kernel_whose_cases_cannot_run_here_says_why(monkeypatch):
+    shelf = Shelf("mx_dequant", format=["mxfp4"], out_dtype=["float16"])
+    shelf.legal("gated", MxDequant(), requires="sm>=1000")
+    monkeypatch.setattr("conformance.selfcheck.catalogue.all_kernels", lambda: shelf.kernels)
+    (outcome,) = trial.try_op(Selection(), "mx_dequant", 0, with_upstream=False)
+    assert "NOT TRIED mx_dequant_gated (seed 0): requires sm>=1000" in next(report.remarks(outcome, 0))
+
+
 def test_a_kernel_counts_only_if_it_is_right_on_every_seed_and_ran_a_case():
     caught, missed = (Outcome("a", "op", "zero", 0, 1, failures) for failures in ([("id", "said")], []))
     counts = tally([caught, missed, Outcome("b", "op", None, 0, cases=0)])

@@ -118,9 +118,11 @@ class PagedOps(Fp8Ops):
         self, q: Tensor, k: Tensor, k_scale: Tensor, weights: Tensor, starts: Tensor, ends: Tensor, **_: Any
     ) -> Tensor:
         step, keys = max(_MOST_LOGITS // (q.shape[1] * len(k)), 1), torch.arange(len(k), device=q.device)
-        bands = zip(q.float().split(step), weights.split(step), strict=True)
-        scores = torch.cat([((band @ k.float().T).relu() * own[..., None]).sum(1) for band, own in bands]) * k_scale
-        return scores.masked_fill((keys < starts[:, None]) | (keys >= ends[:, None]), -torch.inf)
+        scores, columns = weights.new_empty((len(q), len(k)), dtype=torch.float32), k.float().T
+        for rows in (slice(first, first + step) for first in range(0, len(q), step)):
+            band = ((q[rows].float() @ columns).relu() * weights[rows, :, None]).sum(1) * k_scale
+            scores[rows] = band.masked_fill((keys < starts[rows, None]) | (keys >= ends[rows, None]), -torch.inf)
+        return scores
 
     @implements("kv_cache_quant")
     def kv_cache_quant(self, slot_mapping: Tensor, slots: int, format: str, **tensors: Any) -> Any:  # type: ignore[override]

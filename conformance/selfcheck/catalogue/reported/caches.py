@@ -116,7 +116,7 @@ indexer.faulty(
 indexer.faulty(
     "served_rows_past_2_gib_dropped",
     "index",
-    rf"{says.UNWRITTEN}|32 bits|int32|2\^31",
+    rf"{says.UNWRITTEN}|{says.INDEX_32}|32 bits|int32|2\^31",
     w.then(_torch.indexer_logits, late_rows_dropped),
     format=["e4m3fn", "e4m3fnuz"],
     where="head_size == 128 and heads % 16 == 0",
