@@ -15,3 +15,11 @@ known_failures:
     method: mul_mm_f16acc
     status: failed
     cases: ["gguf_expert_matmul-*-m65539-*", "gguf_expert_matmul-*-m9????-n*"]
+
+  - reason: The scalar shader's running output is float16, and overflows before it is divided.
+    link: docs/findings.md#attentions-running-output-saturates
+    method: flash_attn_ext
+    status: failed
+    cause: "output is a multiple of the reference"
+    may_pass: true
+    cases: ["gguf_attention-*-positive"]

@@ -3,6 +3,7 @@
 import os
 import weakref
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -30,7 +31,8 @@ _MANY: dict[str, Any] = {"qtype": _TYPES, "where": "m > 8"}
 _HALF_TILES = Numerics(intermediates="float16")
 # The running sum is float16 too, unless GGML_PREC_F32 is asked for, which `ggml_mul_mat_id` does not take.
 _HALF_SUMS = Numerics(intermediates="float16", accumulator_bits=11, accumulator_rounds=True)
-_HALF_ATTENTION = Numerics(intermediates="float16", probabilities="float16")
+# So is attention's running output, to which the scalar shader adds each key alone.
+_HALF_ATTENTION = replace(_HALF_SUMS, probabilities="float16")
 
 
 class _DeviceGraph(Graph):

@@ -13,7 +13,7 @@ import torch
 from conformance import Unavailable
 from conformance.backends import ggml_library
 from conformance.backends.ggml import Ggml
-from conformance.backends.ggml_graph import Operand
+from conformance.backends.ggml_graph import PREC_F32, Operand
 from conformance.backends.ggml_vulkan import GgmlVulkan
 from conformance.executors.inspection import inspect_backend
 
@@ -142,6 +142,20 @@ class TestVulkanFindings:
     @pytest.mark.parametrize(("values", "right"), [([40000, 40000], 80000), ([40000, 40000, -40000, -40000], 0)])
     def test_a_float16_sum_saturates(self, ggml, values, right):
         assert (self.sum_of(ggml, values, 1), self.sum_of(ggml, values, 9)) == (right, 65504)
+
+    @pytest.mark.parametrize(("keys", "got"), [(512, 127), (768, 65504)])
+    def test_attentions_running_output_saturates(self, ggml, keys, got):
+        """Three queries of zeros with two heads, and keys and values that are all 127."""
+        kind = gguf.GGMLQuantizationType.Q8_0
+        cache = gguf.quantize(np.full((keys, 64), 127, np.float32), kind), kind, (64, keys, 1, 1)
+
+        def attention(context, *operands):
+            result = ggml.ggml_flash_attn_ext(context, *operands, None, 1.0, 0.0, 0.0)
+            ggml.ggml_flash_attn_ext_set_prec(result, PREC_F32)
+            return result
+
+        out = self.computed(ggml, attention, (np.zeros(384, np.float32), F32, (64, 3, 2, 1)), cache, cache)
+        assert out == pytest.approx(got, rel=0.01)
 
     def test_the_clamp_hides_nan(self, ggml):
         assert math.isnan(self.sum_of(ggml, [math.nan], 1)) and self.sum_of(ggml, [math.nan], 9) == -65504

@@ -116,16 +116,18 @@ class GgufAttention(Attention[GgufAttentionSignature]):
     def views(self, problem: _Problem) -> Iterator[View]:
         p, mask = problem.params, problem.values("mask")
 
-        def values(name: str, qtype: str) -> Array:
+        def decoded(name: str, qtype: str) -> tuple[Array, Array]:
             stored = problem.arguments[name]
-            decoded = blocks.decode(BLOCK_TYPES[qtype], Quantized(stored.reshape(-1, stored.shape[2])))[0]
-            return decoded.reshape(*stored.shape[:2], p.head_size)
+            values, offsets = blocks.decode(BLOCK_TYPES[qtype], Quantized(stored.reshape(-1, stored.shape[2])))
+            shape = (*stored.shape[:2], p.head_size)
+            return values.reshape(shape), np.zeros(shape) if offsets is None else offsets.reshape(shape)
 
-        k, v = values("k", p.k_qtype), values("v", p.v_qtype)
+        (k, k_offsets), (v, v_offsets) = decoded("k", p.k_qtype), decoded("v", p.v_qtype)
         for rows in (slice(first, min(first + TILE_ROWS, p.m)) for first in range(0, p.m, TILE_ROWS)):
             seen = mask[rows] > -np.inf
             keys = seen.any(axis=0)
-            yield View(rows, k[keys], v[keys], seen[:, keys], np.where(seen, mask[rows], 0.0)[:, keys])
+            added, offsets = np.where(seen, mask[rows], 0.0)[:, keys], (k_offsets[keys], v_offsets[keys])
+            yield View(rows, k[keys], v[keys], seen[:, keys], added, offsets=offsets)
 
     def hypotheses(self, problem: _Problem, outputs: Outputs) -> Iterator[Hypothesis]:
         mask = load(problem.arguments["mask"])

@@ -64,6 +64,16 @@ class TileModel:
         return tuple(np.abs(copy, out=copy) for copy in copies)
 
     @lazy
+    def _cancelled(self) -> tuple[Array, ...]:
+        """Of k and v, if they are decoded in 16 bits: the roundings of an offset, and of the term that it cancels."""
+        offsets = self.tile.offsets if self.arithmetic.narrow else ()
+        return tuple(2 * self.arithmetic.intermediate.unit * np.abs(each).astype(self.kind) for each in offsets)
+
+    def _through(self, factors: Array, errors: Array) -> tuple[Array | float, Array | float]:
+        """The bound and the variance of a product whose second operand has these errors."""
+        return (0.0, factors**2 @ errors**2 / 3) if self.arithmetic.dense else (np.abs(factors) @ errors, 0.0)
+
+    @lazy
     def _channel_sums(self) -> Array:
         return np.asarray(np.ones((1, self.tile.v.shape[1])) @ np.abs(self.tile.v))
 
@@ -112,6 +122,9 @@ class TileModel:
                 tile.k.swapaxes(1, 2),
             )
             bound, variance = bound + next(each) @ np.abs(k), variance + next(each) @ k**2
+        if self._cancelled:
+            decoding = self._through(self._magnitudes[0], self._cancelled[0].swapaxes(1, 2))
+            bound, variance = bound + decoding[0], variance + decoding[1]
         spread = np.sqrt(size) if arithmetic.dense else size
         # The scales, the operands under them, the logit and its distance from the peak may each be rounded.
         roundings = (2 * arithmetic.intermediate.unit + 2 * FLOAT32.unit) * (spread + 1.5 * logits + peak / 2)
@@ -176,6 +189,8 @@ class TileModel:
     def estimate(self) -> Estimate:
         """The output, before it is rounded."""
         estimate = self._dense() if self.arithmetic.dense else self._probe()
+        if self._cancelled:
+            estimate = estimate.widened(*self._through(self.weights, self._cancelled[1]))
         subnormal = FLOAT32.min_normal + self._stage_roundings() * self._running_underflow
         return estimate.widened(_NEGLIGIBLE * self._channel_sums + subnormal).widened(*self._under_scales())
 

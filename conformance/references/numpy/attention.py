@@ -20,6 +20,7 @@ class View:
         counts: `[rows, keys]`: how often each query sees each key.
         added: To the logits, after the cap.
         v_scales: `[keys, kv_heads]`: the factors that are in `v`, if each token has its own.
+        offsets: What zero points or minimums have taken off each element of `k` and of `v`, if they are in blocks.
     """
 
     rows: slice
@@ -28,6 +29,7 @@ class View:
     counts: Array
     added: Array | None = None
     v_scales: Array | None = None
+    offsets: tuple[Array, ...] = ()
 
     def only(self, row: int) -> "View":
         own = [row - self.rows.start]
@@ -49,6 +51,7 @@ class Tile:
         p: `exp(logits - peak)`, whose sum is `total`.
         counts: How often each key is seen, if any is seen twice.
         v_scales: The view's, as `[kv_heads, 1, keys]`.
+        offsets: The view's, in the shapes of `k` and `v`.
     """
 
     place: tuple[slice, slice]
@@ -62,6 +65,7 @@ class Tile:
     counts: Array | None
     cap: float | None
     v_scales: Array | None
+    offsets: tuple[Array, ...] = ()
 
     def summed(self, each: Array, values: Array | None = None) -> Array:
         """Over the keys, of a number for each, and times their `values`."""
@@ -99,14 +103,16 @@ def attend(
             own = slice(first, min(first + step, kv_heads))
             heads = slice(own.start * group, own.stop * group)
             v_scales = None if view.v_scales is None else view.v_scales[:, own]
-            part = replace(view, k=view.k[:, own], v=view.v[:, own], v_scales=v_scales)
+            k, v, *offsets = (each[:, own] for each in (view.k, view.v, *view.offsets))
+            part = replace(view, k=k, v=v, v_scales=v_scales, offsets=tuple(offsets))
             yield _tile(scale * q[view.rows, heads], part, heads, None if sinks is None else sinks[heads], cap)
 
 
 def _tile(q: Array, view: View, heads: slice, sinks: Array | None, cap: float | None) -> Tile:
     (queries, _, size), kv_heads = q.shape, view.k.shape[1]
     q = q.reshape(queries, kv_heads, -1, size).swapaxes(0, 1).reshape(kv_heads, -1, size)
-    k, v, group = view.k.swapaxes(0, 1), view.v.swapaxes(0, 1), q.shape[1] // queries
+    k, v, *offsets = (each.swapaxes(0, 1) for each in (view.k, view.v, *view.offsets))
+    group = q.shape[1] // queries
     v_scales = None if view.v_scales is None else view.v_scales.T[:, None]
     counts, products = view.counts.repeat(group, axis=0), q @ k.swapaxes(1, 2)
     logits = cap * np.tanh(products / cap) if cap else products
@@ -114,7 +120,7 @@ def _tile(q: Array, view: View, heads: slice, sinks: Array | None, cap: float | 
     np.copyto(logits, -np.inf, where=counts == 0)  # `products` is kept only if it is another array
     if sinks is not None:
         logits = np.concatenate([logits, np.tile(sinks.reshape(kv_heads, group), queries)[..., None]], axis=2)
-        k, v = (np.pad(each, ((0, 0), (0, 1), (0, 0))) for each in (k, v))
+        k, v, *offsets = (np.pad(each, ((0, 0), (0, 1), (0, 0))) for each in (k, v, *offsets))
         counts = np.pad(counts, ((0, 0), (0, 1)), constant_values=1)
         products = np.pad(products, ((0, 0), (0, 0), (0, 1)))
         v_scales = None if v_scales is None else np.pad(v_scales, ((0, 0), (0, 0), (0, 1)), constant_values=1)
@@ -122,7 +128,7 @@ def _tile(q: Array, view: View, heads: slice, sinks: Array | None, cap: float | 
     peak[peak == -np.inf] = 0
     is_changed, repeats = cap or view.added is not None, counts.max(initial=0) > 1
     p = logits - peak
-    parts = (logits, peak, np.exp(p, out=p), counts if repeats else None, cap, v_scales)
+    parts = (logits, peak, np.exp(p, out=p), counts if repeats else None, cap, v_scales, tuple(offsets))
     return Tile((view.rows, heads), q, k, v, products if is_changed else None, *parts)
 
 

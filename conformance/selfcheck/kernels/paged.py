@@ -103,10 +103,11 @@ class PagedAttention(_Grouped):
 @dataclass(frozen=True)
 class GgufAttention(_Grouped):
     queries: Step = same
+    decoder: Callable[[Tensor, str], Tensor] = decode
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, **options: Any) -> Tensor:
         k, v = (
-            decode(blocks.flatten(0, 1), options[qtype]).unflatten(0, blocks.shape[:2])
+            self.decoder(blocks.flatten(0, 1), options[qtype]).unflatten(0, blocks.shape[:2])
             for blocks, qtype in ((k, "k_qtype"), (v, "v_qtype"))
         )
         queries = self.queries(q.float().flatten(0, 1)).view(q.shape)

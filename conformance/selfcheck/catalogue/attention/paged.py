@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from conformance.backends.torch.paged import latent_values
 from conformance.selfcheck.catalogue.declared import HOPPER
 from conformance.selfcheck.catalogue.kit import Numerics, Shelf, ix, put, s, says, sums, w
 from conformance.selfcheck.catalogue.matmul.weights import in_int8
+from conformance.selfcheck.kernels.gguf import Decoder
 from conformance.selfcheck.kernels.paged import GgufAttention, PagedAttention, causal
 
 BFLOAT16 = Numerics(probabilities="bfloat16", intermediates="bfloat16")
@@ -160,7 +162,9 @@ gguf.legal("int8_queries", AS_GGML)
 IN_HALVES = GgufAttention(held=s.to_f16, queries=s.to_f16).softmax(
     tile=64, shift=lambda peak: peak.nan_to_num(neginf=0.0) + math.log(8), probabilities=s.to_f16, kept=s.to_f16
 )
-gguf.legal("weights_under_an_eighth", IN_HALVES, numerics=Numerics(intermediates="float16", probabilities="float16"))
+IN_HALVES = IN_HALVES.declaring(numerics=Numerics(intermediates="float16", probabilities="float16"))
+gguf.legal("weights_under_an_eighth", IN_HALVES)
+gguf.legal("decodes_in_float16", IN_HALVES.but(decoder=partial(Decoder(stage=s.F16).weights, own=torch.float16)))
 gguf.faulty(
     "boolean_mask", "mask", "ignores the mask's finite values", AS_GGML.given(mask=lambda mask: mask.isfinite().log())
 )
