@@ -50,8 +50,9 @@ class Gate:
         case, p, on_gpu = task.case, task.case.params, task.backend.device.startswith("cuda")
         if not case.source and case.op.patterns[case.pattern].examiner:
             return None  # it gates itself
-        whole, read = (case.op.elements(each) for each in (case.judged, case.judged.costed()))
-        if reason := lacking_memory(read, self.facts["memory"], copied=whole - read):
+        judged = case.judged
+        read = case.op.elements(judged.costed())
+        if reason := lacking_memory(read, self.facts["memory"], copied=case.op.elements(judged) - read):
             return reason
         needed = _COPIES * stored_bytes(p) if p.sampled else _DEVICE_BYTES_PER_ELEMENT * case.op.elements(p)
         have = self.facts.get("gpu_memory" if on_gpu else "memory")

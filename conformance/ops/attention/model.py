@@ -156,6 +156,7 @@ class TileModel:
         """The most that a weight or a running output loses as a 16-bit subnormal, once it is divided by the total."""
         if not self.arithmetic.narrow:
             return 0.0
+        # Not `_underflow`: under `flush_subnormals`, that would admit float16 errors of 3e-3 on any data.
         return np.asarray(_HEADROOM * self.arithmetic.intermediate.min_subnormal / 2 / self._total)
 
     @lazy
