@@ -17,13 +17,16 @@ from conformance.executors import channel
 from conformance.executors.launching import launch, log_file, server_environment
 from conformance.op import Reply
 
-_LOG_READ_BYTES, _LOG_SHOWN = 1 << 15, 2000
+_LOG_READ_BYTES, _LOG_SHOWN, _FRAMES_SHOWN = 1 << 15, 2000, 6
 _EXIT_SECONDS, _IMPORT_SECONDS = 5.0, 600.0
 _SOCKET_BYTES = 1 << 22
 # The lines of a fatal error's dump that are about the harness.
 _NOISE = re.compile(
     r'^(  File "(<frozen .*|<string>|.*/conformance/executors/\w+\.py)".*|Extension modules: .*|)(\n|\Z)', re.MULTILINE
 )
+# A library's backtrace, as glibc, gdb or torch prints it, would push out the reason that stands before it.
+_NATIVE_FRAME = r"(?:.*\[0x[0-9a-f]+\]|(?:frame )?#\d+:? .*)\n"
+_NATIVE_STACK = re.compile(rf"^((?:{_NATIVE_FRAME}){{{_FRAMES_SHOWN}}})(?:{_NATIVE_FRAME})+", re.MULTILINE)
 
 
 class WorkerLost(Exception):
@@ -193,10 +196,11 @@ def _readable(descriptor: int, seconds: float) -> bool:
 def _tail(log: IO[bytes]) -> str:
     start = max(os.fstat(log.fileno()).st_size - _LOG_READ_BYTES, 0)
     text = _NOISE.sub("", os.pread(log.fileno(), _LOG_READ_BYTES, start).decode(errors="replace"))
+    text = _NATIVE_STACK.sub(r"\1", text)
     printed, heading, stack = text.rpartition("Stack (most recent call first):\n")
     if not heading:
         return text[-_LOG_SHOWN:].strip()
-    frames = stack.splitlines()[:6]
+    frames = stack.splitlines()[:_FRAMES_SHOWN]
     return (printed[-_LOG_SHOWN:] + (heading + "\n".join(frames) if frames else "")).strip()
 
 

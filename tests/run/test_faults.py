@@ -19,6 +19,12 @@ from conformance.op.calls import Call
 FAULTS = {
     "segfault": ("print('last words', file=sys.stderr); ctypes.string_at(0)", "crashed", "SIGSEGV", "last words"),
     "abort": ("print('on stdout'); os.abort()", "crashed", "SIGABRT", "on stdout", "in quantize"),
+    "abort_with_a_backtrace": (
+        "print('no room', *['libacme.so(gemm+0x1f)[0x7f3a]', '#7  0x7f3a in gemm ()'] * 99, sep='\\n'); os.abort()",
+        "crashed",
+        "no room\nlibacme.so(gemm",
+        "in quantize",
+    ),
     "exit": ("os._exit(0)", "crashed", "exited with status 0"),
     "killed": ("os.kill(os.getpid(), 9)", "crashed", "SIGKILL", "out of memory"),
     "real_time_signal": ("os.kill(os.getpid(), 40)", "crashed", "signal 40"),
