@@ -55,6 +55,7 @@ known_failures:
     link: docs/findings.md#the-gguf-experts-take-65535-choices
     method: moe_vec
     status: failed
+    cause: "raises *"
     cases: ["gguf_expert_matmul-*-m819?-*-top8-*", "gguf_expert_matmul-*-m?????-n*"]
 
   - reason: The decoder counts its weights in 32 bits.

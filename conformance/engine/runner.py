@@ -239,6 +239,8 @@ class Runner:
             return failure
         kind = f"wrong only {CALL_SEQUENCES[sequence] if sequence else 'at full size, and not on the sample'}"
         findings = [Finding(kind, cause=bool(sequence), between_calls=True), *failure.verdict.findings]
+        if failure.verdict.measure.check == "exception":  # which has no place in the sample
+            failure = replace(failure, problem=replace(problem, title=""))
         return replace(failure, verdict=replace(failure.verdict, findings=findings))
 
     def _examine_each(

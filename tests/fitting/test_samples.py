@@ -7,9 +7,12 @@ import pytest
 import torch
 
 from conformance.cases import Task, build_problems, load_cases, make_case, sample
+from conformance.engine import runner
 from conformance.engine.foreground import Foreground
 from conformance.executors.copies import repeat
 from conformance.executors.tensors import to_torch
+from conformance.files.known_failures.files import read_known_failures
+from conformance.files.known_failures.matching import KnownFailures
 
 CASES = [
     make_case("fp8_quant", granularity="tensor", m=24, k=64),
@@ -111,6 +114,20 @@ def test_a_fault_that_the_sample_lacks_is_placed_at_full_size(host, monkeypatch)
 
     outcome = examine(host, make_case("gguf_dequant", n=24, k=64), monkeypatch, spoil, explain=True)
     assert "only the last 4 rows" in outcome.message
+
+
+def test_what_is_raised_only_at_full_size_can_be_listed(host, monkeypatch, tmp_path):
+    def spoil(w):
+        if len(w) > 4:
+            raise RuntimeError("the grid is too large")
+        return w
+
+    monkeypatch.setattr(runner, "_MOST_COST_TO_DIAGNOSE", 0)
+    result = examine(host, make_case("gguf_dequant", n=24, k=64), monkeypatch, spoil, explain=True).result(0)
+    assert "only at full size" in result.cause and "\nRuntimeError: the grid is too large" in result.message
+    for cause, status in (("raises RuntimeError", "known_failure"), ("raises ValueError", "failed")):
+        (path := tmp_path / "known.yaml").write_text(f"known_failures: [{{cases: '*', reason: r, cause: {cause}}}]")
+        assert KnownFailures(read_known_failures(path)).apply(result, bool).status == status
 
 
 def test_tokens_reach_every_copy_of_an_expert():

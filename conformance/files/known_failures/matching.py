@@ -29,6 +29,8 @@ def _is_glob(pattern: str) -> bool:
 def has_cause(result: CaseResult, listed: str) -> bool:
     if matches_any(result.cause, [listed]) or is_alike(result.symptom, listed):
         return True
+    if result.check == "exception":  # where it takes full size or an earlier call, the cause says that
+        return any(matches_any(finding, [listed]) for finding in result.diagnosis)
     is_unnamed = result.check in ("elements", "noise", "gain") and not result.mechanism.startswith(result.cause)
     return is_unnamed and any(matches_any(cause, [listed]) for cause in FITTED_CAUSES)
 
