@@ -16,6 +16,13 @@ known_failures:
     status: failed
     cases: ["gguf_expert_matmul-*-m65539-*", "gguf_expert_matmul-*-m9????-n*"]
 
+  - reason: Under NV_coopmat2, each token's activations are padded to a whole tile, and their buffer reaches 4 GiB.
+    link: docs/findings.md#the-experts-abort-on-a-long-batch
+    method: mul_mm_f16acc
+    status: crashed
+    cause: "the worker was killed by SIGABRT"
+    cases: ["gguf_expert_matmul-*-m8192-*-k????-*", "gguf_expert_matmul-*-m65539-*-k256-*"]
+
   - reason: The scalar shader's running output is float16, and overflows before it is divided.
     link: docs/findings.md#attentions-running-output-saturates
     method: flash_attn_ext

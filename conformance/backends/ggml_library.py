@@ -32,6 +32,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "ggml_tensor_overhead": (c_size_t,),
     "ggml_graph_overhead_custom": (c_size_t, c_size_t, c_bool),
     "ggml_new_tensor_4d": (_Tensor, c_void_p, c_int, c_int64, c_int64, c_int64, c_int64),
+    "ggml_dup_tensor": (_Tensor, c_void_p, _Tensor),
     "ggml_new_graph_custom": (c_void_p, c_void_p, c_size_t, c_bool),
     "ggml_build_forward_expand": (None, c_void_p, _Tensor),
     "ggml_op_desc": (c_char_p, _Tensor),

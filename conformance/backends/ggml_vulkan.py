@@ -42,6 +42,10 @@ class _DeviceGraph(Graph):
         super().__init__(ggml, operation, *operands)
         self._backend = backend
         if not ggml.ggml_backend_supports_op(backend, self.result):
+            # A tensor that no op computes is refused for its size alone.
+            plain = (*self.leaves.values(), ggml.ggml_dup_tensor(self.context, self.result))
+            if not all(ggml.ggml_backend_supports_op(backend, each) for each in plain):
+                raise MemoryError("a tensor is larger than the Vulkan device's largest buffer")
             raise RuntimeError(f"the Vulkan device does not support this {ggml.ggml_op_desc(self.result).decode()}")
         if not (buffer := ggml.ggml_backend_alloc_ctx_tensors(self.context, backend)):
             raise MemoryError("the Vulkan device has no room for the tensors")

@@ -40,7 +40,7 @@ def beside_others(device: torch.device, step: Callable[[], Reply]) -> Reply:
 def within_memory(step: Callable[[], Reply]) -> Reply:
     """For a call at full size, where memory that runs out is no fault of the backend."""
     if (reply := _unless_out_of_memory(step)) is None:
-        raise TooLarge("needs more memory than is free")
+        raise TooLarge("needs more memory than the backend can have")
     return reply
 
 

@@ -2,6 +2,7 @@
 
 import math
 import os
+import signal
 import subprocess
 import sys
 
@@ -103,6 +104,32 @@ def test_a_missing_driver_is_unavailable_with_a_remedy(tmp_path):
 def test_what_has_no_shader_is_refused_and_not_run_elsewhere():
     with pytest.raises(RuntimeError, match="does not support this GET_ROWS"):
         started(GgmlVulkan).rows_graph(torch.zeros(1, 66, dtype=torch.uint8), "TQ2_0")
+
+
+def test_an_output_that_no_buffer_holds_is_a_lack_of_memory():
+    x, blocks = torch.zeros(1 << 20, 32), torch.zeros(1 << 20, 18, dtype=torch.uint8)
+    with pytest.raises(MemoryError, match="largest buffer"):
+        started(GgmlVulkan).product_graph(x, blocks, "Q4_0")
+
+
+LONG_BATCH = """
+import sys, torch
+from conformance.backends.ggml_vulkan import GgmlVulkan
+(backend := GgmlVulkan()).setup()
+print(backend.describe()["library"], flush=True)
+x, ids = torch.ones(int(sys.argv[1]), 2048), torch.zeros(int(sys.argv[1]), 1, dtype=torch.int32)
+ones = torch.tensor([0, 0x3C] + [1] * 32, dtype=torch.uint8).repeat(1, 1, 64)
+print(backend.experts_graph(x, ones, ids, "Q8_0")["graph"].compute().unique().tolist())
+"""
+
+
+@needs_vulkan
+@pytest.mark.parametrize(("tokens", "status", "said"), [(8191, 0, "[2048.0]"), (8192, -signal.SIGABRT, "too large")])
+def test_the_experts_abort_on_a_long_batch(tokens, status, said):
+    done = subprocess.run([sys.executable, "-c", LONG_BATCH, str(tokens)], capture_output=True, text=True, check=False)
+    if "NV_coopmat2" not in done.stderr or "ggml 0.12.0" not in done.stdout:
+        pytest.skip("seen in ggml 0.12.0 with the NV_coopmat2 shaders")
+    assert done.returncode == status and said in done.stdout + done.stderr
 
 
 @needs_vulkan
