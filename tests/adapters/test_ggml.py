@@ -112,21 +112,44 @@ def test_an_output_that_no_buffer_holds_is_a_lack_of_memory():
         started(GgmlVulkan).product_graph(x, blocks, "Q4_0")
 
 
-LONG_BATCH = """
-import sys, torch
-from conformance.backends.ggml_vulkan import GgmlVulkan
-(backend := GgmlVulkan()).setup()
-print(backend.describe()["library"], flush=True)
-x, ids = torch.ones(int(sys.argv[1]), 2048), torch.zeros(int(sys.argv[1]), 1, dtype=torch.int32)
-ones = torch.tensor([0, 0x3C] + [1] * 32, dtype=torch.uint8).repeat(1, 1, 64)
-print(backend.experts_graph(x, ones, ids, "Q8_0")["graph"].compute().unique().tolist())
-"""
+def on_first_device():
+    ggml = ggml_library.load()
+    ggml.device = ggml.ggml_backend_reg_dev_get(ggml.ggml_backend_vk_reg(), 0)
+    return ggml
+
+
+def computed(ggml, operation, *operands):
+    """Each operand is an array, its type and its four extents. What is not written is -1."""
+    backend = ggml.ggml_backend_dev_init(ggml.device, None)
+    context = ggml.ggml_init(ggml.ggml_init_params(1 << 20, None, True))
+    leaves = [ggml.ggml_new_tensor_4d(context, kind, *extents) for _, kind, extents in operands]
+    result, graph = operation(context, *leaves), ggml.ggml_new_graph_custom(context, 8, False)
+    ggml.ggml_build_forward_expand(graph, result)
+    ggml.ggml_backend_alloc_ctx_tensors(context, backend)
+    out = np.full(math.prod(result.contents.ne), -1, np.float32)
+    for tensor, array in zip((*leaves, result), (*(each[0] for each in operands), out), strict=True):
+        ggml.ggml_backend_tensor_set(tensor, array.ctypes.data, 0, array.nbytes)
+    assert ggml.ggml_backend_graph_compute(backend, graph) == 0
+    ggml.ggml_backend_tensor_get(result, out.ctypes.data, 0, out.nbytes)
+    return out
+
+
+def print_long_batch(tokens):
+    ggml, kinds = on_first_device(), gguf.GGMLQuantizationType
+    print("ggml", ggml.ggml_version().decode(), flush=True)
+    row = np.array(([0, 0x3C] + [1] * 32) * 64, np.uint8), kinds.Q8_0, (2048, 1, 1, 1)
+    x = np.ones((tokens, 2048), np.float32), F32, (2048, 1, tokens, 1)
+    ids = np.zeros(tokens, np.int32), kinds.I32, (1, tokens, 1, 1)
+    print(np.unique(computed(ggml, ggml.ggml_mul_mat_id, row, x, ids)).tolist())
 
 
 @needs_vulkan
 @pytest.mark.parametrize(("tokens", "status", "said"), [(8191, 0, "[2048.0]"), (8192, -signal.SIGABRT, "too large")])
-def test_the_experts_abort_on_a_long_batch(tokens, status, said):
-    done = subprocess.run([sys.executable, "-c", LONG_BATCH, str(tokens)], capture_output=True, text=True, check=False)
+def test_the_experts_abort_on_a_long_batch(tokens, status, said, monkeypatch):
+    monkeypatch.setenv("GGML_VK_VISIBLE_DEVICES", "0")
+    code = f"import runpy; runpy.run_path({__file__!r})['print_long_batch']({tokens})"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
+    assert done.stdout.startswith("ggml "), done.stderr
     if "NV_coopmat2" not in done.stderr or "ggml 0.12.0" not in done.stdout:
         pytest.skip("seen in ggml 0.12.0 with the NV_coopmat2 shaders")
     assert done.returncode == status and said in done.stdout + done.stderr
@@ -139,32 +162,16 @@ class TestVulkanFindings:
     @pytest.fixture
     def ggml(self, monkeypatch):
         monkeypatch.setenv("GGML_VK_VISIBLE_DEVICES", "0")
-        ggml = ggml_library.load()
-        ggml.device = ggml.ggml_backend_reg_dev_get(ggml.ggml_backend_vk_reg(), 0)
+        ggml = on_first_device()
         if ggml.ggml_version() != b"0.12.0" or b"llvmpipe" not in ggml.ggml_backend_dev_description(ggml.device):
             pytest.skip("seen in ggml 0.12.0 on lavapipe")
         return ggml
-
-    def computed(self, ggml, operation, *operands):
-        """Each operand is an array, its type and its four extents. What is not written is -1."""
-        backend = ggml.ggml_backend_dev_init(ggml.device, None)
-        context = ggml.ggml_init(ggml.ggml_init_params(1 << 20, None, True))
-        leaves = [ggml.ggml_new_tensor_4d(context, kind, *extents) for _, kind, extents in operands]
-        result, graph = operation(context, *leaves), ggml.ggml_new_graph_custom(context, 8, False)
-        ggml.ggml_build_forward_expand(graph, result)
-        ggml.ggml_backend_alloc_ctx_tensors(context, backend)
-        out = np.full(math.prod(result.contents.ne), -1, np.float32)
-        for tensor, array in zip((*leaves, result), (*(each[0] for each in operands), out), strict=True):
-            ggml.ggml_backend_tensor_set(tensor, array.ctypes.data, 0, array.nbytes)
-        assert ggml.ggml_backend_graph_compute(backend, graph) == 0
-        ggml.ggml_backend_tensor_get(result, out.ctypes.data, 0, out.nbytes)
-        return out
 
     def sum_of(self, ggml, values, tokens):
         """The product of a Q4_0 block of ones and a row of `values`, then zeros."""
         x = np.zeros((tokens, 32), np.float32)
         x[:, : len(values)] = values
-        return self.computed(ggml, ggml.ggml_mul_mat, ONES, (x, F32, (32, tokens, 1, 1)))[0]
+        return computed(ggml, ggml.ggml_mul_mat, ONES, (x, F32, (32, tokens, 1, 1)))[0]
 
     @pytest.mark.parametrize(("values", "right"), [([40000, 40000], 80000), ([40000, 40000, -40000, -40000], 0)])
     def test_a_float16_sum_saturates(self, ggml, values, right):
@@ -181,7 +188,7 @@ class TestVulkanFindings:
             ggml.ggml_flash_attn_ext_set_prec(result, PREC_F32)
             return result
 
-        out = self.computed(ggml, attention, (np.zeros(384, np.float32), F32, (64, 3, 2, 1)), cache, cache)
+        out = computed(ggml, attention, (np.zeros(384, np.float32), F32, (64, 3, 2, 1)), cache, cache)
         assert out == pytest.approx(got, rel=0.01)
 
     def test_the_clamp_hides_nan(self, ggml):
@@ -191,4 +198,4 @@ class TestVulkanFindings:
     def test_the_experts_take_65536_tokens(self, ggml, tokens, last):
         x = np.ones((tokens, 32), np.float32), F32, (32, 1, tokens, 1)
         ids = np.zeros(tokens, np.int32), gguf.GGMLQuantizationType.I32, (1, tokens, 1, 1)
-        assert self.computed(ggml, ggml.ggml_mul_mat_id, ONES, x, ids)[-2:].tolist() == [32, last]
+        assert computed(ggml, ggml.ggml_mul_mat_id, ONES, x, ids)[-2:].tolist() == [32, last]
