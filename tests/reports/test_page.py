@@ -222,7 +222,7 @@ def test_the_panel_accounts_for_every_case_and_says_what_each_method_declares(sh
     expect(cell.locator(".class")).to_contain_text("A/D")
     cell.click()
     expect(page.locator(".histogram .failed span")).to_have_text(["1", "1"])
-    expect(page.locator(".precision tr").last).to_contain_text("narrow sums in a 14-bit accumulator")
+    expect(page.locator(".precision tr").last).to_contain_text("narrow sums in an accumulator of 14 bits")
     expect(page.locator(".case .method")).to_have_text(["narrow", "quantize"])
     links = page.locator(".verdict a").evaluate_all("links => links.map(link => link.getAttribute('href'))")
     assert links == ["docs/findings.md#wraps", "https://a.example/1"]

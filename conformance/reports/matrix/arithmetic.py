@@ -20,7 +20,7 @@ _WORDS = {
     "activation_format": "quantizes activations to {}",
     "operands": "rounds 16-bit inputs to {}",
     "probabilities": "keeps softmax weights in {}",
-    "accumulator_bits": "sums in a {}-bit accumulator",
+    "accumulator_bits": "sums in an accumulator of {} bits",
     "accumulator_rounds": "rounds that sum to nearest",
     "promote_every": "adds that sum into float32 every {} products",
     "min_scale": "keeps dynamic scales at {} or more",
