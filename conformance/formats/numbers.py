@@ -107,6 +107,10 @@ class FloatFormat:
     def code_type(self) -> np.dtype[Any]:
         return np.dtype(np.min_scalar_type((1 << self.bits) - 1))
 
+    def underflow(self, *, flushed: bool) -> float:
+        """The greatest absolute error of rounding, or flushing to zero, a number too small to be normal."""
+        return self.min_normal if flushed else self.min_subnormal / 2
+
     def ulp(self, x: ArrayLike) -> Array:
         """The spacing of this format's values at x; past the maximum, as if it went on."""
         step = clamp(binade(x), self.min_normal, 2.0**1000)

@@ -64,9 +64,7 @@ class Legal:
 
 def _floor(noise: Noise) -> float:
     """The absolute error of a value near zero."""
-    if not noise.has_float16:
-        return 0.0
-    return FLOAT16.min_normal if noise.flush_subnormals else FLOAT16.min_subnormal / 2
+    return FLOAT16.underflow(flushed=noise.flush_subnormals) if noise.has_float16 else 0.0
 
 
 def rounded(values: Tensor, doubt: Tensor | None, noise: Noise) -> Tensor:

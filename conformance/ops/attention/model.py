@@ -147,22 +147,19 @@ class TileModel:
         """In 16 bits normalizing first costs no range, so it needs no declaration."""
         return self.arithmetic.numerics.normalized_probabilities or probability_format(self.arithmetic).bits > 8
 
-    def _underflow(self, fmt: FloatFormat) -> float:
-        """The most that a rounding to `fmt` loses of a number too small to be normal."""
-        return fmt.min_normal if self.arithmetic.numerics.flush_subnormals else fmt.min_subnormal / 2
-
     @lazy
     def _running_underflow(self) -> Array | float:
         """The most that a weight or a running output loses as a 16-bit subnormal, once it is divided by the total."""
         if not self.arithmetic.narrow:
             return 0.0
-        # Not `_underflow`: under `flush_subnormals`, that would admit float16 errors of 3e-3 on any data.
-        return np.asarray(_HEADROOM * self.arithmetic.intermediate.min_subnormal / 2 / self._total)
+        # Not even under `flush_subnormals` is it flushed, since that would admit float16 errors of 3e-3 on any data.
+        return np.asarray(_HEADROOM * self.arithmetic.intermediate.underflow(flushed=False) / self._total)
 
     @lazy
     def _least_weight(self) -> Array:
-        formats = (float_format(self.arithmetic.numerics.probabilities), self.arithmetic.intermediate)
-        least = max(map(self._underflow, formats))
+        numerics = self.arithmetic.numerics
+        formats = (float_format(numerics.probabilities), self.arithmetic.intermediate)
+        least = max(fmt.underflow(flushed=numerics.flush_subnormals) for fmt in formats)
         lost = np.maximum(least if self._normalized else least / self._total, self._running_underflow)
         return np.asarray(lost * 1.001, self.kind)  # a weight on the tie may lie just under it in the kernel
 
@@ -197,9 +194,10 @@ class TileModel:
 
     def _under_scales(self) -> tuple[Array | float, Array | float]:
         """A weight may be multiplied by its value's own scale before it is rounded, and be subnormal only then."""
-        tile, least = self.tile, self._underflow(self.arithmetic.intermediate)
+        tile = self.tile
         if tile.v_scales is None or not self.arithmetic.narrow:
             return 0.0, 0.0
+        least = self.arithmetic.intermediate.underflow(flushed=self.arithmetic.numerics.flush_subnormals)
         error = np.minimum(self.weights, least / np.maximum(np.abs(tile.v_scales), FLOAT32.min_normal))
         if not self.arithmetic.dense:
             return tile.summed(error, np.abs(tile.v)), 0.0
